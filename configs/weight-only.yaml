@@ -1,0 +1,3 @@
+# FP8 weights, with activations left alone.
+weights: channel
+activations: none

@@ -1,0 +1,114 @@
+"""Makes an output folder appear whole or not at all, and never at the cost of a user's files."""
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from .checkpoint import MANIFEST
+from .errors import Fp8KitError
+from .source import Source
+from .text_files import read_json_object
+
+
+def check_destination(out: Path, source: Source, overwrite: bool) -> None:
+    """Only an empty folder or one of our own outputs, with nothing added to it, is ever replaced."""
+    for each in filter(None, (source, source.text_model)):
+        if each.folder.resolve().is_relative_to(out):
+            raise Fp8KitError(f"{out} holds the source model: choose another output folder")
+    if Path.cwd().is_relative_to(out):
+        raise Fp8KitError(f"{out} holds the working directory, and cannot be replaced: choose another output folder")
+    if os.path.ismount(out):
+        raise Fp8KitError(f"{out} is a mount point, which cannot be replaced in one step: choose a folder inside it")
+    if not out.exists():
+        return
+    if not out.is_dir():
+        raise Fp8KitError(f"{out} is a file: choose another output folder")
+    manifest = read_json_object(out / MANIFEST) if (out / MANIFEST).is_file() else {}
+    ours = {*manifest.get("files", ()), MANIFEST, ".DS_Store"}
+    if foreign := next((name for name in _files(out) if name not in ours), None):
+        raise Fp8KitError(f"{out} holds files that fp8kit did not write, such as {foreign}: choose another output folder")
+    if manifest and manifest.get("source") != source.name and not overwrite:
+        raise Fp8KitError(
+            f"{out} holds another model, {manifest.get('source')}: pass --overwrite (OVERWRITE=1 for make) to replace it"
+        )
+
+
+@contextlib.contextmanager
+def staged(out: Path, key: str, needed_bytes: int) -> Iterator[Path]:
+    """A locked folder beside `out`. It outlives a kill or Ctrl-C, for a run with the same key to resume."""
+    out.parent.mkdir(parents=True, exist_ok=True)
+    partial = out.with_name(f".{out.name}.partial-{key}")
+    for other in out.parent.iterdir():
+        if other != partial and re.fullmatch(rf"\.{re.escape(out.name)}\.partial-[0-9a-f]{{16}}", other.name):
+            with _locked(other, out):
+                shutil.rmtree(other)
+    partial.mkdir(exist_ok=True)
+    with _locked(partial, out):
+        try:
+            free = shutil.disk_usage(partial).free + sum((partial / name).stat().st_blocks * 512 for name in _files(partial))
+            if free < needed_bytes:
+                raise Fp8KitError(f"{out.parent} has {free / 1e9:.2f} GB free, and {needed_bytes / 1e9:.2f} GB are needed")
+            yield partial
+        except Exception as error:
+            if isinstance(error, Fp8KitError | OSError):  # no use resuming; and a full disk gets its space back
+                shutil.rmtree(partial, ignore_errors=True)
+            if isinstance(error, OSError):
+                raise Fp8KitError(f"could not write {out}, which is unchanged: {error}") from None
+            raise
+
+
+def sync(folder: Path) -> None:
+    for path in (*(folder / name for name in _files(folder)), folder):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def publish(partial: Path, out: Path) -> None:
+    sync(partial)
+    if not out.exists():
+        partial.rename(out)
+    elif _exchange(partial, out):
+        shutil.rmtree(partial)
+    else:  # for a moment there is no output, but never half of one
+        old = out.rename(partial.with_name(partial.name[:-16] + "0" * 16))
+        try:
+            partial.rename(out)
+        except BaseException:
+            old.rename(out)
+            raise
+        shutil.rmtree(old)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two folders in one step, where Linux and the file system can."""
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    at_cwd, exchange = -100, 2
+    return renameat2 is not None and renameat2(at_cwd, bytes(first), at_cwd, bytes(second), exchange) == 0
+
+
+def _files(folder: Path) -> Iterator[str]:
+    return (str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, out: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno == errno.EWOULDBLOCK:  # other errors mean that this file system has no locks
+                raise Fp8KitError(f"another run is writing {out}: wait for it, or choose another output folder") from None
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""The native CPU backend: a small C core, called through ctypes."""

@@ -1,0 +1,193 @@
+/* RoPE with the cache write, and paged attention.
+ *
+ * One head's page of keys is [padded_dim][PAGE] and its page of values is [PAGE][padded_dim], so
+ * that in both products a lane sums one output in a fixed order. */
+#include "core.h"
+
+#define QUERIES 6                     /* (token, head) rows that share one pass over the cache */
+#define VECTORS (LANES == 16 ? 4 : 2) /* accumulators per row */
+#define SPAN (VECTORS * LANES < PAGE ? PAGE : VECTORS * LANES)
+
+typedef struct {
+    float *qkv; /* [tokens, heads + 2 * kv_heads, dim] */
+    char *keys, *values;
+    i64 fp8, heads, kv_heads, dim, padded_dim;
+    double k_scale, v_scale;
+    const int32_t *positions;
+} Layer;
+
+INLINE float *head_of(const Layer *l, i64 token, i64 head) {
+    return l->qkv + (token * (l->heads + 2 * l->kv_heads) + head) * l->dim;
+}
+
+/* In elements from the start of the keys or the values. */
+INLINE i64 page_at(const Layer *l, i64 block, i64 kv_head) { return (block * l->kv_heads + kv_head) * PAGE * l->padded_dim; }
+
+typedef struct {
+    Layer layer;
+    i64 tokens;
+    const int32_t *slots, *angles;
+    const float *rotary; /* [rows, 2 * half] */
+    i64 half;
+    const float *q_norm, *k_norm;
+    double eps;
+} Rope;
+
+static void write_head(const Layer *l, char *cache, i64 at, i64 stride, const float *x, float scale) {
+    if (!l->fp8) {
+        for (i64 d = 0; d < l->dim; d++) ((float *)cache)[at + d * stride] = x[d];
+        return;
+    }
+    for (i64 d = 0; d < l->dim; d += LANES) {
+        vu8 codes = encode_fp8(load_n(x + d, l->dim - d) / scale);
+        for (i64 i = 0; i < MIN(LANES, l->dim - d); i++) cache[at + (d + i) * stride] = codes[i];
+    }
+}
+
+void rope_and_cache(const Rope *r, Team team) {
+    const Layer *l = &r->layer;
+    const i64 rotated = l->heads + l->kv_heads;
+    FOR_SHARE(task, r->tokens * rotated, team) {
+        const i64 token = task / rotated, head = task % rotated, slot = r->slots[token];
+        float *x = head_of(l, token, head);
+        const float *norm = head < l->heads ? r->q_norm : r->k_norm;
+        if (norm) normalise(x, x, norm, NULL, r->eps, l->dim);
+        for (i64 i = 0; i < r->half; i += LANES) {
+            const float *angles = r->rotary + r->angles[token] * 2 * r->half + i;
+            const i64 n = r->half - i;
+            vf cos = load_n(angles, n), sin = load_n(angles + r->half, n);
+            vf low = load_n(x + i, n), high = load_n(x + r->half + i, n);
+            store_n(x + i, low * cos - high * sin, n);
+            store_n(x + r->half + i, high * cos + low * sin, n);
+        }
+        if (head < l->heads || slot < 0) continue;
+        const i64 page = page_at(l, slot / PAGE, head - l->heads);
+        write_head(l, l->keys, page + slot % PAGE, PAGE, x, l->k_scale);
+        write_head(l, l->values, page + slot % PAGE * l->padded_dim, 1, x + l->kv_heads * l->dim, l->v_scale);
+    }
+}
+
+typedef struct {
+    Layer layer;
+    i64 sequences;
+    const int32_t *starts, *tables;
+    i64 table_stride, window;
+    double scale;
+    float *out;
+} Attend;
+
+/* Up to QUERIES rows of one sequence and KV head. Together they see positions first..last. */
+typedef struct {
+    const int32_t *table;
+    i64 kv_head, first, last;
+    i64 origin, stride; /* scores[r * stride + position - origin] */
+    float *scores;
+    const float *query[QUERIES];
+    float *out[QUERIES], gain[QUERIES];
+} Rows;
+
+INLINE vf load_cache(int fp8, const char *cache, i64 at) {
+    return fp8 ? load_fp8((const uint8_t *)cache + at, LANES) : load((const float *)cache + at);
+}
+
+INLINE void score(int fp8, int R, const Layer *l, const Rows *rows) {
+    for (i64 from = rows->origin; from < rows->origin + rows->stride; from += VECTORS * LANES) {
+        i64 at[VECTORS];
+        vf acc[QUERIES][VECTORS];
+        UNROLL for (int v = 0; v < VECTORS; v++) {
+            const i64 position = MIN(from + v * LANES, rows->last / LANES * LANES); /* past the end: masked later */
+            at[v] = page_at(l, rows->table[position / PAGE], rows->kv_head) + position % PAGE;
+            UNROLL for (int r = 0; r < R; r++) acc[r][v] = splat(0);
+        }
+        for (i64 d = 0; d < l->dim; d++) {
+            vf key[VECTORS];
+            UNROLL for (int v = 0; v < VECTORS; v++) key[v] = load_cache(fp8, l->keys, at[v] + d * PAGE);
+            UNROLL for (int r = 0; r < R; r++)
+                UNROLL for (int v = 0; v < VECTORS; v++) acc[r][v] = fmadd(key[v], splat(rows->query[r][d]), acc[r][v]);
+        }
+        UNROLL for (int r = 0; r < R; r++)
+            UNROLL for (int v = 0; v < VECTORS; v++)
+                store(rows->scores + r * rows->stride + from - rows->origin + v * LANES, acc[r][v]);
+    }
+}
+
+/* Leaves exp(score - max) at first..last and zero elsewhere; returns the sum. */
+static float exponentiate(float *scores, i64 count, int32_t first, int32_t last, float scale) {
+    vf best = splat(-INFINITY), total = splat(0);
+    for (int32_t i = 0; i < count; i += LANES) {
+        vi index = lane_index() + i;
+        vf visible = choose((index >= first) & (index <= last), load(scores + i) * scale, splat(-INFINITY));
+        store(scores + i, visible);
+        best = vmax(best, visible);
+    }
+    float top = best[0];
+    UNROLL for (int i = 1; i < LANES; i++) top = MAX(top, best[i]);
+    for (i64 i = 0; i < count; i += LANES) {
+        vf weight = vexp(load(scores + i) - top);
+        store(scores + i, weight);
+        total += weight;
+    }
+    return sum_lanes(total);
+}
+
+/* Dimensions d..d + V * LANES of the weighted sum of values. */
+INLINE void mix(int fp8, int R, int V, const Layer *l, const Rows *rows, i64 d) {
+    vf acc[QUERIES][VECTORS];
+    UNROLL for (int r = 0; r < R; r++)
+        UNROLL for (int v = 0; v < V; v++) acc[r][v] = splat(0);
+    for (i64 position = rows->first; position <= rows->last;) {
+        i64 at = page_at(l, rows->table[position / PAGE], rows->kv_head) + position % PAGE * l->padded_dim + d;
+        for (const i64 end = MIN(position | (PAGE - 1), rows->last); position <= end; position++, at += l->padded_dim) {
+            vf value[VECTORS];
+            UNROLL for (int v = 0; v < V; v++) value[v] = load_cache(fp8, l->values, at + v * LANES);
+            UNROLL for (int r = 0; r < R; r++) {
+                vf weight = splat(rows->scores[r * rows->stride + position - rows->origin]);
+                UNROLL for (int v = 0; v < V; v++) acc[r][v] = fmadd(value[v], weight, acc[r][v]);
+            }
+        }
+    }
+    UNROLL for (int r = 0; r < R; r++)
+        UNROLL for (int v = 0; v < V; v++)
+            store_n(rows->out[r] + d + v * LANES, acc[r][v] * rows->gain[r], l->dim - d - v * LANES);
+}
+
+INLINE i64 first_visible(const Attend *a, i64 position) { return a->window ? MAX(position - a->window + 1, 0) : 0; }
+
+/* Row i of a sequence is its token i / group and head i % group of this KV head's queries. */
+INLINE void attend(int fp8, int R, const Attend *a, i64 sequence, i64 kv_head, i64 first_row) {
+    const Layer *l = &a->layer;
+    const i64 group = l->heads / l->kv_heads;
+    Rows rows = {.table = a->tables + sequence * a->table_stride, .kv_head = kv_head};
+    i64 position[QUERIES];
+    for (int r = 0; r < R; r++) {
+        const i64 token = a->starts[sequence] + (first_row + r) / group, head = kv_head * group + (first_row + r) % group;
+        position[r] = l->positions[token];
+        rows.query[r] = head_of(l, token, head);
+        rows.out[r] = a->out + (token * l->heads + head) * l->dim;
+    }
+    rows.first = first_visible(a, position[0]), rows.last = position[R - 1];
+    rows.origin = rows.first / SPAN * SPAN, rows.stride = (rows.last / SPAN + 1) * SPAN - rows.origin;
+    if (!(rows.scores = scratch(4 * QUERIES * rows.stride))) return;
+    score(fp8, R, l, &rows);
+    for (int r = 0; r < R; r++) {
+        const i64 first = first_visible(a, position[r]) - rows.origin, last = position[r] - rows.origin;
+        rows.gain[r] = l->v_scale / exponentiate(rows.scores + r * rows.stride, rows.stride, first, last, a->scale * l->k_scale);
+    }
+    i64 d = 0;
+    for (; d + VECTORS * LANES <= l->dim; d += VECTORS * LANES) mix(fp8, R, VECTORS, l, &rows, d);
+    for (; d < l->dim; d += LANES) mix(fp8, R, 1, l, &rows, d);
+}
+
+void attention(const Attend *a, Team team) {
+    const Layer *l = &a->layer;
+    i64 task = 0;
+    for (i64 sequence = 0; sequence < a->sequences; sequence++) {
+        const i64 count = (a->starts[sequence + 1] - a->starts[sequence]) * (l->heads / l->kv_heads);
+        for (i64 kv_head = 0; kv_head < l->kv_heads; kv_head++)
+            for (i64 row = 0; row < count; row += QUERIES) {
+                if (task++ % team.size != team.rank) continue;
+#define ROWS(R) case R: l->fp8 ? attend(1, R, a, sequence, kv_head, row) : attend(0, R, a, sequence, kv_head, row); break;
+                switch (MIN(count - row, QUERIES)) { ROWS(1) ROWS(2) ROWS(3) ROWS(4) ROWS(5) ROWS(6) }
+            }
+    }
+}

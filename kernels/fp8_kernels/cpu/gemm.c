@@ -1,0 +1,168 @@
+/* The scaled GEMM, dense or grouped by expert: work sharing, staging and scaling around tile.h. */
+#include "tile.h"
+
+#define BLOCK_ROWS (24 * TILE_ROWS) /* activation rows staged at once, at most */
+#define BLOCK_BYTES (400 * 1024)    /* and about their size, to stay in the L2 cache */
+#define WIDEN_FROM (3 * TILE_ROWS)  /* with more rows than this, a panel is widened once, not per tile */
+#define PREFETCH_BYTES 2048
+
+typedef struct {
+    const char *x; /* [rows, columns], FP8 when there is a scale and float32 otherwise */
+    i64 x_stride;
+    const float *x_scale; /* [rows, x_groups] */
+    i64 x_groups;
+    const char *weight; /* [experts, panels, panel] */
+    i64 type;
+    const float *scale; /* [experts, groups, panels * PANEL] */
+    i64 groups;
+    const float *bias; /* [panels * PANEL] */
+    float *out;        /* [pairs, width] */
+    i64 pairs, width, columns, group;
+    const int32_t *order, *starts; /* NULL when dense: one expert takes every row in turn */
+    i64 experts, pairs_per_row;
+} Gemm;
+
+/* A run of one expert's pairs, cut into tiles of nearly equal height. */
+typedef struct {
+    i64 expert, first, count, tiles;
+} Block;
+
+INLINE i64 pair_at(const Gemm *g, i64 index) { return g->order ? g->order[index] : index; }
+INLINE i64 tile_start(const Block *b, i64 tile) { return b->first + b->count * tile / b->tiles; }
+INLINE i64 even_columns(const Gemm *g) { return (g->columns + 1) & ~1; }
+INLINE i64 tile_bytes(const Gemm *g, int kind) { return CEIL_DIV(g->columns, is_dot(kind) ? 32 : 16) * TILE_ROWS * 64; }
+
+static void stage_row(const Gemm *g, int kind, i64 row, char *line) {
+    const char *x = g->x + row * g->x_stride;
+    for (i64 k = 0; k < g->columns; k += LANES) {
+        i64 left = g->columns - k;
+        vf v = g->x_scale ? load_fp8((const uint8_t *)x + k, left) : load_n((const float *)x + k, left);
+        if (is_dot(kind)) {
+            vu16 halves = __builtin_convertvector((vu)v >> 16, vu16);
+            memcpy(line + k / 32 * TILE_ROWS * 64 + k % 32 * 2, &halves, sizeof halves);
+        } else {
+            store(line + k / 16 * TILE_ROWS * 64 + k % 16 * 4, v);
+        }
+    }
+}
+
+/* Returns the kind that reads the widened panel, which gives the same sums bit for bit. */
+static int widen_panel(int kind, const char *panel, i64 columns, vf *out) {
+    for (i64 k = 0; k < columns; k += 2) {
+        const char *pair = panel + k * PANEL * element_bytes(kind);
+#if defined(ISA_AVX512)
+        if (is_dot(kind)) {
+            load_bf16_pairs(DOT_FP8, pair, out + k);
+            continue;
+        }
+#endif
+        for (int odd = 0; odd < 2; odd++) load_column(kind, pair, odd, out + 2 * (k + odd));
+    }
+    return is_dot(kind) ? DOT_WIDENED : F32;
+}
+
+/* Pairs first..first + rows against `panels` panels from `panel`: every group, scaled and stored. */
+static void run_tile(const Gemm *g, int kind, float gain, Tile t, i64 expert, i64 first, int rows, i64 panel, int panels) {
+    const i64 padded = CEIL_DIV(g->width, PANEL) * PANEL, columns = even_columns(g);
+    const i64 group = g->group ? g->group : columns;
+    vf sums[TILE_ROWS][2], totals[TILE_ROWS][2];
+    for (i64 index = 0; index * group < columns; index++) {
+        t.first = index * group, t.last = MIN(t.first + group, columns);
+        multiply(kind, rows, panels, &t, sums);
+        const float *scale = g->scale + (expert * g->groups + (g->groups > 1 ? index : 0)) * padded;
+        for (int r = 0; r < rows; r++) {
+            const i64 pair = pair_at(g, first + r), row = (uint32_t)pair / (uint32_t)g->pairs_per_row;
+            const float x_scale = g->x_scale ? g->x_scale[row * g->x_groups + (g->x_groups > 1 ? index : 0)] : 1;
+            for (int p = 0; p < panels; p++)
+                UNROLL for (int v = 0; v < 2; v++) {
+                    const i64 n = (panel + p) * PANEL + v * LANES;
+                    vf before = index ? totals[r * panels + p][v] : g->bias ? load(g->bias + n) : splat(0);
+                    vf total = fmadd(sums[r * panels + p][v], load(scale + n) * (x_scale * gain), before);
+                    if (t.last < columns) totals[r * panels + p][v] = total;
+                    else if (n < g->width) store_n(g->out + pair * g->width + n, total, g->width - n);
+                }
+        }
+    }
+}
+
+static void run_block(const Gemm *g, int kind, const Block *b, i64 first_panel, i64 last_panel) {
+    const i64 columns = even_columns(g), panel_bytes = columns * PANEL * element_bytes(kind);
+    const i64 tile_size = tile_bytes(g, kind);
+    const int widen = b->count > WIDEN_FROM && g->type != F32;
+    char *staged = scratch(b->tiles * tile_size + (widen ? columns * PANEL * 4 : 0));
+    if (!staged) return;
+    for (i64 tile = 0; tile < b->tiles; tile++)
+        for (i64 first = tile_start(b, tile), i = first; i < tile_start(b, tile + 1); i++)
+            stage_row(g, kind, pair_at(g, i) / g->pairs_per_row, staged + tile * tile_size + (i - first) * 64);
+
+    const char *weight = g->weight + b->expert * CEIL_DIV(g->width, PANEL) * panel_bytes;
+    for (i64 panel = first_panel, panels; panel < last_panel; panel += panels) {
+        panels = MIN(panels_at_once(b->count), last_panel - panel);
+        const char *packed = weight + panel * panel_bytes;
+        Tile t = {.panels = packed, .panel_bytes = panel_bytes, .ahead = packed + PREFETCH_BYTES};
+        int reader = kind;
+        if (widen) {
+            t.panels = staged + b->tiles * tile_size;
+            reader = widen_panel(kind, packed, columns, (vf *)t.panels);
+        }
+        for (i64 tile = 0; tile < b->tiles; tile++) {
+            const i64 first = tile_start(b, tile), rows = tile_start(b, tile + 1) - first;
+            t.x = staged + tile * tile_size;
+            if (widen) t.ahead = tile == b->tiles - 1 ? packed + panel_bytes : t.panels;
+            run_tile(g, reader, kind == FP8 ? FP8_WIDEN_GAIN : 1, t, b->expert, first, rows, panel, panels);
+        }
+    }
+}
+
+/* Each thread takes one contiguous stretch, of equal cost, of all (block, panel) tasks. */
+void scaled_mm(const Gemm *g, Team team) {
+    int kind = g->type;
+#if defined(ISA_AVX512)
+    if (kind == FP8 && g->x_scale) kind = DOT_FP8;
+#endif
+    const i64 panels = CEIL_DIV(g->width, PANEL);
+    const i64 block_rows = MIN(MAX(BLOCK_BYTES / tile_bytes(g, kind), 8) * TILE_ROWS, BLOCK_ROWS);
+    i64 from = 0, to = 0;
+    for (int counting = 1; counting >= 0; counting--) {
+        i64 cost = 0;
+        for (i64 expert = 0; expert < g->experts; expert++) {
+            const i64 start = g->starts ? g->starts[expert] : 0;
+            const i64 count = (g->starts ? g->starts[expert + 1] : g->pairs) - start;
+            const i64 blocks = CEIL_DIV(count, block_rows);
+            for (i64 i = 0; i < blocks; i++) {
+                const i64 first = count * i / blocks, rows = count * (i + 1) / blocks - first;
+                const i64 each = rows + 4; /* fetching a panel costs about as much as four rows */
+                const i64 low = CEIL_DIV(MAX(from - cost, 0), each), high = MIN(CEIL_DIV(MAX(to - cost, 0), each), panels);
+                Block block = {expert, start + first, rows, CEIL_DIV(rows, TILE_ROWS)};
+                if (!counting && low < high) run_block(g, kind, &block, low, high);
+                cost += each * panels;
+            }
+        }
+        from = cost * team.rank / team.size, to = cost * (team.rank + 1) / team.size;
+    }
+}
+
+typedef struct {
+    const int32_t *ids;
+    const char *table; /* packed as panels, so that a tied output head shares it */
+    i64 type, rows, columns, first;
+    double multiplier;
+    float *out;
+    i64 count;
+} Embed;
+
+void embed(const Embed *e, Team team) {
+    FOR_SHARE(token, e->count, team) {
+        const i64 row = e->ids[token] - e->first, columns = (e->columns + 1) & ~1;
+        const i64 panel = row / PANEL * PANEL * columns, lane = row % PANEL;
+        const uint16_t *halves = (const uint16_t *)e->table;
+        for (i64 k = 0; k < e->columns; k++) {
+            union { float value; uint32_t bits; } element;
+            if (row < 0 || row >= e->rows) element.value = 0;
+            else if (e->type == BF16) element.bits = (uint32_t)halves[panel + (k & ~1) * PANEL + 2 * lane + k % 2] << 16;
+            else if (e->type == F16) element.value = half_to_float(halves[panel + k * PANEL + lane]);
+            else element.value = ((const float *)e->table)[panel + k * PANEL + lane];
+            e->out[token * e->columns + k] = element.value * (float)e->multiplier;
+        }
+    }
+}

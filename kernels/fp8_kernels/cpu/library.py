@@ -1,0 +1,55 @@
+"""Finds the best build of the C core for this processor, and calls its ops."""
+
+import ctypes
+import os
+import struct
+from functools import cache
+from pathlib import Path
+
+import torch  # also loads the OpenMP runtime that the core shares
+from torch import Tensor
+
+ISAS = ("portable", "avx2", "avx512")
+_CALL_BYTES = 256  # sizeof(Call) in team.c
+
+Argument = Tensor | int | float | None
+
+
+@cache
+def _open(isa: str) -> ctypes.CDLL | None:
+    for path in Path(__file__).parent.glob(f"_core_{isa}.*so"):
+        core = ctypes.CDLL(str(path))
+        core.run.argtypes = (ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
+        return core
+    return None
+
+
+def usable_isas() -> list[str]:
+    """The builds that exist and that this processor runs, best last."""
+    portable = _open("portable")
+    return [] if portable is None else [isa for isa in ISAS[: portable.best_isa() + 1] if _open(isa)]
+
+
+class Library:
+    def __init__(self, isa: str | None = None) -> None:
+        usable = usable_isas()
+        if not usable:
+            raise ValueError("the native CPU kernels are not built: install a C compiler, then reinstall fp8kit")
+        self.isa = isa or os.environ.get("FP8KIT_CPU_ISA") or usable[-1]
+        core = _open(self.isa) if self.isa in usable else None
+        if core is None:
+            raise ValueError(f"the instruction set {self.isa!r} cannot run here: choose from {', '.join(usable)}")
+        self._core = core
+        self.panel: int = core.panel_rows()
+
+    def encode(self, op: str, arguments: tuple[Argument, ...]) -> bytes:
+        """One call, as `run` takes it. The caller keeps the tensors alive."""
+        address = ctypes.c_void_p.from_buffer(getattr(self._core, op)).value
+        layout = "q" + "".join("d" if isinstance(argument, float) else "q" for argument in arguments)
+        fields = [argument.data_ptr() if isinstance(argument, Tensor) else argument or 0 for argument in arguments]
+        return struct.pack(layout, address, *fields).ljust(_CALL_BYTES, b"\0")
+
+    def run(self, calls: bytes) -> None:
+        """Run calls in order, with the GIL released."""
+        if self._core.run(calls, len(calls) // _CALL_BYTES, torch.get_num_threads()):
+            raise MemoryError("a CPU kernel could not allocate its working memory")

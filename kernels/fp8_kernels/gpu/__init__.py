@@ -1,0 +1,1 @@
+"""The Triton backend. Importing any module here imports Triton."""

@@ -1,0 +1,134 @@
+"""The ops of `reference.Backend` as Triton launches: on a GPU, or interpreted on a CPU."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from triton import next_power_of_2
+
+from ..operands import FP8, Activations, Norm, Quantizer, Routing, Weight, ceil_div, round_up
+from ..reference import Backend
+from . import interpreter, tiles
+from .gemm import scaled_mm_kernel
+from .rows import activate_kernel, add_norm_kernel
+from .target import Target
+
+_ALIGNMENT = 16  # columns: with any other row length, loads go byte by byte and registers spill
+
+
+class TritonBackend(Backend):
+    name = "triton"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype = torch.float32, target: Target | None = None) -> None:
+        super().__init__(device, dtype)
+        self.interpreted = device.type == "cpu"
+        if self.interpreted:
+            interpreter.self_test()
+        self.target = target or (Target("sm_90") if self.interpreted else Target.of(device))
+        self.fp8 = torch.float8_e4m3fnuz if self.target.fnuz else FP8
+        self.fp8_arithmetic = self.target.fp8_arithmetic
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: object, **options: object) -> None:
+        if 0 in grid:
+            return
+        if self.interpreted:
+            interpreter.launch(kernel, grid, *args, **options)
+        else:
+            kernel[grid](*args, **options)
+
+    def pack(self, data: Tensor, scale: Tensor, bias: Tensor | None = None, group: int = 0) -> Weight:
+        experts, rows, columns = data.shape
+        raw = data.to(self.device).contiguous().view(torch.uint8)
+        data = F.pad(raw, (0, -columns % _ALIGNMENT * data.itemsize)).view(data.dtype)
+        if data.dtype == FP8 and self.fp8 != FP8:
+            data, scale = to_fnuz(data), scale * self.fp8_gain
+        packed = super().pack(data, scale, bias, group)
+        return Weight(packed.data, packed.scale, packed.bias, experts, rows, columns, group)
+
+    def quantize(self, x: Tensor, quantizer: Quantizer | None) -> Activations:
+        if quantizer is None and x.shape[1] % _ALIGNMENT == 0:
+            return Activations(x)
+        return self.activate(x, "identity", False, quantizer)
+
+    def scaled_mm(
+        self, x: Activations, weight: Weight, routing: Routing | None = None, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        rows, width = x.values.shape
+        pairs = rows if routing is None else len(routing.order)
+        out = torch.empty(pairs, weight.rows, dtype=dtype or self.dtype, device=self.device)
+        group = x.group or weight.group
+        tile = tiles.TABLE[tiles.regime(ceil_div(pairs, weight.experts))][1]
+        tile = tiles.fit(tile, self.target, group, x.values.itemsize, weight.data.itemsize)
+        # Routing stays on the device, so the grid covers the worst case: a part-filled tile per expert.
+        row_tiles = min(ceil_div(pairs, tile.m) + weight.experts - 1, pairs)
+        stride = x.values.stride(0)
+        columns = round_up(width, _ALIGNMENT) if x.padded else width
+        self.launch(
+            scaled_mm_kernel,
+            (row_tiles * ceil_div(weight.rows, tile.n),),
+            *(x.values, x.scale, self._readable(weight.data), weight.scale, weight.bias, out),
+            *((None, None) if routing is None else (routing.order, routing.starts)),
+            *(pairs, row_tiles, weight.rows, columns, stride, weight.data.stride(1)),
+            PAIRS_PER_ROW=pairs // max(rows, 1),
+            EXPERTS=weight.experts,
+            EXPERT_SLOTS=next_power_of_2(weight.experts),
+            GROUP=group,
+            X_GROUPS=1 if x.scale is None else x.scale.shape[1],
+            W_GROUPS=weight.scale.shape[2],
+            BLOCK_M=tile.m,
+            BLOCK_N=tile.n,
+            BLOCK_K=tile.k,
+            SWAP=tile.swap,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+        return out
+
+    def add_norm(
+        self, residual: Tensor, delta: Tensor | None, norm: Norm, quantizer: Quantizer | None
+    ) -> Activations:
+        rows, width = residual.shape
+        inputs = (residual, delta, norm.weight, norm.bias, norm.eps)
+        return self._row_op(add_norm_kernel, inputs, rows, width, next_power_of_2(width), quantizer)
+
+    def activate(self, x: Tensor, function: str, gated: bool, quantizer: Quantizer | None) -> Activations:
+        rows, width = len(x), x.shape[1] // (1 + gated)
+        block = min(next_power_of_2(width), 8192)
+        inputs = (x, x.stride(0))
+        return self._row_op(activate_kernel, inputs, rows, width, block, quantizer, FUNCTION=function, GATED=gated)
+
+    def _row_op(
+        self,
+        kernel: Any,
+        inputs: tuple[object, ...],
+        rows: int,
+        width: int,
+        block: int,
+        quantizer: Quantizer | None,
+        **options: object,
+    ) -> Activations:
+        padded = round_up(width, _ALIGNMENT)
+        out = torch.empty(rows, padded, dtype=self.fp8 if quantizer else self.dtype, device=self.device)
+        scale = out.new_empty(rows, quantizer.groups(width), dtype=torch.float32) if quantizer else None
+        quantizer = quantizer or Quantizer()
+        block = max(block, _ALIGNMENT, quantizer.group)
+        limit = min(quantizer.limit, torch.finfo(torch.float32).max)
+        sink = (self._writable(out), scale, quantizer.scale, limit, width, padded)
+        warps = min(max(block // 512, 1), 16)
+        self.launch(kernel, (rows,), *inputs, *sink, GROUP=quantizer.group, BLOCK=block, num_warps=warps, **options)
+        return Activations(out[:, :width], scale, quantizer.group, padded=True)
+
+    def _readable(self, tensor: Tensor) -> Tensor:
+        return tensor.view(torch.uint8) if tensor.dtype == FP8 and not self.fp8_arithmetic else tensor
+
+    def _writable(self, tensor: Tensor) -> Tensor:
+        return tensor.view(torch.uint8) if tensor.dtype == FP8 and not self.target.exact_fp8_cast else tensor
+
+
+def to_fnuz(codes: Tensor) -> Tensor:
+    """e4m3fn codes as e4m3fnuz codes of half the value, for MI300."""
+    raw = codes.view(torch.uint8)
+    if bool(((raw & 0x7F) == 0x7F).any()):
+        raise ValueError("the FP8 values hold NaN, which e4m3fnuz would read as 240")
+    return raw.masked_fill(raw == 0x80, 0).view(torch.float8_e4m3fnuz)  # negative zero is its NaN

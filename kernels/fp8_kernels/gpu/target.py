@@ -1,0 +1,36 @@
+"""What each GPU generation can do with FP8."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str  # "sm_90", "gfx942", ...
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Target":
+        if torch.version.hip:
+            return cls(torch.cuda.get_device_properties(device).gcnArchName.split(":")[0])
+        major, minor = torch.cuda.get_device_capability(device)
+        return cls(f"sm_{major}{minor}")
+
+    @property
+    def capability(self) -> int:
+        """NVIDIA's compute capability times ten; 0 on AMD."""
+        return int(self.name[3:]) if self.name.startswith("sm_") else 0
+
+    @property
+    def fnuz(self) -> bool:
+        return self.name.startswith("gfx94")
+
+    @property
+    def fp8_arithmetic(self) -> bool:
+        """Without it Triton has no FP8 type either, and kernels take the codes as bytes."""
+        return self.capability >= 89 or self.name.startswith(("gfx94", "gfx95"))
+
+    @property
+    def exact_fp8_cast(self) -> bool:
+        """On sm_89, Triton 3.6 casts to FP8 through a truncated float16, which misrounds near ties."""
+        return self.fp8_arithmetic and self.capability != 89

@@ -1,0 +1,105 @@
+"""What the ops take and return. Every backend shares these types."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+MIN_AMAX = 1e-20  # keeps the scale of an all-zero row positive and normal
+PAGE = 16  # tokens in one block of the KV cache
+ACTIVATIONS = ("silu", "gelu_tanh", "gelu", "relu")
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    """How activations become FP8. The default is one dynamic scale per row."""
+
+    group: int = 0  # columns that share a dynamic scale; 0 is the whole row
+    scale: Tensor | None = None  # [1] float32: a static scale
+    limit: float = math.inf  # cap on a dynamic absolute maximum
+
+    def groups(self, width: int) -> int:
+        return ceil_div(width, self.group) if self.group else 1
+
+
+class Activations(NamedTuple):
+    values: Tensor  # [M, K]: FP8 when there is a scale
+    scale: Tensor | None = None  # [M, groups] float32
+    group: int = 0  # columns per scale; 0 is the whole row
+    padded: bool = False  # in memory, zeros follow each row up to a multiple of 16 columns
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A stack of [rows, columns] matrices, laid out by the backend that packed it."""
+
+    data: Tensor
+    scale: Tensor  # float32, one per expert, row and group of columns
+    bias: Tensor | None  # float32
+    experts: int  # 1 for a dense layer
+    rows: int
+    columns: int
+    group: int  # columns per scale; 0 is the whole row
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMSNorm, or LayerNorm when there is a bias."""
+
+    weight: Tensor  # [H] float32
+    bias: Tensor | None
+    eps: float
+
+
+class Routing(NamedTuple):
+    """Pair p is the (p % top_k)-th choice of token p // top_k."""
+
+    weights: Tensor  # [M, top_k] float32
+    order: Tensor  # [M * top_k] int32: pairs sorted by expert
+    starts: Tensor  # [experts + 1] int32: each expert's run in `order`
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One layer's attention constants."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float  # multiplies q . k
+    window: int = 0  # a token sees this many positions, its own included; 0 is all
+    rotary: Tensor | None = None  # [rows, rotated dims] float32: cosines, then sines
+    q_norm: Norm | None = None  # per head, before the rotation
+    k_norm: Norm | None = None
+    k_scale: float = 1.0  # of an FP8 cache
+    v_scale: float = 1.0
+
+
+class KVCache(NamedTuple):
+    keys: Tensor  # [blocks, kv_heads, PAGE, head_dim]; the strides are the backend's
+    values: Tensor
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The new tokens of S sequences, one run after another. All tensors are int32."""
+
+    tokens: Tensor  # [T]
+    positions: Tensor  # [T]
+    angles: Tensor  # [T] rows of the rotary table
+    slots: Tensor  # [T] block * PAGE + offset in the cache; -1 marks padding
+    starts: Tensor  # [S + 1] each sequence's run of tokens
+    tables: Tensor  # [S, width] each sequence's cache blocks
+    longest_run: int

@@ -1,0 +1,214 @@
+"""Every op in plain torch. This is the contract: the other backends override these methods."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .operands import (
+    FP8,
+    FP8_MAX,
+    MIN_AMAX,
+    PAGE,
+    Activations,
+    Attention,
+    Batch,
+    KVCache,
+    Norm,
+    Quantizer,
+    Routing,
+    Weight,
+    ceil_div,
+)
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "gelu": F.gelu,
+    "relu": F.relu,
+}
+
+
+class Backend:
+    """The ops of one decoder step.
+
+    Arithmetic is float32, and results are stored as `dtype`. A result is valid until the next
+    call of the same op, because a backend may reuse its buffer.
+    """
+
+    name = "reference"
+    fp8 = FP8  # the FP8 type in memory
+    fp8_arithmetic = True  # False where activations must stay unquantized
+    graphs = False  # whether `capture` saves any work
+
+    def __init__(self, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
+        self.device = device
+        self.dtype = dtype
+
+    @property
+    def fp8_gain(self) -> float:
+        """e4m3fnuz reads each e4m3fn code as half its value, so its scales are doubled."""
+        return 1.0 if self.fp8 == FP8 else 2.0
+
+    def pack(self, data: Tensor, scale: Tensor, bias: Tensor | None = None, group: int = 0) -> Weight:
+        """Lay out `data` [E, N, K] (FP8 or float), `scale` [E, N, groups] and `bias` [N]."""
+        data, scale = data.to(self.device, copy=True), scale.to(self.device, torch.float32)
+        bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
+        experts, rows, columns = data.shape
+        return Weight(data, scale.contiguous(), bias, experts, rows, columns, group)
+
+    def new_cache(self, blocks: int, spec: Attention, fp8: bool = False) -> KVCache:
+        shape, dtype = (blocks, spec.kv_heads, PAGE, spec.head_dim), self.fp8 if fp8 else self.dtype
+        return KVCache(*(torch.empty(shape, dtype=dtype, device=self.device) for _ in "kv"))
+
+    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Return a function that repeats the ops of `step` on the same addresses."""
+        return step
+
+    def embed(self, ids: Tensor, table: Weight, multiplier: float = 1.0, first: int = 0) -> Tensor:
+        """Rows `ids - first` of the table, times `multiplier`; zeros for ids that it lacks."""
+        local = ids.long() - first
+        held = (local >= 0) & (local < table.rows)
+        rows = table.data[0, local * held, : table.columns].float() * multiplier
+        return (rows * held[:, None]).to(self.dtype)
+
+    def quantize(self, x: Tensor, quantizer: Quantizer | None) -> Activations:
+        """Divide by the scale, clamp and round to nearest even. No quantizer, no change."""
+        return self._finish(x, quantizer)
+
+    def scaled_mm(
+        self, x: Activations, weight: Weight, routing: Routing | None = None, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """(x . W^T) * x_scale * w_scale + bias, with the scales applied per group of columns.
+
+        With `routing`, row p of the result is pair p through its expert; `x` holds one row per
+        token or one per pair.
+        """
+        values = x.values[:, : weight.columns].float()
+        if routing is None:
+            return _product(values, x.scale, x.group, weight, 0).to(dtype or self.dtype)
+        out = values.new_empty(len(routing.order), weight.rows)
+        starts = routing.starts.tolist()
+        for expert in range(weight.experts):
+            pairs = routing.order[starts[expert] : starts[expert + 1]].long()
+            if len(pairs):
+                rows = pairs // (len(out) // len(values))
+                scale = None if x.scale is None else x.scale[rows]
+                out[pairs] = _product(values[rows], scale, x.group, weight, expert)
+        return out.to(dtype or self.dtype)
+
+    def add_norm(
+        self, residual: Tensor, delta: Tensor | None, norm: Norm, quantizer: Quantizer | None
+    ) -> Activations:
+        """Add `delta` to `residual` in place, then normalise and quantize the sum."""
+        if delta is not None:
+            residual += delta
+        return self._finish(_normalise(residual.float(), norm), quantizer)
+
+    def activate(self, x: Tensor, function: str, gated: bool, quantizer: Quantizer | None) -> Activations:
+        """f(x), or f(left half) * right half when gated, then quantize."""
+        apply, x = _ACTIVATIONS[function], x.float()
+        half = x.shape[1] // 2
+        return self._finish(apply(x[:, :half]) * x[:, half:] if gated else apply(x), quantizer)
+
+    def rope_and_cache(self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> None:
+        """Normalise and rotate the queries of `qkv` in place; store its keys, likewise, and values."""
+        heads = qkv.view(len(qkv), spec.heads + 2 * spec.kv_heads, spec.head_dim)
+        q, k, v = heads.float().split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
+        rotary = None if spec.rotary is None else spec.rotary[batch.angles.long(), None]
+        heads[:, : spec.heads] = _rotate(_normalise(q, spec.q_norm), rotary)
+        k = _rotate(_normalise(k, spec.k_norm), rotary)
+        real = batch.slots >= 0
+        slots = batch.slots[real].long()
+        for store, new, scale in ((cache.keys, k, spec.k_scale), (cache.values, v, spec.v_scale)):
+            if store.dtype == self.fp8:
+                new, store = self._encode(new, new.new_tensor([scale])).view(torch.uint8), store.view(torch.uint8)
+            store[slots // PAGE, :, slots % PAGE] = new[real].to(store.dtype)
+
+    def attention(self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Tensor:
+        """Causal attention of the queries in `qkv` over the cache: [T, heads * head_dim]."""
+        queries = qkv[:, : spec.heads * spec.head_dim].float().unflatten(1, (spec.heads, spec.head_dim))
+        out = torch.empty_like(queries)
+        starts = batch.starts.tolist()
+        for table, start, end in zip(batch.tables, starts, starts[1:], strict=False):
+            positions = batch.positions[start:end, None]
+            length = int(positions[-1]) + 1
+            blocks = table[: ceil_div(length, PAGE)].long()
+            k = self._read_cache(cache.keys, blocks, spec.k_scale)[:, :length]
+            v = self._read_cache(cache.values, blocks, spec.v_scale)[:, :length]
+            distance = positions - torch.arange(length, device=qkv.device)
+            visible = (distance >= 0) & (distance < (spec.window or length))
+            q = queries[start:end].transpose(0, 1)
+            mixed = F.scaled_dot_product_attention(q, k, v, visible, scale=spec.scale, enable_gqa=True)
+            out[start:end] = mixed.transpose(0, 1)
+        return out.flatten(1).to(self.dtype)
+
+    def route(self, logits: Tensor, top_k: int, renormalise: bool) -> Routing:
+        """Softmax over the experts, then each token's best `top_k`; ties go to the lower index."""
+        chosen = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
+        weights = logits.float().softmax(dim=1).gather(1, chosen)
+        if renormalise:
+            weights = weights / weights.sum(dim=1, keepdim=True)
+        experts, order = chosen.flatten().sort(stable=True)
+        starts = torch.searchsorted(experts, torch.arange(logits.shape[1] + 1, device=logits.device))
+        return Routing(weights, order.int(), starts.int())
+
+    def combine(self, pairs: Tensor, routing: Routing) -> Tensor:
+        """Each token's weighted sum of its experts' rows."""
+        rows = pairs.float().unflatten(0, routing.weights.shape)
+        return (rows * routing.weights[..., None]).sum(dim=1).to(self.dtype)
+
+    def _finish(self, x: Tensor, quantizer: Quantizer | None) -> Activations:
+        if quantizer is None:
+            return Activations(x.to(self.dtype))
+        rows, width = x.shape
+        groups, group = quantizer.groups(width), quantizer.group or width
+        grouped = F.pad(x.float(), (0, groups * group - width)).view(rows, groups, group)
+        if quantizer.scale is None:
+            amax = grouped.abs().amax(dim=2).clamp(MIN_AMAX, quantizer.limit)
+            scale = amax / amax.new_full((1,), FP8_MAX)  # CUDA turns a scalar divisor into a product
+        else:
+            scale = quantizer.scale.expand(rows, 1)
+        codes = self._encode(grouped, scale[..., None]).flatten(1)[:, :width]
+        return Activations(codes.contiguous(), scale * self.fp8_gain, quantizer.group)
+
+    def _encode(self, x: Tensor, scale: Tensor) -> Tensor:
+        return ((x / scale).clamp(-FP8_MAX, FP8_MAX) / self.fp8_gain).to(self.fp8)
+
+    def _read_cache(self, store: Tensor, blocks: Tensor, scale: float) -> Tensor:
+        """[kv_heads, tokens, head_dim] in float32."""
+        if store.dtype == self.fp8:
+            pages = store.view(torch.uint8)[blocks].view(self.fp8).float() * (scale * self.fp8_gain)
+        else:
+            pages = store[blocks].float()
+        return pages.transpose(0, 1).flatten(1, 2)
+
+
+def _product(x: Tensor, x_scale: Tensor | None, x_group: int, weight: Weight, expert: int) -> Tensor:
+    group = x_group or weight.group or weight.columns
+    matrix = weight.data[expert, :, : weight.columns].float()
+    out = x.new_zeros(len(x), weight.rows)
+    for index, (left, right) in enumerate(zip(x.split(group, 1), matrix.split(group, 1), strict=True)):
+        scale = weight.scale[expert, :, index if weight.group else 0]
+        if x_scale is not None:
+            scale = scale * x_scale[:, index if x_group else 0, None]
+        out += (left @ right.T) * scale
+    return out if weight.bias is None else out + weight.bias
+
+
+def _normalise(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
+    if norm.bias is None:
+        return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+    return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
+
+
+def _rotate(x: Tensor, rotary: Tensor | None) -> Tensor:
+    if rotary is None:
+        return x
+    cos, sin = rotary.chunk(2, dim=-1)
+    half = cos.shape[-1]
+    low, high, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)

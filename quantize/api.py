@@ -1,0 +1,50 @@
+"""The public function. It imports torch only once the request is known to be sound."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from .job import prepare
+from .recipe import load_recipe
+
+
+def quantize(
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    config: str | os.PathLike[str] = "dynamic",
+    *,
+    ignore: Sequence[str] | None = None,
+    calibration: str | os.PathLike[str] | None = None,
+    calibration_split: str | None = None,
+    calibration_config: str | None = None,
+    samples: int | None = None,
+    max_length: int | None = None,
+    text_column: str | None = None,
+    kv_cache: bool | None = None,
+    format: str | None = None,
+    revision: str | None = None,
+    device: str = "auto",
+    overwrite: bool = False,
+) -> Path:
+    """Write an FP8 checkpoint of `model`, a hub id or a folder, and return its folder.
+
+    `config` names a recipe or a recipe file; an argument that is not None overrides its value.
+    Bad input raises `fp8_format.Fp8KitError` and leaves `out` as it was.
+    """
+    recipe = load_recipe(
+        config,
+        ignore=ignore,
+        calibration=calibration,
+        calibration_split=calibration_split,
+        calibration_config=calibration_config,
+        samples=samples,
+        max_length=max_length,
+        text_column=text_column,
+        kv_cache=kv_cache,
+        format=format,
+    )
+    job = prepare(model, out, recipe, revision, device, overwrite)
+    from .pipeline import run
+
+    run(job)
+    return job.out

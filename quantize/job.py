@@ -1,0 +1,53 @@
+"""Turns a request into a plan. Every mistake that can be found before the work is found here."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from fp8_format.architecture import parse_architecture
+from fp8_format.checkpoint import Checkpoint
+from fp8_format.dialects import find_quant_config
+from fp8_format.errors import Fp8KitError
+from fp8_format.plan import Plan
+from fp8_format.source import open_source
+from fp8_format.staging import check_destination
+from fp8_format.tokenizer import Tokenizer
+
+from .ignore import resolve_ignore
+from .recipe import Recipe
+from .samples import load_samples
+
+
+@dataclass(frozen=True)
+class Job:
+    plan: Plan
+    recipe: Recipe
+    samples: list[list[int]]  # token ids; empty when the recipe needs no data
+    out: Path
+    device: str
+    overwrite: bool
+    notes: list[str]
+
+
+def prepare(
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    recipe: Recipe,
+    revision: str | None = None,
+    device: str = "auto",
+    overwrite: bool = False,
+    dry_run: bool = False,
+) -> Job:
+    source = open_source(model, revision, headers_only=dry_run)
+    if found := find_quant_config(source):
+        raise Fp8KitError(f"{model} is already quantized (see its {found[0]}): start from the 16-bit model")
+    architecture = parse_architecture(source.config)
+    destination = Path(out).expanduser().resolve()
+    check_destination(destination, source, overwrite)
+    samples, notes = [], []
+    if recipe.calibrates:
+        samples, notes = load_samples(recipe, Tokenizer(source), architecture)
+    checkpoint = Checkpoint(source)
+    ignored, widened = resolve_ignore(recipe.ignore, checkpoint.layout, [*source.entries])
+    plan = Plan(checkpoint, recipe.scheme, recipe.dialect, ignored, recipe.kv_cache)
+    return Job(plan, recipe, samples, destination, device, overwrite, notes + widened)

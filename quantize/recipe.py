@@ -1,0 +1,128 @@
+"""A recipe: a YAML file's values, overridden by flags, and checked."""
+
+import difflib
+import os
+from dataclasses import dataclass, fields
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fp8_format.dialects import WRITABLE, choose_dialect
+from fp8_format.errors import Fp8KitError
+from fp8_format.scheme import ACTIVATIONS, BLOCK, WEIGHTS, Scheme
+from fp8_format.text_files import read_text
+
+_CHOICES = {"weights": WEIGHTS, "activations": ACTIVATIONS, "format": WRITABLE}
+_COUNTS = {"samples": 1, "max_length": 2}  # the least of each
+_SWITCHES = ("kv_cache",)
+_DATA_KEYS = ("calibration", "calibration_split", "calibration_config", "samples", "max_length", "text_column")
+_MAX_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Recipe:
+    weights: str = "channel"
+    activations: str = "dynamic"
+    kv_cache: bool = False
+    ignore: tuple[str, ...] = ()
+    format: str | None = None
+    calibration: str | None = None  # None is the built-in corpus
+    calibration_split: str | None = None
+    calibration_config: str | None = None
+    samples: int = 64
+    max_length: int = 512
+    text_column: str | None = None
+
+    @property
+    def scheme(self) -> Scheme:
+        grouped = (self.weights, self.activations) == ("block", "dynamic")
+        return Scheme(self.weights, self.activations, activation_group=BLOCK if grouped else 0)
+
+    @property
+    def dialect(self) -> str:
+        return choose_dialect(self.scheme, self.format)
+
+    @property
+    def calibrates(self) -> bool:
+        return self.activations == "static" or self.kv_cache
+
+
+def built_in_recipes() -> dict[str, Path]:
+    # A checkout keeps them at its top level, and a wheel inside this package.
+    folder = Path(str(files("quantize"))) / "configs"
+    folder = folder if folder.is_dir() else folder.parent.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def load_recipe(config: str | os.PathLike[str], **overrides: Any) -> Recipe:
+    known = built_in_recipes()
+    path = known.get(os.fspath(config), Path(config).expanduser())
+    if not path.is_file():
+        raise Fp8KitError(f"there is no recipe or file {os.fspath(config)!r}{_hint(os.fspath(config), [*known])}")
+    values = {key: _checked(key, value, f"{path}: ") for key, value in _read(path).items() if value is not None}
+    if "calibration" in values and (beside := path.parent / values["calibration"]).exists():
+        values["calibration"] = str(beside)
+    values |= {key: _checked(key, value, "") for key, value in overrides.items() if value is not None}
+    recipe = Recipe(**values)
+    if (recipe.weights, recipe.activations) == ("block", "static"):
+        raise Fp8KitError("no engine runs block weights with static activations: use dynamic activations")
+    if not recipe.calibrates and (unused := next((key for key in _DATA_KEYS if key in values), None)):
+        raise Fp8KitError(
+            f"--{unused.replace('_', '-')} would not be used, because the recipe {path.stem} needs no data: "
+            "drop it, or use --config static"
+        )
+    choose_dialect(recipe.scheme, recipe.format)
+    return recipe
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > _MAX_BYTES:
+        raise Fp8KitError(f"{path} is over 1 MB, so it is not a recipe")
+    try:
+        text = read_text(path).replace("\N{NO-BREAK SPACE}", " ").expandtabs(2)
+        document, root = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
+    except yaml.YAMLError as error:
+        raise Fp8KitError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(document, dict):
+        raise Fp8KitError(f"{path} must hold lines such as `weights: channel`")
+    keys = [_key(node.value) for node, _ in root.value]
+    if repeated := next((key for key in keys if keys.count(key) > 1), None):
+        raise Fp8KitError(f"{path} sets {repeated} twice: keep one")
+    names = [field.name for field in fields(Recipe)]
+    if unknown := next((key for key in keys if key not in names), None):
+        raise Fp8KitError(f"{path}: unknown key {unknown!r}{_hint(unknown, names)}")
+    return {_key(key): value for key, value in document.items()}
+
+
+def _key(spelling: object) -> str:
+    return str(spelling).strip().lower().replace("-", "_")
+
+
+def _checked(key: str, value: Any, where: str) -> Any:
+    if key in _CHOICES:
+        if (choice := str(value).strip().lower()) not in _CHOICES[key]:
+            raise Fp8KitError(f"{where}{key} cannot be {value!r}{_hint(choice, [*_CHOICES[key]])}")
+        return choice
+    if key in _COUNTS:
+        if not str(value).isdecimal() or int(value) < _COUNTS[key]:
+            raise Fp8KitError(f"{where}{key} must be a whole number of at least {_COUNTS[key]}, not {value!r}")
+        return int(value)
+    if key in _SWITCHES:
+        if str(value).lower() not in ("true", "false"):
+            raise Fp8KitError(f"{where}{key} must be true or false, not {value!r}")
+        return str(value).lower() == "true"
+    if key == "ignore":
+        patterns = [value] if isinstance(value, str) else value
+        if not isinstance(patterns, list | tuple) or not all(isinstance(each, str) and each.strip() for each in patterns):
+            raise Fp8KitError(f"{where}ignore must be a list of module names or patterns, not {value!r}")
+        return tuple(each.strip() for each in patterns)
+    if not isinstance(value, str | os.PathLike) or not value:
+        raise Fp8KitError(f"{where}{key} must be a name, not {value!r}")
+    return os.fspath(value)
+
+
+def _hint(typed: str, choices: list[str]) -> str:
+    close = difflib.get_close_matches(typed, choices, n=1)
+    return f": did you mean {close[0]}?" if close else f": choose from {', '.join(choices)}"

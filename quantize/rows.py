@@ -1,0 +1,121 @@
+"""Reads calibration rows lazily, from a file as people save it or from a hub dataset."""
+
+import contextlib
+import csv
+import itertools
+import json
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from fp8_format.errors import Fp8KitError, first_line
+from fp8_format.text_files import open_text
+
+SUFFIXES = (".txt", ".jsonl", ".json", ".csv", ".tsv", ".parquet")
+_PIECE = 1 << 16  # characters read at a time
+_MAX_ROW = 1 << 26  # characters
+_BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
+
+
+def text_pieces(path: Path) -> Iterator[str]:
+    """The lines of a text file, without blank ones or trailing spaces. A very long line comes in parts."""
+    with open_text(path) as file:
+        while line := file.readline(_PIECE):
+            if line.strip("\x1a").strip():
+                yield line if len(line) == _PIECE and not line.endswith("\n") else line.rstrip() + "\n"
+
+
+def file_rows(path: Path, known_columns: set[str]) -> Iterator[Any]:
+    suffix = path.suffix.lower()
+    if suffix == ".parquet":
+        import pyarrow.parquet
+
+        with _library_errors(f"{path} cannot be read as Parquet"):
+            for batch in pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20).iter_batches(64):
+                yield from batch.to_pylist()
+    elif suffix in SUFFIXES:
+        with open_text(path) as file:
+            yield from _table_rows(file, path, known_columns) if suffix.endswith("sv") else _json_rows(file, path)
+    else:
+        raise Fp8KitError(f"{path}: calibration files must end in {', '.join(SUFFIXES)}")
+
+
+def dataset_rows(name: str, config: str | None, split: str | None) -> Iterator[Any]:
+    import datasets
+
+    with _library_errors(f"{name} is not a file, and cannot be loaded as a dataset"):
+        splits = datasets.load_dataset(name, config, streaming=True)
+        split = split or (next(iter(splits)) if len(splits) == 1 else "train")
+        if split not in splits:
+            raise Fp8KitError(f"{name} has no split {split!r}: give --calibration-split one of {', '.join(splits)}")
+        yield from splits[split]
+
+
+@contextlib.contextmanager
+def _library_errors(context: str) -> Iterator[None]:
+    try:
+        yield
+    except Fp8KitError:
+        raise
+    except Exception as error:  # neither library has a common base for its errors
+        raise Fp8KitError(f"{context}: {first_line(error)}") from None
+
+
+def _json_rows(file: TextIO, path: Path) -> Iterator[Any]:
+    """One array, or values one after another, decoded as they are needed."""
+    decoder, text, line = json.JSONDecoder(strict=False), "", 1
+    in_array = None
+    while True:
+        gap = _BETWEEN_ROWS.match(text)
+        assert gap is not None
+        line, text = line + gap[0].count("\n"), text[gap.end() :]
+        if in_array is None and text:
+            in_array = text[0] == "[" and path.suffix.lower() == ".json"
+            text = text[in_array:]
+            continue
+        if in_array and text.startswith("]"):
+            return
+        try:
+            value, end = decoder.raw_decode(text)
+        except json.JSONDecodeError as error:
+            # A fault far from the end of what has been read is real, unless a string is still open.
+            cut_short = len(text) - error.pos < 16 or error.msg.startswith("Unterminated")
+            if len(text) > _MAX_ROW:
+                raise Fp8KitError(f"{path}, line {line}: a row is over 64 MB; save one row per line") from None
+            if cut_short and (more := file.read(max(_PIECE, len(text)))):
+                text += more
+                continue
+            if not text and not in_array:
+                return
+            raise Fp8KitError(f"{path}, line {line + error.lineno - 1}: not valid JSON: {error.msg}") from None
+        line, text = line + text.count("\n", 0, end), text[end:]
+        yield value
+
+
+def _table_rows(file: TextIO, path: Path, known_columns: set[str]) -> Iterator[dict[str, str]]:
+    """The header is the first of the opening lines to name a known column; it also tells the separator."""
+    opening = list(itertools.islice((line for line in file if line.strip()), 1))
+    opening += itertools.islice(file, 10)
+    csv.field_size_limit(min(_MAX_ROW, sys.maxsize))
+
+    def cells(line: str, separator: str) -> list[str]:
+        return [cell.strip().lower() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
+
+    guesses = [(number, separator) for number in range(len(opening)) for separator in ",;\t|"]
+    named = [guess for guess in guesses if known_columns.intersection(cells(opening[guess[0]], guess[1]))]
+    if not guesses:
+        return
+    start, separator = min(named or guesses[:4], key=lambda guess: (guess[0], -len(cells(opening[guess[0]], guess[1]))))
+    header = cells(opening[start], separator)
+    body = itertools.chain(opening[start + 1 :], file)
+    reader = csv.reader(body, delimiter=separator, skipinitialspace=True)
+    try:
+        for row in reader:
+            if any(cell.strip() for cell in row[len(header) :]):
+                line = start + 1 + reader.line_num
+                raise Fp8KitError(f"{path}, line {line}: more cells than the header has; quote text that holds {separator!r}")
+            yield dict(zip(header, row, strict=False))
+    except csv.Error as error:
+        raise Fp8KitError(f"{path}, line {start + 1 + reader.line_num}: {error}") from None

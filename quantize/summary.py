@@ -1,0 +1,32 @@
+"""What the command prints: the plan, and after a run what came of it."""
+
+from fp8_format.errors import printable, some
+
+from .job import Job
+
+
+def size(nbytes: float) -> str:
+    return f"{nbytes / 1e9:.2f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:.1f} MB"
+
+
+def table(rows: list[tuple[str, str]]) -> str:
+    return "\n".join(f"{label:<13}{printable(text)}" for label, text in rows)
+
+
+def describe_plan(job: Job, whole: bool) -> str:
+    plan, checkpoint = job.plan, job.plan.checkpoint
+    layout = checkpoint.layout
+    before = sum(entry.nbytes for entry in checkpoint.source.entries.values())
+    ignored = [name for name, unit in layout.units.items() if unit[0].name in plan.ignored]
+    rows = [
+        ("Model", f"{checkpoint.source.name} ({checkpoint.architecture.model_type}, {len(layout.layers)} layers)"),
+        ("Scheme", f"{plan.scheme}{', FP8 KV cache' * plan.kv_cache}"),
+        ("Format", plan.dialect),
+        ("FP8", f"{len(plan.quantized)} of {len(layout.projections)} projections"),
+        ("Ignored", some(ignored, len(ignored) if whole else 4) or "none; embeddings, norms, the head and routers never change"),
+    ]
+    if job.samples:
+        data = job.recipe.calibration or "the built-in corpus"
+        rows.append(("Calibration", f"{len(job.samples)} samples, {sum(map(len, job.samples)):,} tokens, from {data}"))
+    rows += [("Size", f"{size(before)} -> {size(plan.nbytes)}"), ("Output", str(job.out))]
+    return table(rows + [("Note", note) for note in job.notes])

@@ -1,0 +1,80 @@
+"""What a request may ask of sampling, and the model's own defaults."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fp8_format.errors import Fp8KitError
+
+MAX_N = 128
+MAX_STOPS = 16
+MAX_STOP_LENGTH = 256
+MAX_LOGPROBS = 20
+
+_NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "n": (int, 1, MAX_N),
+    "max_tokens": (int, 0, math.inf),
+    "temperature": (float, 0, 100),
+    "top_p": (float, 0, 1),
+    "top_k": (int, -1, math.inf),
+    "min_p": (float, 0, 1),
+    "seed": (int, -(2**63), 2**64),
+    "presence_penalty": (float, -2, 2),
+    "frequency_penalty": (float, -2, 2),
+    "repetition_penalty": (float, 0.01, 100),
+    "logprobs": (int, 0, MAX_LOGPROBS),
+    "prompt_logprobs": (int, 0, MAX_LOGPROBS),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """For the five values from `temperature` on, None follows the model's generation_config.json."""
+
+    n: int = 1
+    max_tokens: int | None = 256  # None runs to the end of the context
+    temperature: float | None = None  # 0 is greedy
+    top_p: float | None = None
+    top_k: int | None = None  # 0 or -1 keeps every token
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+    seed: int | None = None
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None  # alternatives to report beside each generated token
+    prompt_logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, (kind, least, most) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None or name in ("n", "presence_penalty", "frequency_penalty"):
+                _check_range(name, value, kind, least, most)
+        for bias in (self.logit_bias or {}).values():
+            _check_range("each logit_bias", bias, float, -100, 100)
+        stops = self.stop_strings
+        if len(stops) > MAX_STOPS or not all(isinstance(stop, str) and len(stop) <= MAX_STOP_LENGTH for stop in stops):
+            raise Fp8KitError(f"stop takes up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters")
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop or ()) if stop != ""]
+
+
+def _check_range(name: str, value: Any, kind: type, least: float, most: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | kind) or not least <= value <= most:
+        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise Fp8KitError(f"{name} must be a {'whole ' * (kind is int)}number {bounds}, not {value!r}")
+
+
+def with_defaults(params: SamplingParams, generation_config: Mapping[str, Any]) -> SamplingParams:
+    own = {key: value for key in _NEUTRAL if (value := generation_config.get(key)) is not None}
+    if generation_config.get("do_sample") is False:
+        own["temperature"] = 0.0
+    return replace(params, **{key: value for key, value in (_NEUTRAL | own).items() if getattr(params, key) is None})

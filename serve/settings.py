@@ -1,0 +1,40 @@
+"""How the engine is set up: the flags of `python -m serve`, and the keywords of `LLM`."""
+
+from dataclasses import dataclass
+
+from fp8_format.errors import Fp8KitError
+
+CHOICES = {
+    "backend": ("auto", "triton", "cpu", "reference"),
+    "dtype": ("auto", "float32", "bfloat16", "float16"),
+    "kv_cache_dtype": ("auto", "fp8"),
+}
+_COUNTS = ("kv_cache_memory_bytes", "tensor_parallel_size", "max_model_len", "max_num_seqs", "max_num_batched_tokens")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    model: str
+    revision: str | None = None
+    backend: str = "auto"
+    dtype: str = "auto"
+    weight_only: bool = False
+    kv_cache_dtype: str = "auto"
+    kv_cache_memory_bytes: int | None = None
+    gpu_memory_utilization: float = 0.9
+    enforce_eager: bool = False
+    tensor_parallel_size: int = 1
+    max_model_len: int | None = None
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int | None = None
+    chat_template: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise Fp8KitError(f"{name} cannot be {getattr(self, name)!r}: choose from {', '.join(choices)}")
+        for name in _COUNTS:
+            if (value := getattr(self, name)) is not None and (not isinstance(value, int) or value < 1):
+                raise Fp8KitError(f"{name} must be a whole number of at least 1, not {value!r}")
+        if not 0 < self.gpu_memory_utilization <= 1:
+            raise Fp8KitError(f"gpu_memory_utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}")
