@@ -65,7 +65,11 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
     nested = config.get("text_config")
     if not isinstance(nested, dict):
         raise Fp8KitError(f"config.json: this {wrapper} model has no text_config")
-    return {key: config[key] for key in ("dtype", "torch_dtype") if key in config} | {"model_type": WRAPPERS[wrapper]} | nested
+    return (
+        {key: config[key] for key in ("dtype", "torch_dtype") if key in config}
+        | {"model_type": WRAPPERS[wrapper]}
+        | nested
+    )
 
 
 def parse_architecture(config: dict[str, Any]) -> Architecture:
@@ -87,7 +91,11 @@ def parse_architecture(config: dict[str, Any]) -> Architecture:
     def number(key: str, fallback: float = 1.0) -> float:
         return _positive(key, values.get(key, fallback))
 
-    hidden, heads, layers = count("hidden_size"), count("num_attention_heads"), count("num_hidden_layers", most=_MAX_COUNT)
+    hidden, heads, layers = (
+        count("hidden_size"),
+        count("num_attention_heads"),
+        count("num_hidden_layers", most=_MAX_COUNT),
+    )
     kv_heads = count("num_key_value_heads", 1 if values.get("multi_query") else heads)
     head_dim, context = count("head_dim", hidden // heads), count("max_position_embeddings")
     if heads % kv_heads:

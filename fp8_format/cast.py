@@ -29,11 +29,12 @@ def absmax(x: Tensor, tile: Tile) -> Tensor:
 
 
 def scale_for(amax: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """The float32 scale that maps `amax` to 448, rounded up to a value that `dtype` holds.
+    """The least scale that `dtype` holds and that fits `amax` within 448, as float32."""
+    return round_up(amax.float().clamp(min=_MIN_AMAX) / FP8_MAX, dtype)
 
-    Some readers round scales to the model's dtype; doing it first gives them all the same number.
-    """
-    exact = amax.float().clamp(min=_MIN_AMAX) / FP8_MAX
+
+def round_up(exact: Tensor, dtype: torch.dtype) -> Tensor:
+    """Some readers round scales to the model's dtype; doing it first gives them all the same number."""
     stored = exact.to(dtype)
     return torch.where(stored.float() < exact, stored.nextafter(stored.new_tensor(torch.inf)), stored).float()
 

@@ -44,7 +44,9 @@ class Checkpoint:
         self.source = source
         self.architecture = parse_architecture(source.config)
         self.quant = dialects.read_quant_config(source)
-        if (path := source.folder / MANIFEST).is_file() and read_json_object(path).get("format_version") != FORMAT_VERSION:
+        if (path := source.folder / MANIFEST).is_file() and read_json_object(path).get(
+            "format_version"
+        ) != FORMAT_VERSION:
             raise Fp8KitError(f"{path} is not in format version {FORMAT_VERSION}: upgrade fp8kit")
         self.layout = layout = Layout(self.architecture, source.entries, source.config.get("model_type") in WRAPPERS)
         self.entries = unstack(source.entries, layout)
@@ -75,7 +77,9 @@ class Checkpoint:
     def _take_unquantized(self) -> None:
         layout = self.layout
         pair = [layout.embedding, layout.head]
-        absent = [each for each in pair if f"{each.name}.weight" not in self.entries][-1:] if self.architecture.tied else []
+        absent = (
+            [each for each in pair if f"{each.name}.weight" not in self.entries][-1:] if self.architecture.tied else []
+        )
         for projection in layout.unquantized:
             stored = None if projection in absent else self._take_projection(projection, None, ())
             if stored and stored.scheme:
@@ -117,9 +121,13 @@ class Checkpoint:
             self.disagreements["FP8 but fused with unquantized layers, so dequantized at load"] += modes
         elif len(set(modes.values())) > 1:
             odd = [name for name, mode in modes.items() if mode != "static"]
-            self._faults += [f"{name}.input_scale: missing, or the layers fused with it are quantized otherwise" for name in odd]
+            self._faults += [
+                f"{name}.input_scale: missing, or the layers fused with it are quantized otherwise" for name in odd
+            ]
 
-    def _take_projection(self, projection: Projection, declared: Scheme | None, sections: tuple[int, ...]) -> Stored | None:
+    def _take_projection(
+        self, projection: Projection, declared: Scheme | None, sections: tuple[int, ...]
+    ) -> Stored | None:
         name, faults = projection.name, len(self._faults)
         weight = self._take_float(f"{name}.weight", projection.disk_shape, (*FLOATS, E4M3))
         bias = self._take_float(f"{name}.bias", (projection.rows,)) if projection.bias else None
@@ -130,14 +138,18 @@ class Checkpoint:
         stored = Stored(weight, bias)
         if weight.dtype != E4M3:
             strays = [each.name for each in (scale, input_scale) if each]
-            self._faults += [f"{stray}: a scale for {name}.weight, which is {weight.dtype} and not FP8" for stray in strays]
+            self._faults += [
+                f"{stray}: a scale for {name}.weight, which is {weight.dtype} and not FP8" for stray in strays
+            ]
         elif scale is None:
             self._faults.append(f"{name}.weight_scale: missing, and {name}.weight is FP8")
         elif self.quant is None:
             self._faults.append(f"{name}.weight: FP8, but config.json has no quantization_config")
         else:
             scheme = declared or self.quant.default_scheme
-            stored = self._match_scale(projection, replace(stored, scale=scale, input_scale=input_scale), scheme, sections)
+            stored = self._match_scale(
+                projection, replace(stored, scale=scale, input_scale=input_scale), scheme, sections
+            )
             stored = self._match_input_scale(projection, stored, declared is not None)
         if len(self._faults) > faults:
             return None
@@ -165,7 +177,9 @@ class Checkpoint:
             expected = list(scheme.grid(rows, columns))
             self._faults.append(f"{stored.scale.name}: shape {list(shape)}, but {scheme.weights} scales are {expected}")
             return replace(stored, scheme=scheme)
-        self.disagreements[f"{found} scales under a config that says {scheme.weights}; the tensors decide"].append(projection.name)
+        self.disagreements[f"{found} scales under a config that says {scheme.weights}; the tensors decide"].append(
+            projection.name
+        )
         group = BLOCK if found == "block" and scheme.activations == "dynamic" else 0
         return replace(stored, scheme=replace(scheme, weights=found, activation_group=group))
 
@@ -174,7 +188,9 @@ class Checkpoint:
         scale, mode = stored.input_scale, stored.scheme.activations
         if scale is None:
             if mode == "static" and (declared or projection not in self.layout.unquantized):
-                self._faults.append(f"{projection.name}.input_scale: missing, and the config says that activations are static")
+                self._faults.append(
+                    f"{projection.name}.input_scale: missing, and the config says that activations are static"
+                )
         elif scale.size != 1:
             self._faults.append(f"{scale.name}: shape {list(scale.shape)}, but an input scale has one element")
         elif mode == "none":
@@ -189,7 +205,9 @@ class Checkpoint:
         v = self._take_scale(layer.attention, dialects.KV_SCALES["v"])
         for scale in filter(None, (k, v)):
             if scale.size not in (1, self.architecture.kv_heads):
-                self._faults.append(f"{scale.name}: shape {list(scale.shape)}, but expected one element or one per head")
+                self._faults.append(
+                    f"{scale.name}: shape {list(scale.shape)}, but expected one element or one per head"
+                )
         if k and v:
             self.kv_scales[layer.attention] = k, v
         elif k or v:

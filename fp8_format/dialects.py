@@ -173,7 +173,10 @@ def _group_scheme(group: dict[str, Any]) -> Scheme | None:
     _require_fp8(weights, "the weights")
     strategy, block = weights.get("strategy") or "tensor", (BLOCK, BLOCK)
     if strategy in ("block", "group"):
-        strategy, block = "block", _block(weights["block_structure"] if strategy == "block" else (1, weights["group_size"]))
+        strategy, block = (
+            "block",
+            _block(weights["block_structure"] if strategy == "block" else (1, weights["group_size"])),
+        )
     elif strategy not in ("tensor", "channel"):
         raise Fp8KitError(f"the weight strategy {strategy!r} is not supported")
     if not inputs:

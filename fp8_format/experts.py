@@ -23,7 +23,9 @@ def unstack(entries: dict[str, Entry], layout: Layout) -> dict[str, Entry]:
     entries = dict(entries)
     for layer in layout.layers:
         for role, names in _STACKED_NAMES.items() if layer.router else ():
-            for stacked, suffix in ((f"{layer.mlp}.{name}{end}", to) for name in names for end, to in _SUFFIXES.items()):
+            for stacked, suffix in (
+                (f"{layer.mlp}.{name}{end}", to) for name in names for end, to in _SUFFIXES.items()
+            ):
                 parts = _split(entries[stacked], layer.stacks[role], suffix) if stacked in entries else {}
                 if parts and not parts.keys() & entries.keys():
                     del entries[stacked]
@@ -42,5 +44,7 @@ def _split(entry: Entry, stack: Stack, suffix: str) -> dict[str, Entry]:
         if uneven:
             return {}
         for position, member in enumerate(group.members):
-            parts[f"{member.name}.{suffix}"] = expert.rows(position * height, (position + 1) * height) if height else expert
+            parts[f"{member.name}.{suffix}"] = (
+                expert.rows(position * height, (position + 1) * height) if height else expert
+            )
     return parts

@@ -33,7 +33,9 @@ class Plan:
     def float_dtype(self) -> str:
         """The dtype in which other engines will load the model."""
         named = DTYPE_NAMES.get(self.checkpoint.architecture.dtype or "", "")
-        return named if named in FLOATS else self.checkpoint.entries[f"{self.checkpoint.layout.final_norm}.weight"].dtype
+        return (
+            named if named in FLOATS else self.checkpoint.entries[f"{self.checkpoint.layout.final_norm}.weight"].dtype
+        )
 
     @cached_property
     def scale_dtype(self) -> str:

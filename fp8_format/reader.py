@@ -81,7 +81,9 @@ def read_linear(
     input_scales = [float(each.input_scale.scales()[0]) for each in stored if each.input_scale and quantized]
     activation_group = scheme.activation_group and (group or scheme.activation_group)
     limit = scheme.activation_limit
-    return Linear(weight, scale, group, bias, scheme.activations, activation_group, limit, max(input_scales, default=None))
+    return Linear(
+        weight, scale, group, bias, scheme.activations, activation_group, limit, max(input_scales, default=None)
+    )
 
 
 def read_kv_scales(checkpoint: Checkpoint, attention: str) -> tuple[float, float] | None:

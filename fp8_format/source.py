@@ -15,7 +15,19 @@ from .text_files import read_json_object
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py", "LICENSE*", "NOTICE*", "USE_POLICY*"]
 _TEMPLATES = "additional_chat_templates"
-_WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".h5", ".msgpack", ".ot", ".tflite"}
+_WEIGHT_SUFFIXES = {
+    ".safetensors",
+    ".bin",
+    ".pt",
+    ".pth",
+    ".ckpt",
+    ".gguf",
+    ".onnx",
+    ".h5",
+    ".msgpack",
+    ".ot",
+    ".tflite",
+}
 _QUANTIZATION_FILES = ("hf_quant_config.json", "recipe.yaml")
 
 
@@ -65,7 +77,9 @@ class Source:
                     return read_entries(self.folder)
                 files = hub.get_safetensors_metadata(self.name, revision=self.revision).files_metadata.values()
                 return {
-                    name: Entry(name, info.dtype, tuple(info.shape)) for file in files for name, info in file.tensors.items()
+                    name: Entry(name, info.dtype, tuple(info.shape))
+                    for file in files
+                    for name, info in file.tensors.items()
                 }
             for stem in WEIGHT_FILES:
                 wanted = sorted(set((shard_names(self.folder, stem) or {"": stem}).values()))
@@ -98,7 +112,9 @@ def _locate(model: str, revision: str | None, headers_only: bool) -> Source:
     folder = _fetch_small_files(model, revision) if on_hub else path.resolve()
     if not (folder / "config.json").is_file():
         raise Fp8KitError(f"{model} has no config.json, so it is not a Hugging Face model")
-    return Source(model if on_hub else str(folder), folder, on_hub, headers_only, read_json_object(folder / "config.json"))
+    return Source(
+        model if on_hub else str(folder), folder, on_hub, headers_only, read_json_object(folder / "config.json")
+    )
 
 
 def _fetch_small_files(model: str, revision: str | None) -> Path:
@@ -146,7 +162,7 @@ def _hub_errors(model: str) -> Iterator[None]:
         raise Fp8KitError(f"{model} has no such revision on the hub") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise Fp8KitError(
-            f"{model} is neither a folder nor a model on the hub: check the name, or run `hf auth login` if it is private"
+            f"{model} is neither a folder nor a model on the hub: check the name; a private one needs `hf auth login`"
         ) from None
     except Exception as error:  # the hub client's transport errors have no common base
         reason = first_line(error.__cause__ or error)

@@ -33,10 +33,12 @@ def check_destination(out: Path, source: Source, overwrite: bool) -> None:
     manifest = read_json_object(out / MANIFEST) if (out / MANIFEST).is_file() else {}
     ours = {*manifest.get("files", ()), MANIFEST, ".DS_Store"}
     if foreign := next((name for name in _files(out) if name not in ours), None):
-        raise Fp8KitError(f"{out} holds files that fp8kit did not write, such as {foreign}: choose another output folder")
+        raise Fp8KitError(
+            f"{out} holds files that fp8kit did not write, such as {foreign}: choose another output folder"
+        )
     if manifest and manifest.get("source") != source.name and not overwrite:
         raise Fp8KitError(
-            f"{out} holds another model, {manifest.get('source')}: pass --overwrite (OVERWRITE=1 for make) to replace it"
+            f"{out} holds another model, {manifest.get('source')}: --overwrite (make: OVERWRITE=1) replaces it"
         )
 
 
@@ -52,9 +54,13 @@ def staged(out: Path, key: str, needed_bytes: int) -> Iterator[Path]:
     partial.mkdir(exist_ok=True)
     with _locked(partial, out):
         try:
-            free = shutil.disk_usage(partial).free + sum((partial / name).stat().st_blocks * 512 for name in _files(partial))
+            free = shutil.disk_usage(partial).free + sum(
+                (partial / name).stat().st_blocks * 512 for name in _files(partial)
+            )
             if free < needed_bytes:
-                raise Fp8KitError(f"{out.parent} has {free / 1e9:.2f} GB free, and {needed_bytes / 1e9:.2f} GB are needed")
+                raise Fp8KitError(
+                    f"{out.parent} has {free / 1e9:.2f} GB free, and {needed_bytes / 1e9:.2f} GB are needed"
+                )
             yield partial
         except Exception as error:
             if isinstance(error, Fp8KitError | OSError):  # no use resuming; and a full disk gets its space back
@@ -108,7 +114,9 @@ def _locked(folder: Path, out: Path) -> Iterator[None]:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             if error.errno == errno.EWOULDBLOCK:  # other errors mean that this file system has no locks
-                raise Fp8KitError(f"another run is writing {out}: wait for it, or choose another output folder") from None
+                raise Fp8KitError(
+                    f"another run is writing {out}: wait for it, or choose another output folder"
+                ) from None
         yield
     finally:
         os.close(descriptor)

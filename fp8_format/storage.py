@@ -137,7 +137,9 @@ def _read_shards(folder: Path, shards: dict[str, str]) -> dict[str, Entry]:
             continue
         listed = [name for name, where in shards.items() if where == shard]
         faults += [f"{name}: the index puts it in {shard}, which lacks it" for name in listed if name not in held]
-        faults += [f"{name}: stored in {shard}, but the index does not say so" for name in held if shards.get(name) != shard]
+        faults += [
+            f"{name}: stored in {shard}, but the index does not say so" for name in held if shards.get(name) != shard
+        ]
         entries |= held
     if faults:
         raise FormatError(str(folder), faults)
@@ -159,7 +161,9 @@ def _read_file(path: Path) -> dict[str, Entry]:
         try:
             safe_open(path, "numpy")  # checks the header against the file; it does not tell the offsets
         except SafetensorError as error:
-            raise Fp8KitError(f"{path} is truncated or damaged ({first_line(error)}): download or copy it again") from None
+            raise Fp8KitError(
+                f"{path} is truncated or damaged ({first_line(error)}): download or copy it again"
+            ) from None
         (length,) = struct.unpack("<Q", start)
         header = json.loads(file.read(length))
     return {

@@ -80,7 +80,9 @@ class Calibrator:
                 result = module(hidden.to(self.device), *args, **kwargs)
                 hidden = result[0] if isinstance(result, tuple) else result
                 if not hidden.isfinite().all():
-                    raise Fp8KitError(f"{layer.name} gives NaN or infinite values on the calibration data, in {self.dtype}")
+                    raise Fp8KitError(
+                        f"{layer.name} gives NaN or infinite values on the calibration data, in {self.dtype}"
+                    )
                 self.hidden[batch].copy_(hidden)
         return observed
 
@@ -139,7 +141,13 @@ class _Experts(nn.Module):
     """Stands in for transformers' block, whose stacked experts have no inputs to hook."""
 
     def __init__(
-        self, layer: Layer, load: Callable[[str], Tensor], observed: Observed, activation: Any, top_k: int, renormalise: bool
+        self,
+        layer: Layer,
+        load: Callable[[str], Tensor],
+        observed: Observed,
+        activation: Any,
+        top_k: int,
+        renormalise: bool,
     ) -> None:
         super().__init__()
         assert layer.router is not None
@@ -147,7 +155,8 @@ class _Experts(nn.Module):
         self.top_k, self.renormalise = top_k, renormalise
         self.router = load(f"{layer.router.name}.weight")
         self.weights = {
-            group.name: [load(f"{member.name}.weight") for member in group.members] for group in (*layer.up, *layer.down)
+            group.name: [load(f"{member.name}.weight") for member in group.members]
+            for group in (*layer.up, *layer.down)
         }
 
     def forward(self, hidden: Tensor) -> Tensor:

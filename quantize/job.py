@@ -44,7 +44,8 @@ def prepare(
     architecture = parse_architecture(source.config)
     destination = Path(out).expanduser().resolve()
     check_destination(destination, source, overwrite)
-    samples, notes = [], []
+    samples: list[list[int]] = []
+    notes: list[str] = []
     if recipe.calibrates:
         samples, notes = load_samples(recipe, Tokenizer(source), architecture)
     checkpoint = Checkpoint(source)

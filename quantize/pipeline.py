@@ -10,11 +10,12 @@ from rich.progress import track
 from fp8_format import cast
 from fp8_format.errors import Fp8KitError, first_line
 from fp8_format.layout import Layer, members
-from fp8_format.reader import read_matrix
+from fp8_format.reader import read_finite, read_matrix
 from fp8_format.storage import torch_dtype
 from fp8_format.writer import Writer, write_checkpoint
 
 from .job import Job
+from .scale_search import channel_scales
 
 if TYPE_CHECKING:
     from .calibration import Observed
@@ -31,13 +32,13 @@ def run(job: Job) -> None:
             calibrator = Calibrator(plan.checkpoint, job.samples, device)
         layers = plan.checkpoint.layout.layers
         for index in track(range(len(layers)), "Quantizing", console=Console(stderr=True)):
-            _quantize_layer(writer, layers[index], calibrator and calibrator.observe(index))
+            _quantize_layer(writer, layers[index], calibrator.observe(index) if calibrator else None)
 
 
 def _quantize_layer(writer: Writer, layer: Layer, observed: "Observed | None") -> None:
     plan = writer.plan
     dtype = torch_dtype(plan.scale_dtype)
-    for stack in layer.stacks.values():
+    for role, stack in layer.stacks.items():
         if stack[0].members[0].name in plan.ignored:
             continue
         for group in stack:
@@ -47,6 +48,12 @@ def _quantize_layer(writer: Writer, layer: Layer, observed: "Observed | None") -
                 amaxes = [torch.stack(amaxes).amax(dim=0)] * len(amaxes)
             for member, weight, amax in zip(group.members, weights, amaxes, strict=True):
                 scale = cast.scale_for(amax, dtype)
+                if plan.scheme.weights == "channel":
+                    norm = {"qkv": layer.attention_norm, "up": layer.mlp_norm}.get(role)
+                    importance = (
+                        read_finite(plan.checkpoint.entries[f"{norm}.weight"]).float().square() if norm else None
+                    )
+                    scale = channel_scales(weight, importance, dtype)
                 writer.write_projection(member, cast.quantize(weight, scale, plan.scheme.tile(*weight.shape)), scale)
         if observed and plan.scheme.activations == "static":
             amax = torch.stack([observed.inputs[group.name].amax for group in stack]).max()

@@ -85,7 +85,7 @@ def _read(path: Path) -> dict[str, Any]:
         document, root = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
     except yaml.YAMLError as error:
         raise Fp8KitError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(document, dict):
+    if root is None or not isinstance(document, dict):
         raise Fp8KitError(f"{path} must hold lines such as `weights: channel`")
     keys = [_key(node.value) for node, _ in root.value]
     if repeated := next((key for key in keys if keys.count(key) > 1), None):
@@ -115,7 +115,9 @@ def _checked(key: str, value: Any, where: str) -> Any:
         return str(value).lower() == "true"
     if key == "ignore":
         patterns = [value] if isinstance(value, str) else value
-        if not isinstance(patterns, list | tuple) or not all(isinstance(each, str) and each.strip() for each in patterns):
+        if not isinstance(patterns, list | tuple) or not all(
+            isinstance(each, str) and each.strip() for each in patterns
+        ):
             raise Fp8KitError(f"{where}ignore must be a list of module names or patterns, not {value!r}")
         return tuple(each.strip() for each in patterns)
     if not isinstance(value, str | os.PathLike) or not value:

@@ -101,7 +101,9 @@ def _table_rows(file: TextIO, path: Path, known_columns: set[str]) -> Iterator[d
     csv.field_size_limit(min(_MAX_ROW, sys.maxsize))
 
     def cells(line: str, separator: str) -> list[str]:
-        return [cell.strip().lower() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
+        return [
+            cell.strip().lower() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+        ]
 
     guesses = [(number, separator) for number in range(len(opening)) for separator in ",;\t|"]
     named = [guess for guess in guesses if known_columns.intersection(cells(opening[guess[0]], guess[1]))]
@@ -115,7 +117,9 @@ def _table_rows(file: TextIO, path: Path, known_columns: set[str]) -> Iterator[d
         for row in reader:
             if any(cell.strip() for cell in row[len(header) :]):
                 line = start + 1 + reader.line_num
-                raise Fp8KitError(f"{path}, line {line}: more cells than the header has; quote text that holds {separator!r}")
+                raise Fp8KitError(
+                    f"{path}, line {line}: more cells than the header has; quote text that holds {separator!r}"
+                )
             yield dict(zip(header, row, strict=False))
     except csv.Error as error:
         raise Fp8KitError(f"{path}, line {start + 1 + reader.line_num}: {error}") from None

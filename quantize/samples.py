@@ -39,7 +39,11 @@ def load_samples(recipe: Recipe, tokenizer: Tokenizer, architecture: Architectur
         encoded = _windows(text_pieces(path), tokenizer, length, recipe.samples)
     else:
         known = {column} if column else {*_CHATS, *_TEXTS, *_PROMPTS, *_RESPONSES}
-        rows = file_rows(path, known) if path.is_file() else dataset_rows(name, recipe.calibration_config, recipe.calibration_split)
+        rows = (
+            file_rows(path, known)
+            if path.is_file()
+            else dataset_rows(name, recipe.calibration_config, recipe.calibration_split)
+        )
         encoded = _encode_rows(rows, column, tokenizer, length, name)
     samples = list(itertools.islice(encoded, recipe.samples))
     if not samples:
@@ -53,7 +57,7 @@ def load_samples(recipe: Recipe, tokenizer: Tokenizer, architecture: Architectur
 def _windows(pieces: Iterator[str], tokenizer: Tokenizer, length: int, count: int) -> Iterator[list[int]]:
     """Running text, cut into windows that each start as a prompt would."""
     bos = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.backend.bos_token_id]
-    room, text, ids = length - len(bos), "", []
+    room, text, ids = length - len(bos), "", list[int]()
     while len(ids) <= room * count + 64:  # a margin, so that where reading stops changes no token
         before = len(text)
         for piece in pieces:
@@ -66,7 +70,9 @@ def _windows(pieces: Iterator[str], tokenizer: Tokenizer, length: int, count: in
     return (bos + ids[start : start + room] for start in range(0, len(ids), room))
 
 
-def _encode_rows(rows: Iterator[Any], column: str | None, tokenizer: Tokenizer, length: int, name: str) -> Iterator[list[int]]:
+def _encode_rows(
+    rows: Iterator[Any], column: str | None, tokenizer: Tokenizer, length: int, name: str
+) -> Iterator[list[int]]:
     most = length * _CHARACTERS_PER_TOKEN
     for number, row in enumerate(_unwrapped(rows, column), 1):
         try:
@@ -84,7 +90,11 @@ def _encode_rows(rows: Iterator[Any], column: str | None, tokenizer: Tokenizer, 
 def _unwrapped(rows: Iterator[Any], column: str | None) -> Iterator[Any]:
     """A JSON file often holds its rows as {"data": [...]}."""
     for row in rows:
-        inner = [value for key, value in row.items() if key in ("data", "rows") and key != column] if isinstance(row, dict) else []
+        inner = (
+            [value for key, value in row.items() if key in ("data", "rows") and key != column]
+            if isinstance(row, dict)
+            else []
+        )
         yield from inner[0] if inner and isinstance(inner[0], list) else [row]
 
 
@@ -108,7 +118,9 @@ def _content(row: Any, column: str | None) -> str | Chat:
         return _cell([turn for part in prompts + responses[:1] for turn in part], chat=True)
     if prompts and (responses or not texts):
         question = "\n\n".join(_text(part) for part in prompts)
-        return _cell([{"role": "user", "content": question}, *({"role": "assistant", "content": r} for r in responses[:1])], True)
+        return _cell(
+            [{"role": "user", "content": question}, *({"role": "assistant", "content": r} for r in responses[:1])], True
+        )
     if not texts and any(key in row for key in (*_CHATS, *_PROMPTS)):
         return ""
     candidates = texts or [key for key, value in row.items() if isinstance(value, str)]

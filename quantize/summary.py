@@ -23,7 +23,10 @@ def describe_plan(job: Job, whole: bool) -> str:
         ("Scheme", f"{plan.scheme}{', FP8 KV cache' * plan.kv_cache}"),
         ("Format", plan.dialect),
         ("FP8", f"{len(plan.quantized)} of {len(layout.projections)} projections"),
-        ("Ignored", some(ignored, len(ignored) if whole else 4) or "none; embeddings, norms, the head and routers never change"),
+        (
+            "Ignored",
+            some(ignored, len(ignored) if whole else 4) or "none; embeddings, norms, the head and routers never change",
+        ),
     ]
     if job.samples:
         data = job.recipe.calibration or "the built-in corpus"

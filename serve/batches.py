@@ -12,7 +12,12 @@ from .sequence import Chunk
 def token_table(chunks: list[Chunk], long_offset: int, rows: int | None = None) -> Tensor:
     """[4, rows]: tokens, positions, angles and slots. Extra rows are padding, which writes no cache."""
     columns = [
-        (token, position, position + long_offset * chunk.long_context, chunk.blocks[position // PAGE] * PAGE + position % PAGE)
+        (
+            token,
+            position,
+            position + long_offset * chunk.long_context,
+            chunk.blocks[position // PAGE] * PAGE + position % PAGE,
+        )
         for chunk in chunks
         for position, token in enumerate(chunk.tokens, chunk.start)
     ]
@@ -34,5 +39,7 @@ def make_batch(chunks: list[Chunk], long_offset: int, device: torch.device) -> t
     tokens, positions, angles, slots = token_table(chunks, long_offset).to(device)
     tables = block_table(chunks).to(device)
     batch = Batch(tokens, positions, angles, slots, torch.from_numpy(starts).to(device), tables, max(lengths))
-    wanted = [row for chunk, end in zip(chunks, starts[1:].tolist(), strict=True) for row in range(end - chunk.logits, end)]
+    wanted = [
+        row for chunk, end in zip(chunks, starts[1:].tolist(), strict=True) for row in range(end - chunk.logits, end)
+    ]
     return batch, None if len(wanted) == len(tokens) else torch.tensor(wanted, dtype=torch.long, device=device)

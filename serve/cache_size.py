@@ -22,7 +22,9 @@ def block_bytes(decoder: Decoder, fp8: bool) -> int:
     return len(decoder.blocks) * 2 * PAGE * spec.kv_heads * spec.head_dim * (1 if fp8 else decoder.ops.dtype.itemsize)
 
 
-def affordable_blocks(decoder: Decoder, settings: Settings, fp8: bool, length: int, step_tokens: int, sharers: int) -> int:
+def affordable_blocks(
+    decoder: Decoder, settings: Settings, fp8: bool, length: int, step_tokens: int, sharers: int
+) -> int:
     """`sharers` are the ranks that draw on this machine's memory."""
     a, device, each = decoder.architecture, decoder.ops.device, block_bytes(decoder, fp8)
     if device.type == "cpu":

@@ -98,7 +98,9 @@ def _completes(generation: Generation, chunk: Chunk) -> bool:
 def _score(generation: Generation, logits: Tensor) -> None:
     scored, generation.unscored = generation.unscored[: len(logits)], generation.unscored[len(logits) :]
     targets = generation.tokens[scored.start + 1 : scored.stop + 1]
-    generation.prompt_logprobs += sampler.logprobs_of(logits[: len(scored)], targets, generation.params.prompt_logprobs or 0)
+    generation.prompt_logprobs += sampler.logprobs_of(
+        logits[: len(scored)], targets, generation.params.prompt_logprobs or 0
+    )
 
 
 def _append(generation: Generation, token: int | None, logits: Tensor, row: int) -> Update:
@@ -107,7 +109,9 @@ def _append(generation: Generation, token: int | None, logits: Tensor, row: int)
     if not generation.limit:
         return Update(generation, finish_reason="length")
     wanted = generation.params.logprobs
-    return generation.append(token, None if wanted is None else sampler.logprobs_of(logits[row, None], [token], wanted)[0])
+    return generation.append(
+        token, None if wanted is None else sampler.logprobs_of(logits[row, None], [token], wanted)[0]
+    )
 
 
 def _failed(generation: Generation, error: Exception) -> Update:

@@ -24,13 +24,13 @@ from .settings import CHOICES, Settings
 
 def read_windows(path: Path, tokenizer: Tokenizer, count: int, length: int) -> list[list[int]]:
     """The first `count` windows of the text, with no special tokens."""
-    text, ids = "", []
+    text, ids = "", list[int]()
     with open_text(path) as file:
         while len(ids) < count * length + 64 and (more := file.read(max(len(text), 8 * count * length))):
             text += more
             ids = tokenizer.encode(text, special_tokens=False)
     if len(ids) < count * length:
-        raise Fp8KitError(f"{path} has {len(ids)} tokens, short of {count} windows of {length}: lower --windows or --window-length")
+        raise Fp8KitError(f"{path} has {len(ids)} tokens, short of {count} windows of {length}: lower --windows")
     return [ids[start : start + length] for start in range(0, count * length, length)]
 
 
@@ -42,11 +42,15 @@ def window_logits(runner: Runner, window: list[int]) -> Tensor:
 
 def window_sums(logits: Tensor, reference: Tensor, window: list[int]) -> Tensor:
     """Over the predicted tokens: both losses, KL from the reference, and top-1 agreement."""
-    ours, theirs = logits[:-1].log_softmax(dim=1), reference[:-1].log_softmax(dim=1)
-    predicted = range(len(window) - 1), window[1:]
-    divergence = (theirs.exp() * (theirs - ours)).sum(dim=1)
-    columns = -ours[predicted], -theirs[predicted], divergence, ours.argmax(dim=1) == theirs.argmax(dim=1)
-    return torch.stack([column.double().sum() for column in columns])
+    sums = torch.zeros(4, dtype=torch.float64)
+    for start in range(0, len(window) - 1, 16):  # a few rows at a time stay in the cache
+        targets = window[start + 1 : start + 17]
+        ours, theirs = (each[start : start + len(targets)].log_softmax(dim=1) for each in (logits, reference))
+        predicted = range(len(targets)), targets
+        divergence = (theirs.exp() * (theirs - ours)).sum(dim=1)
+        columns = -ours[predicted], -theirs[predicted], divergence, ours.argmax(dim=1) == theirs.argmax(dim=1)
+        sums += torch.stack([column.double().sum() for column in columns])
+    return sums
 
 
 def summarise(sums: Tensor, windows: list[list[int]]) -> dict[str, float]:
@@ -95,12 +99,16 @@ def main() -> None:
     windows = read_windows(args.text, Tokenizer(checkpoint.source), args.windows, args.window_length)
     reference = load_reference(original)
     options = {key: getattr(args, key) for key in ("model", "backend", "weight_only", "kv_cache_dtype")}
-    runner = Runner(checkpoint, Settings(**options, max_model_len=args.window_length, max_num_seqs=1, enforce_eager=True))
+    runner = Runner(
+        checkpoint, Settings(**options, max_model_len=args.window_length, max_num_seqs=1, enforce_eager=True)
+    )
     sums = torch.zeros(4, dtype=torch.float64)
     for window in windows:
-        sums += window_sums(window_logits(runner, window), reference(torch.tensor([window]), use_cache=False).logits[0], window)
+        sums += window_sums(
+            window_logits(runner, window), reference(torch.tensor([window]), use_cache=False).logits[0], window
+        )
     result = summarise(sums, windows)
-    text = "perplexity {perplexity:.3f} (original {reference_perplexity:.3f}), KL {kl:.5f} nats per token, top-1 {top1:.1%}"
+    text = "perplexity {perplexity:.3f} (original {reference_perplexity:.3f}), KL {kl:.5f}, top-1 {top1:.1%}"
     print(json.dumps(result) if args.json else text.format(**result))
 
 

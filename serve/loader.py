@@ -16,7 +16,9 @@ from .rope import rotary_table
 
 
 class Loader:
-    def __init__(self, checkpoint: Checkpoint, ops: Backend, partition: Partition, weight_only: bool, length: int) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, ops: Backend, partition: Partition, weight_only: bool, length: int
+    ) -> None:
         self.checkpoint, self.ops, self.partition, self.weight_only = checkpoint, ops, partition, weight_only
         self.architecture = checkpoint.architecture
         rope = self.architecture.rope
@@ -31,7 +33,7 @@ class Loader:
             ops=self.ops,
             embedding=head if self._tied(vocabulary) else self._plain(layout.embedding, vocabulary),
             first_token=vocabulary.start,
-            positions=layout.positions and self._plain(layout.positions),
+            positions=self._plain(layout.positions) if layout.positions else None,
             blocks=[self._block(index, layer) for index, layer in enumerate(layout.layers)],
             final_norm=self._norm(layout.final_norm),
             head=head,
@@ -65,7 +67,7 @@ class Loader:
             attention=attention,
             out=self._linear((layer.out,), columns=partition.head_rows(partition.heads)),
             mlp_norm=self._norm(layer.mlp_norm),
-            router=layer.router and self._plain(layer.router),
+            router=self._plain(layer.router) if layer.router else None,
             up=self._linear(layer.up, rows=partition.up_rows(width)),
             down=self._linear(layer.down, columns=partition.mlp_share(width)),
         )

@@ -12,7 +12,7 @@ MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
 MAX_LOGPROBS = 20
 
-_NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+_NEUTRAL: dict[str, Any] = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 _RANGES: dict[str, tuple[type, float, float]] = {
     "n": (int, 1, MAX_N),
     "max_tokens": (int, 0, math.inf),
@@ -68,7 +68,11 @@ class SamplingParams:
 
 
 def _check_range(name: str, value: Any, kind: type, least: float, most: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | kind) or not least <= value <= most:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, (int, float) if kind is float else int)
+        or not least <= value <= most
+    ):
         bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
         raise Fp8KitError(f"{name} must be a {'whole ' * (kind is int)}number {bounds}, not {value!r}")
 

@@ -50,7 +50,9 @@ class Partition:
 
     def mlp_share(self, width: int) -> range:
         """Cut at the coarsest multiple that keeps the shares within 5%, so that scale blocks stay wide."""
-        units = [unit for unit in (128, 64, 32, 16) if width % (unit * self.size) == 0 or width >= 20 * unit * self.size]
+        units = [
+            unit for unit in (128, 64, 32, 16) if width % (unit * self.size) == 0 or width >= 20 * unit * self.size
+        ]
         return self.share(width, units[0] if units else 16 if width >= 16 * self.size else 2)
 
     def up_rows(self, width: int) -> list[range]:

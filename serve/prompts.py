@@ -34,7 +34,9 @@ class Prompts:
             raise Fp8KitError(f"{path}: {error}") from None
         files = (self._defaults, text_config(checkpoint.source.config))
         named = [self.tokenizer.backend.eos_token_id, *(file.get("eos_token_id") for file in files)]
-        self._eos = {token for each in named for token in (each if isinstance(each, list) else [each]) if token is not None}
+        self._eos = {
+            token for each in named for token in (each if isinstance(each, list) else [each]) if token is not None
+        }
         self._longest_token = max(map(len, self.tokenizer.backend.get_vocab()))
 
     def complete(self, prompt: Prompt, params: SamplingParams) -> list[Generation]:
@@ -50,15 +52,22 @@ class Prompts:
         self._check_size(sum(len(turn["content"]) for turn in turns))
         return self._generations(self.tokenizer.encode_chat(turns, **variables), params, continues=False)
 
-    def _generations(self, ids: collections.abc.Sequence[int], params: SamplingParams, continues: bool) -> list[Generation]:
+    def _generations(
+        self, ids: collections.abc.Sequence[int], params: SamplingParams, continues: bool
+    ) -> list[Generation]:
         if not len(ids):
             raise Fp8KitError("the prompt is empty")
         room = self.max_length - len(ids)
         if room < (params.max_tokens != 0):
-            raise Fp8KitError(f"the prompt has {len(ids)} tokens, and the context holds {self.max_length}, answer included")
+            raise Fp8KitError(
+                f"the prompt has {len(ids)} tokens, and the context holds {self.max_length}, answer included"
+            )
         prompt = self._token_ids(ids, "the prompt")
         self._token_ids(params.logit_bias or (), "logit_bias")
-        stop_tokens = {*self._token_ids(params.stop_token_ids or (), "stop_token_ids"), *(() if params.ignore_eos else self._eos)}
+        stop_tokens = {
+            *self._token_ids(params.stop_token_ids or (), "stop_token_ids"),
+            *(() if params.ignore_eos else self._eos),
+        }
         params = with_defaults(params, self._defaults)
         limit = room if params.max_tokens is None else min(params.max_tokens, room)
         text = (self.tokenizer, prompt if continues else [], params.stop_strings, params.skip_special_tokens)

@@ -26,9 +26,14 @@ def rotary_table(rope: dict[str, Any], length: int) -> Tensor:
     elif kind == "yarn":
         parts, gain = [(length, torch.lerp(base, base / factor, _yarn_ramp(rope)))], _yarn_gain(rope)
     elif kind == "longrope":
-        parts = [(int(original), base / torch.tensor(rope["short_factor"])), (length, base / torch.tensor(rope["long_factor"]))]
+        parts = [
+            (int(original), base / torch.tensor(rope["short_factor"])),
+            (length, base / torch.tensor(rope["long_factor"])),
+        ]
         gain = rope.get("attention_factor", math.sqrt(1 + math.log(max(factor, 1)) / math.log(original)))
-    angles = torch.cat([torch.arange(count, dtype=torch.float32)[:, None] * frequencies for count, frequencies in parts])
+    angles = torch.cat(
+        [torch.arange(count, dtype=torch.float32)[:, None] * frequencies for count, frequencies in parts]
+    )
     return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(gain)
 
 

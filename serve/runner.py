@@ -29,7 +29,9 @@ class Runner:
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         a = checkpoint.architecture
         length = settings.max_model_len or a.context
-        if length > a.context and not (a.rope and length <= a.rope["factor"] * a.rope["original_max_position_embeddings"]):
+        if length > a.context and not (
+            a.rope and length <= a.rope["factor"] * a.rope["original_max_position_embeddings"]
+        ):
             raise Fp8KitError(f"--max-model-len {length} is beyond the model's context of {a.context} tokens")
         self.ops = ops = _backend(checkpoint, settings)
         weight_only = settings.weight_only or not ops.fp8_arithmetic
@@ -46,7 +48,9 @@ class Runner:
         self.step_tokens = settings.max_num_batched_tokens or (512 if ops.device.type == "cpu" else 4096)
         self.blocks = affordable_blocks(self.decoder, settings, self.fp8_cache, length, self.step_tokens, 1)
         self.max_length = fitting_length(self.blocks, block_bytes(self.decoder, self.fp8_cache), length, settings)
-        caches = self.caches = [ops.new_cache(self.blocks, block.attention, self.fp8_cache) for block in self.decoder.blocks]
+        caches = self.caches = [
+            ops.new_cache(self.blocks, block.attention, self.fp8_cache) for block in self.decoder.blocks
+        ]
 
         self._long_offset = long_context_start(a.rope) or 0
         sizes = bucket_sizes(ops.device, settings.max_num_seqs) if ops.graphs and not settings.enforce_eager else []

@@ -19,7 +19,11 @@ def sample(logits: Tensor, generations: list[Generation]) -> list[int | None]:
         best = logits.argmax(dim=1)
     highest = logits.gather(1, best[:, None])  # NaN counts as the highest
     tokens: list[int | None] = torch.where(highest[:, 0].isfinite(), best, -1).tolist()
-    rows = [row for row, each in enumerate(generations) if (each.params.temperature or 0) >= _GREEDY_BELOW and tokens[row] != -1]
+    rows = [
+        row
+        for row, each in enumerate(generations)
+        if (each.params.temperature or 0) >= _GREEDY_BELOW and tokens[row] != -1
+    ]
     if rows:
         shifted = logits - highest if len(rows) == len(logits) else logits[rows] - highest[rows]
         for row, token in zip(rows, _draw(shifted, [generations[row] for row in rows]), strict=True):

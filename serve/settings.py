@@ -37,4 +37,6 @@ class Settings:
             if (value := getattr(self, name)) is not None and (not isinstance(value, int) or value < 1):
                 raise Fp8KitError(f"{name} must be a whole number of at least 1, not {value!r}")
         if not 0 < self.gpu_memory_utilization <= 1:
-            raise Fp8KitError(f"gpu_memory_utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}")
+            raise Fp8KitError(
+                f"gpu_memory_utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}"
+            )

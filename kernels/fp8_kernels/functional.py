@@ -40,7 +40,9 @@ def quantize_activations(
     return result.values, result.scale
 
 
-def pack_weight(weight: Tensor, weight_scale: Tensor, bias: Tensor | None = None, *, backend: str = "auto") -> PackedWeight:
+def pack_weight(
+    weight: Tensor, weight_scale: Tensor, bias: Tensor | None = None, *, backend: str = "auto"
+) -> PackedWeight:
     """Lay out an E4M3 `weight` [N, K] once, for many calls of `scaled_mm`.
 
     `weight_scale` has one element, one per row ([N] or [N, 1]) or one per 128 x 128 block.

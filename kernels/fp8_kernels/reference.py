@@ -98,9 +98,7 @@ class Backend:
                 out[pairs] = _product(values[rows], scale, x.group, weight, expert)
         return out.to(dtype or self.dtype)
 
-    def add_norm(
-        self, residual: Tensor, delta: Tensor | None, norm: Norm, quantizer: Quantizer | None
-    ) -> Activations:
+    def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm, quantizer: Quantizer | None) -> Activations:
         """Add `delta` to `residual` in place, then normalise and quantize the sum."""
         if delta is not None:
             residual += delta

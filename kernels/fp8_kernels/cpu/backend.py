@@ -85,7 +85,8 @@ class CpuBackend(Backend):
         return out
 
     def quantize(self, x: Tensor, quantizer: Quantizer | None) -> Activations:
-        return Activations(x) if quantizer is None else self._row_op("quantize", *x.shape, quantizer, (x,))
+        rows, width = x.shape
+        return Activations(x) if quantizer is None else self._row_op("quantize", rows, width, quantizer, (x,))
 
     def scaled_mm(
         self, x: Activations, weight: Weight, routing: Routing | None = None, dtype: torch.dtype | None = None
@@ -103,11 +104,11 @@ class CpuBackend(Backend):
         )
         return out if dtype in (None, torch.float32) else out.to(dtype)
 
-    def add_norm(
-        self, residual: Tensor, delta: Tensor | None, norm: Norm, quantizer: Quantizer | None
-    ) -> Activations:
+    def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm, quantizer: Quantizer | None) -> Activations:
         rows, width = residual.shape
-        return self._row_op("add_norm", rows, width, quantizer, (residual, delta, norm.weight, norm.bias, float(norm.eps)))
+        return self._row_op(
+            "add_norm", rows, width, quantizer, (residual, delta, norm.weight, norm.bias, float(norm.eps))
+        )
 
     def activate(self, x: Tensor, function: str, gated: bool, quantizer: Quantizer | None) -> Activations:
         rows, width = x.shape

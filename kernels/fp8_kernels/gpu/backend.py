@@ -85,9 +85,7 @@ class TritonBackend(Backend):
         )
         return out
 
-    def add_norm(
-        self, residual: Tensor, delta: Tensor | None, norm: Norm, quantizer: Quantizer | None
-    ) -> Activations:
+    def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm, quantizer: Quantizer | None) -> Activations:
         rows, width = residual.shape
         inputs = (residual, delta, norm.weight, norm.bias, norm.eps)
         return self._row_op(add_norm_kernel, inputs, rows, width, next_power_of_2(width), quantizer)

@@ -97,5 +97,7 @@ def self_test() -> None:
     except Exception as error:
         raise ValueError(refusal) from error
     rounded = x.bfloat16().float()
-    if not (torch.equal(codes.float(), x.to(codes.dtype).float()) and torch.allclose(product, rounded @ rounded, atol=1)):
+    if not (
+        torch.equal(codes.float(), x.to(codes.dtype).float()) and torch.allclose(product, rounded @ rounded, atol=1)
+    ):
         raise ValueError(refusal)

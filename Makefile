@@ -1,0 +1,67 @@
+# With PYTHON=... that Python is used as it is. Otherwise fp8kit is installed into the active
+# virtual environment or, if there is none, into .venv.
+ifdef PYTHON
+  READY :=
+  export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels$(if $(PYTHONPATH),:$(PYTHONPATH))
+else
+  VENV := $(or $(VIRTUAL_ENV),.venv)
+  PYTHON := "$(VENV)/bin/python"
+  READY := build/installed-$(shell printf %s "$(abspath $(VENV))" | cksum | cut -d' ' -f1)
+  # A user's own environment keeps its torch.
+  CONSTRAINTS := $(if $(filter $(abspath .venv),$(abspath $(VENV))),-c constraints.txt)
+  $(shell test -x $(PYTHON) || rm -f $(READY))
+endif
+
+OUT ?= out
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+# Values reach the shell through the environment, unexpanded, so that `re:.*gate$` stays as typed.
+unexport MODEL CONFIG OUT IGNORE CALIBRATION ARGS
+export FP8KIT_MODEL := $(value MODEL)
+export FP8KIT_CONFIG := $(value CONFIG)
+export FP8KIT_OUT := $(value OUT)
+export FP8KIT_IGNORE := $(value IGNORE)
+export FP8KIT_CALIBRATION := $(value CALIBRATION)
+
+.PHONY: help setup demo quantize serve lint test test-all bench gpu-check
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-10s %s\n", $$1, $$2}'
+
+setup: $(READY) ## Install fp8kit and its tools
+
+build/installed-%: pyproject.toml setup.py constraints.txt $(wildcard kernels/fp8_kernels/cpu/*.[ch])
+	test -x $(PYTHON) || python3 -m venv "$(VENV)"
+	$(PYTHON) -m pip --version >/dev/null 2>&1 || $(PYTHON) -m ensurepip
+	$(PYTHON) -m pip install --quiet $(CONSTRAINTS) --editable '.[dev]'
+	@mkdir -p build && touch $@
+
+demo: $(READY) ## Quantize SmolLM2 and answer a prompt from the FP8 checkpoint
+	$(PYTHON) -m quantize --model $(DEMO_MODEL) --out out-demo
+	$(PYTHON) -m serve --model out-demo --prompt "What is the capital of France, and what is it known for?" --max-tokens 100
+
+quantize: $(if $(FP8KIT_MODEL),$(READY)) ## MODEL=... [CONFIG=static] [OUT=out] [IGNORE=...] [CALIBRATION=...] [OVERWRITE=1] [ARGS=...]
+	$(if $(FP8KIT_MODEL),,$(error name a model, as in: make quantize MODEL=$(DEMO_MODEL)))
+	@set -f; $(PYTHON) -m quantize --model "$$FP8KIT_MODEL" --out "$$FP8KIT_OUT" \
+		$(if $(FP8KIT_CONFIG),--config "$$FP8KIT_CONFIG") $(if $(FP8KIT_IGNORE),--ignore $$FP8KIT_IGNORE) \
+		$(if $(FP8KIT_CALIBRATION),--calibration "$$FP8KIT_CALIBRATION") \
+		$(if $(filter-out 0 no false,$(OVERWRITE)),--overwrite) $(value ARGS)
+	@$(if $(filter --dry-run,$(value ARGS)),:,$(PYTHON) -c 'import shlex, sys; print("\nServe it with:\n ", shlex.join(sys.argv[1:]))' \
+		$(if $(READY),,env "PYTHONPATH=$$PYTHONPATH") $(PYTHON) -m serve --model "$${FP8KIT_OUT%/}/")
+
+serve: $(READY) ## Serve [MODEL=out] [ARGS=...]
+	$(PYTHON) -m serve --model "$${FP8KIT_MODEL:-$$FP8KIT_OUT}" $(value ARGS)
+
+lint: $(READY) ## ruff on everything, mypy on the source
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+test: $(READY) ## The tests that take under ten minutes on two cores
+	$(PYTHON) -m pytest -m "not slow" $(value ARGS)
+
+test-all: $(READY) ## Every test
+	$(PYTHON) -m pytest $(value ARGS)
+
+bench: $(READY) ## CPU speed beside transformers and llama.cpp [MODEL=...] [ARGS=...]
+	$(PYTHON) -m benchmarks.cpu_speed --model "$${FP8KIT_MODEL:-$(DEMO_MODEL)}" $(value ARGS)

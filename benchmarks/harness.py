@@ -1,0 +1,50 @@
+"""What the benchmarks share: a server process on loopback, and Markdown tables."""
+
+import contextlib
+import platform
+import re
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+
+@contextlib.contextmanager
+def server(model: object, *flags: object) -> Iterator[tuple["subprocess.Popen[str]", int]]:
+    """A real server on a free port of 127.0.0.1. Yields its process and that port."""
+    command = [sys.executable, "-m", "serve", "--model", str(model), "--port", "0", *map(str, flags)]
+    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=Path(__file__).parents[1])
+    try:
+        yield process, wait_for_port(process)
+    finally:
+        process.terminate()
+        try:
+            process.wait(40)
+        except subprocess.TimeoutExpired:
+            process.kill()
+
+
+def wait_for_port(process: "subprocess.Popen[str]") -> int:
+    """Reads the log up to the server's address, then passes the rest on."""
+    log, lines = process.stderr, []
+    assert log is not None
+    for line in log:
+        if found := re.search(r"at http://127\.0\.0\.1:(\d+)", line):
+            threading.Thread(target=lambda: sys.stderr.writelines(log), daemon=True).start()
+            return int(found[1])
+        lines.append(line)
+    raise RuntimeError("the server did not start:\n" + "".join(lines))
+
+
+def machine() -> str:
+    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) if sys.platform == "linux" else []
+    return f"{next(iter(names), platform.machine())}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    for row in (header, ["---", *["--:"] * (len(header) - 1)], *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+    print()

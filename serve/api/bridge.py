@@ -1,0 +1,105 @@
+"""Joins the event loop to the engine's thread. Each side owns its state, and they only pass messages."""
+
+import asyncio
+import contextlib
+import logging
+import queue
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from fp8_format.errors import first_line
+
+from ..engine import Engine
+from ..generation import Generation, Update
+from .errors import ApiError
+from .metrics import Metrics
+
+logger = logging.getLogger(__name__)
+
+Inbox = asyncio.Queue[Update]
+
+
+@dataclass
+class _Open:
+    inbox: Inbox
+    since: float  # its arrival, then its latest token
+    begun: bool = False
+
+
+class Bridge:
+    def __init__(self, engine: Engine, max_queued: int) -> None:
+        self.engine, self.metrics = engine, Metrics(engine)
+        self.capacity = engine.scheduler.max_sequences + max_queued
+        self.failure: str | None = None  # why no more work is taken
+        self._commands: queue.SimpleQueue[tuple[Callable[[Generation], None], list[Generation]]] = queue.SimpleQueue()
+        self._open: dict[Generation, _Open] = {}
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    # On the event loop.
+
+    def check_room(self, count: int) -> None:
+        if self.failure:
+            raise ApiError(503, self.failure)
+        if count > self.capacity:
+            raise ApiError(400, f"this server holds {self.capacity} sequences at once, and the request has {count}")
+        if len(self._open) + count > self.capacity:
+            self.metrics.rejected.inc()
+            raise ApiError(429, "the queue is full: try again shortly", code="rate_limit_exceeded")
+
+    @contextlib.contextmanager
+    def submit(self, generations: list[Generation]) -> Iterator[Inbox]:
+        """However the block is left, whatever is unfinished is aborted."""
+        self.check_room(len(generations))
+        self._loop = asyncio.get_running_loop()
+        inbox: Inbox = asyncio.Queue()
+        self._open |= {each: _Open(inbox, time.monotonic()) for each in generations}
+        self.metrics.prompt_tokens.inc(sum(len(each.prompt) for each in generations))
+        self._commands.put((self.engine.add, generations))
+        try:
+            yield inbox
+        finally:
+            if unfinished := [each for each in generations if self._open.pop(each, None)]:
+                self.metrics.ended.labels("abort").inc(len(unfinished))
+                self._commands.put((self.engine.abort, unfinished))
+
+    def _deliver(self, updates: list[Update]) -> None:
+        now, metrics = time.monotonic(), self.metrics
+        for update in updates:
+            if (entry := self._open.get(update.generation)) is None:
+                continue
+            entry.inbox.put_nowait(update)
+            if update.token is not None:
+                (metrics.next_token if entry.begun else metrics.first_token).observe(now - entry.since)
+                metrics.generation_tokens.inc()
+                entry.since, entry.begun = now, True
+            if update.last:
+                del self._open[update.generation]
+                metrics.ended.labels(update.finish_reason or "error").inc()
+
+    # On the engine's thread.
+
+    def run(self, keep_going: Callable[[], bool]) -> None:
+        """Step the engine until `keep_going` says no, or until it fails."""
+        try:
+            while keep_going():
+                with contextlib.suppress(queue.Empty):
+                    while True:
+                        command, generations = self._commands.get(block=not self.engine.busy, timeout=0.1)
+                        for generation in generations:
+                            command(generation)
+                if updates := self.engine.step():
+                    self._on_loop(self._deliver, updates)
+        except Exception as error:
+            logger.exception("the engine has died")
+            self.fail(f"the engine has died: {first_line(error)}")
+
+    def fail(self, reason: str) -> None:
+        """Tell every open request, and refuse new ones."""
+        self.failure = reason
+        self._on_loop(lambda: self._deliver([Update(each, error=reason) for each in self._open]))
+
+    def _on_loop(self, function: Callable[..., None], *arguments: object) -> None:
+        if self._loop:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(function, *arguments)

@@ -1,0 +1,67 @@
+"""Runs the engine on the calling thread and HTTP on another, from start-up to drain."""
+
+import contextlib
+import logging
+import resource
+import signal
+import socket
+import threading
+import time
+
+import uvicorn
+
+from fp8_format.errors import Fp8KitError
+
+from ..engine import Engine
+from .app import create_app
+from .bridge import Bridge
+
+DRAIN_SECONDS = 25  # within the 30 that Kubernetes allows
+LINGER_SECONDS = 3  # a dead engine's server says so for this long, then exits to be restarted
+
+logger = logging.getLogger(__name__)
+
+
+class Server:
+    def __init__(
+        self, engine: Engine, listener: socket.socket, name: str, max_queued: int, api_key: str | None
+    ) -> None:
+        self.bridge, self._listener, self._name = Bridge(engine, max_queued), listener, name
+        app = create_app(self.bridge, name, api_key)
+        # Idle connections outlast clients' pools, which would otherwise reuse one just as it closes.
+        config = uvicorn.Config(
+            app, log_level="warning", lifespan="off", ws="none", backlog=4096, timeout_keep_alive=75
+        )
+        self._http = uvicorn.Server(config)
+        self._deadline = float("inf")
+
+    def stop(self) -> None:
+        """Take no new connections, and let open requests finish. A second call ends them at once."""
+        self._deadline = time.monotonic() + (0 if self._http.should_exit else DRAIN_SECONDS)
+        self._http.should_exit = True
+
+    def run(self) -> int:
+        """Returns the exit status."""
+        with contextlib.suppress(ValueError, OSError):  # a stream is a file descriptor, and the usual limit is 1,024
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(number, lambda *_: self.stop())
+        host, port = self._listener.getsockname()[:2]
+        try:
+            self._listener.listen(4096)
+        except OSError as error:
+            raise Fp8KitError(f"cannot listen on port {port}: {error.strerror}; choose another with --port") from None
+        http = threading.Thread(target=self._http.run, args=([self._listener],), name="http", daemon=True)
+        http.start()
+        logger.info("serving %s at http://%s:%d", self._name, f"[{host}]" if ":" in host else host, port)
+
+        self.bridge.run(lambda: http.is_alive() and time.monotonic() < self._deadline)
+        died = self.bridge.failure is not None
+        if died:
+            time.sleep(LINGER_SECONDS)
+        else:
+            self.bridge.fail("the server is shutting down")
+        self._http.should_exit = True
+        http.join(timeout=2)
+        return int(died)

@@ -1,0 +1,87 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+ROOT = Path(__file__).resolve().parents[1]
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+# Tests start processes beside this one. Threads that spin while they wait would starve them.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny(family, **config) is a saved model. They are shared, so tests must not change them."""
+    from models import save_tiny
+
+    made = {}
+
+    def make(family="llama", **overrides):
+        key = repr((family, sorted(overrides.items())))
+        if key not in made:
+            made[key] = save_tiny(tmp_path_factory.mktemp(family), family, **overrides)
+        return made[key]
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def quantized(tmp_path_factory):
+    """quantized(source, recipe, **options) is a checkpoint, shared in the same way."""
+    from models import SMALL
+    from quantize import quantize
+
+    made = {}
+
+    def make(source, config="dynamic", **options):
+        key = repr((source, config, sorted(options.items())))
+        if key not in made:
+            data_free = config in ("dynamic", "block", "weight-only") and not options.get("kv_cache")
+            small = {} if data_free or not isinstance(source, Path) else SMALL
+            made[key] = quantize(source, tmp_path_factory.mktemp("fp8") / "out", config, **small | options)
+        return made[key]
+
+    return make
+
+
+def download(model):
+    """Skips offline, but never in CI."""
+    from fp8_format import Fp8KitError
+    from fp8_format.source import open_source
+
+    try:
+        assert open_source(model).entries
+    except Fp8KitError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"{model} cannot be downloaded: {error}")
+    return model
+
+
+def command(module, *arguments):
+    return [sys.executable, "-m", module, *map(str, arguments)]
+
+
+def run(module, *arguments, **options):
+    return subprocess.run(command(module, *arguments), capture_output=True, text=True, cwd=ROOT, timeout=900, **options)
+
+
+def assert_one_line_error(result, *words):
+    lines = [line for line in result.stderr.splitlines() if not line.startswith("Quantizing")]
+    assert result.returncode != 0
+    assert len(lines) == 1, result.stderr
+    assert lines[0].startswith("error: ")
+    assert all(word in lines[0] for word in words), lines[0]

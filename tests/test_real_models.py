@@ -1,0 +1,64 @@
+"""Downloaded models. held_out.txt is model-written, and shares nothing with the calibration corpus."""
+
+import math
+from functools import cache
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from conftest import ROOT, download
+from fp8_format.checkpoint import open_checkpoint
+from fp8_format.source import open_source
+from fp8_format.tokenizer import Tokenizer
+from models import FP8, SMOLLM2, runner_for, tensors_of
+from serve import LLM, SamplingParams
+from serve.evaluate import load_reference, read_windows, summarise, window_logits, window_sums
+
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+@cache
+@torch.no_grad()
+def original(model):
+    source = open_source(download(model))
+    (window,) = read_windows(ROOT / "tests/held_out.txt", Tokenizer(source), 1, 512)
+    return window, load_reference(source)(torch.tensor([window])).logits[0]
+
+
+def measure(model, logits):
+    window, reference = original(model)
+    return summarise(window_sums(logits, reference, window), [window])
+
+
+def served(model, out, **settings):
+    runner = runner_for(out, max_model_len=512, kv_cache_memory_bytes=256 << 20, **settings)
+    return measure(model, window_logits(runner, original(model)[0]))
+
+
+@pytest.fixture
+def smollm2(quantized):
+    few = {"samples": 16, "max_length": 256}
+    return lambda recipe: quantized(download(SMOLLM2), recipe, **({} if recipe == "dynamic" else few))
+
+
+def test_it_answers_sensibly(smollm2):
+    (answer,) = LLM(smollm2("dynamic")).chat(QUESTION, SamplingParams(temperature=0, max_tokens=20))
+    assert "Paris" in answer.outputs[0].text
+
+
+@pytest.mark.parametrize(("recipe", "most"), [("dynamic", 0.022), ("static", 0.028)])
+def test_kl_with_all_210_projections_in_fp8(smollm2, recipe, most):
+    out = smollm2(recipe)
+    assert sum(tensor.dtype == FP8 for tensor in tensors_of(out).values()) == 210
+    assert not open_checkpoint(out).warnings
+    assert served(SMOLLM2, out, weight_only=True)["kl"] * 1.2 < served(SMOLLM2, out)["kl"] < most
+
+
+@pytest.mark.parametrize("recipe", ["dynamic", "static"])
+@torch.no_grad()
+def test_an_independent_reader_agrees(smollm2, recipe):
+    model, info = AutoModelForCausalLM.from_pretrained(smollm2(recipe), dtype=torch.float32, output_loading_info=True)
+    assert not info["missing_keys"] and not info["unexpected_keys"]
+    result = measure(SMOLLM2, model(torch.tensor([original(SMOLLM2)[0]])).logits[0])
+    assert 0 < abs(math.log(result["perplexity"] / result["reference_perplexity"])) < math.log(1.03)
