@@ -61,6 +61,7 @@ test: $(READY) ## The tests that take under ten minutes on two cores
 	$(PYTHON) -m pytest -m "not slow" $(value ARGS)
 
 test-all: $(READY) ## Every test
+	$(if $(READY),$(PYTHON) -m pip install --quiet $(CONSTRAINTS) 'lm_eval[api]>=0.4.9')
 	$(PYTHON) -m pytest $(value ARGS)
 
 bench: $(READY) ## CPU speed beside transformers and llama.cpp [MODEL=...] [ARGS=...]

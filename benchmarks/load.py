@@ -1,0 +1,147 @@
+"""A bounded load test of a real server on loopback: concurrent streams, disconnects and bad requests."""
+
+import argparse
+import asyncio
+import json
+import random
+import resource
+import sys
+import time
+from collections import Counter
+from typing import Any
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from .harness import machine, print_table, server
+
+_BAD: list[dict[str, Any]] = [
+    {"prompt": ""},
+    {"prompt": [10**9]},
+    {"prompt": "a", "n": 0},
+    {"prompt": "a", "tools": [1]},
+]
+_WAVE_SECONDS = 600
+
+Reply = tuple[int, asyncio.StreamReader, asyncio.StreamWriter]
+
+
+class Client:
+    """Plain asyncio streams: an HTTP library would take more of the processor than the server does."""
+
+    def __init__(self, port: int) -> None:
+        self.port = port
+        self.random = random.Random(0)
+        self.outcomes: Counter[str] = Counter()
+        self.slowest_health = 0.0
+
+    async def request(self, path: str, body: object = None) -> Reply:
+        reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
+        data = b"" if body is None else json.dumps(body).encode()
+        writer.write(
+            f"{'POST' if data else 'GET'} {path} HTTP/1.0\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
+        )
+        return int((await reader.readuntil(b"\r\n\r\n")).split()[1]), reader, writer
+
+    async def get(self, path: str) -> tuple[int, str]:
+        status, reader, writer = await self.request(path)
+        text = (await reader.read()).decode()
+        writer.close()
+        return status, text
+
+    async def held(self) -> tuple[float, float]:
+        """By the server's own count: sequences running or queued, and the share of the cache in use."""
+        families = text_string_to_metric_families((await self.get("/metrics"))[1])
+        value = {sample.name.removeprefix("fp8kit_"): sample.value for family in families for sample in family.samples}
+        return value["num_requests_running"] + value["num_requests_waiting"], value["kv_cache_usage_perc"]
+
+    async def watch_health(self) -> None:
+        while True:
+            started = time.monotonic()
+            status, _ = await self.get("/health")
+            self.slowest_health = max(self.slowest_health, time.monotonic() - started)
+            self.outcomes["FAILED health"] += status != 200
+            await asyncio.sleep(0.1)
+
+    async def bad(self) -> None:
+        status, _, writer = await self.request("/v1/completions", self.random.choice(_BAD))
+        writer.close()
+        self.outcomes[{400: "refused as bad", 429: "429"}.get(status, f"FAILED {status}")] += 1
+
+    async def open_stream(self) -> Reply:
+        prompt = self.random.choices(range(3, 250), k=self.random.choice([4, 20, 60, 120]))
+        body = {"prompt": prompt, "max_tokens": self.random.randint(48, 128), "stream": True, "ignore_eos": True}
+        return await self.request("/v1/completions", body)
+
+    async def read_stream(self, status: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if status != 200:
+            outcome = "429" if status == 429 else f"FAILED {status}"
+        elif self.random.random() < 0.1:
+            for _ in range(self.random.randrange(3)):
+                await reader.readuntil(b"\n\n")
+            outcome = "disconnected"
+        else:
+            events = (await reader.read()).split(b"\n\n")
+            whole = events[-2:] == [b"data: [DONE]", b""] and b'"finish_reason": "length"' in events[-3]
+            outcome = "finished" if whole else "FAILED cut short"
+        writer.close()
+        self.outcomes[outcome] += 1
+
+    async def wave(self, streams: int) -> float:
+        """Opens every stream before it reads or drops any. Returns how many the server then held."""
+        replies = await asyncio.gather(*(self.open_stream() for _ in range(streams)))
+        await asyncio.sleep(0.05)
+        held = 0.0
+        for _ in range(4):  # the engine takes new sequences between steps
+            held = max(held, (await self.held())[0])
+            await asyncio.sleep(0.2 * (held < streams))
+        await asyncio.gather(
+            *(self.read_stream(*reply) for reply in replies), *(self.bad() for _ in range(streams // 16))
+        )
+        return held
+
+
+async def measure(port: int, process: psutil.Process, streams: int, waves: int, overload: bool) -> list[str]:
+    client, resident, held = Client(port), [], []
+    health = asyncio.create_task(client.watch_health())
+    for _ in range(waves):
+        held.append(await asyncio.wait_for(client.wave(streams), _WAVE_SECONDS))
+        resident.append(process.memory_info().rss / 1e6)
+    await asyncio.sleep(1)
+    left = await client.held()
+    faults = ["/health stopped answering"] * health.done()
+    health.cancel()
+    rows = [
+        *sorted((+client.outcomes).items()),
+        ("sequences held at once, in the first wave", f"{held[0]:.0f}"),
+        ("slowest /health", f"{client.slowest_health:.2f} s"),
+        ("sequences and cache share left", f"{left[0]:.0f}, {left[1]:.0%}"),
+        ("resident MB after each wave", " ".join(f"{each:.0f}" for each in resident)),
+    ]
+    print_table([f"{waves} x {streams} streams", ""], rows)
+    faults += [name for name in +client.outcomes if name.startswith("FAILED")]
+    faults += ["429s came only without overload, or not with it"] * (bool(client.outcomes["429"]) != overload)
+    faults += ["/health took over a second"] * (client.slowest_health > 1)
+    faults += ["the cache did not end empty"] * any(left)
+    return faults + ["memory grew by over 3% after the first wave"] * (resident[-1] > 1.03 * resident[0])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the server.")
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--streams", type=int, default=1024)
+    parser.add_argument("--waves", type=int, default=11, help="the first sets the mark for memory")
+    parser.add_argument("--overload", action="store_true", help="allow only a quarter of the streams, and expect 429s")
+    args, flags = parser.parse_known_args()
+    if args.overload:
+        flags += ["--max-num-seqs", str(args.streams // 8), "--max-queued", str(args.streams // 8)]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    print(f"{args.model} on {machine()}\n")
+    with server(args.model, *flags) as (process, port):
+        faults = asyncio.run(measure(port, psutil.Process(process.pid), args.streams, args.waves, args.overload))
+    print("\n".join(faults) or "Every promise held.")
+    return int(bool(faults))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
