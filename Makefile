@@ -45,9 +45,7 @@ quantize: $(if $(FP8KIT_MODEL),$(READY)) ## MODEL=... [CONFIG=static] [OUT=out] 
 	@set -f; $(PYTHON) -m quantize --model "$$FP8KIT_MODEL" --out "$$FP8KIT_OUT" \
 		$(if $(FP8KIT_CONFIG),--config "$$FP8KIT_CONFIG") $(if $(FP8KIT_IGNORE),--ignore $$FP8KIT_IGNORE) \
 		$(if $(FP8KIT_CALIBRATION),--calibration "$$FP8KIT_CALIBRATION") \
-		$(if $(filter-out 0 no false,$(OVERWRITE)),--overwrite) $(value ARGS)
-	@$(if $(filter --dry-run,$(value ARGS)),:,$(PYTHON) -c 'import shlex, sys; print("\nServe it with:\n ", shlex.join(sys.argv[1:]))' \
-		$(if $(READY),,env "PYTHONPATH=$$PYTHONPATH") $(PYTHON) -m serve --model "$${FP8KIT_OUT%/}/")
+		$(if $(filter 1 yes true True,$(OVERWRITE)),--overwrite) $(value ARGS)
 
 serve: $(READY) ## Serve [MODEL=out] [ARGS=...]
 	$(PYTHON) -m serve --model "$${FP8KIT_MODEL:-$$FP8KIT_OUT}" $(value ARGS)

@@ -2,21 +2,27 @@
 
 import argparse
 import asyncio
+import contextlib
 import json
 import random
 import resource
 import sys
+import tempfile
 import time
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from quantize import quantize
+
 from .harness import machine, print_table, server
+from .random_model import TINY, save_random_llama
 
 _BAD: list[dict[str, Any]] = [
-    {"prompt": ""},
+    {"prompt": []},
     {"prompt": [10**9]},
     {"prompt": "a", "n": 0},
     {"prompt": "a", "tools": [1]},
@@ -29,8 +35,8 @@ Reply = tuple[int, asyncio.StreamReader, asyncio.StreamWriter]
 class Client:
     """Plain asyncio streams: an HTTP library would take more of the processor than the server does."""
 
-    def __init__(self, port: int) -> None:
-        self.port = port
+    def __init__(self, port: int, tokens: int) -> None:
+        self.port, self.tokens = port, tokens
         self.random = random.Random(0)
         self.outcomes: Counter[str] = Counter()
         self.slowest_health = 0.0
@@ -70,7 +76,12 @@ class Client:
 
     async def open_stream(self) -> Reply:
         prompt = self.random.choices(range(3, 250), k=self.random.choice([4, 20, 60, 120]))
-        body = {"prompt": prompt, "max_tokens": self.random.randint(48, 128), "stream": True, "ignore_eos": True}
+        body = {
+            "prompt": prompt,
+            "max_tokens": self.random.randint(self.tokens // 2, self.tokens),
+            "stream": True,
+            "ignore_eos": True,
+        }
         return await self.request("/v1/completions", body)
 
     async def read_stream(self, status: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -101,8 +112,8 @@ class Client:
         return held
 
 
-async def measure(port: int, process: psutil.Process, streams: int, waves: int, overload: bool) -> list[str]:
-    client, resident, held = Client(port), [], []
+async def measure(client: Client, process: psutil.Process, streams: int, waves: int, overload: bool) -> list[str]:
+    resident, held = [], []
     health = asyncio.create_task(client.watch_health())
     for _ in range(waves):
         held.append(await asyncio.wait_for(client.wave(streams), _WAVE_SECONDS))
@@ -121,6 +132,7 @@ async def measure(port: int, process: psutil.Process, streams: int, waves: int, 
     print_table([f"{waves} x {streams} streams", ""], rows)
     faults += [name for name in +client.outcomes if name.startswith("FAILED")]
     faults += ["429s came only without overload, or not with it"] * (bool(client.outcomes["429"]) != overload)
+    faults += ["the streams were not all open at once: raise --tokens"] * (held[0] < streams and not overload)
     faults += ["/health took over a second"] * (client.slowest_health > 1)
     faults += ["the cache did not end empty"] * any(left)
     return faults + ["memory grew by over 3% after the first wave"] * (resident[-1] > 1.03 * resident[0])
@@ -128,17 +140,24 @@ async def measure(port: int, process: psutil.Process, streams: int, waves: int, 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the server.")
-    parser.add_argument("--model", required=True)
+    parser.add_argument("--model", help="default: a tiny random Llama")
     parser.add_argument("--streams", type=int, default=1024)
+    parser.add_argument("--tokens", type=int, default=384, help="the longest answer; the shortest is half of it")
     parser.add_argument("--waves", type=int, default=11, help="the first sets the mark for memory")
     parser.add_argument("--overload", action="store_true", help="allow only a quarter of the streams, and expect 429s")
     args, flags = parser.parse_known_args()
     if args.overload:
         flags += ["--max-num-seqs", str(args.streams // 8), "--max-queued", str(args.streams // 8)]
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    print(f"{args.model} on {machine()}\n")
-    with server(args.model, *flags) as (process, port):
-        faults = asyncio.run(measure(port, psutil.Process(process.pid), args.streams, args.waves, args.overload))
+    print(f"{args.model or 'A tiny Llama'} on {machine()}\n")
+    with contextlib.ExitStack() as stack:
+        if args.model is None:
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            args.model = quantize(save_random_llama(scratch / "source", TINY), scratch / "out")
+        process, port = stack.enter_context(server(args.model, *flags))
+        faults = asyncio.run(
+            measure(Client(port, args.tokens), psutil.Process(process.pid), args.streams, args.waves, args.overload)
+        )
     print("\n".join(faults) or "Every promise held.")
     return int(bool(faults))
 

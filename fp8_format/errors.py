@@ -1,11 +1,7 @@
-"""Errors that a user can mend, and how the commands show them."""
+"""Errors that a user can mend."""
 
-import argparse
-import logging
 import re
-import sys
-from collections.abc import Callable, Sequence
-from typing import NoReturn
+from collections.abc import Sequence
 
 
 class Fp8KitError(ValueError):
@@ -35,37 +31,3 @@ def first_line(error: BaseException) -> str:
 
 def some(names: Sequence[str], shown: int = 3) -> str:
     return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")
-
-
-class Parser(argparse.ArgumentParser):
-    def __init__(self, module: str, description: str | None) -> None:
-        # An abbreviation that works today would break when a flag is added.
-        super().__init__(prog=f"python -m {module}", description=description, allow_abbrev=False)
-
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"error: {printable(message)} (see --help)\n")
-
-
-class _Formatter(logging.Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
-        return level + printable(record.message)
-
-
-def run_command(main: Callable[[], int | None]) -> NoReturn:
-    """Run a command's `main`: logs go to stderr, and a user's mistake ends in a message, not a traceback."""
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter())
-    for package in ("fp8_format", "fp8_kernels", "quantize", "serve", "__main__"):
-        logging.getLogger(package).addHandler(handler)
-        logging.getLogger(package).setLevel(logging.INFO)
-        logging.getLogger(package).propagate = False
-    try:
-        sys.exit(main())
-    except FormatError as error:
-        sys.exit(f"error: {error}")
-    except (Fp8KitError, OSError) as error:
-        sys.exit(f"error: {printable(error)}")
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
-        sys.exit(130)

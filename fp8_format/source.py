@@ -31,6 +31,10 @@ _WEIGHT_SUFFIXES = {
 _QUANTIZATION_FILES = ("hf_quant_config.json", "recipe.yaml")
 
 
+class HubError(Fp8KitError):
+    """The hub could not be reached, or gave no usable answer."""
+
+
 @dataclass
 class Source:
     """A model's files. The config is read at once; the weights are fetched on first use of `entries`."""
@@ -71,10 +75,10 @@ class Source:
     def _hub_entries(self) -> dict[str, Entry]:
         import huggingface_hub as hub
 
+        with contextlib.suppress(Fp8KitError):  # already in the cache
+            return read_entries(self.folder)
         with _hub_errors(self.name):
             if self.headers_only:
-                with contextlib.suppress(Fp8KitError):  # already in the cache
-                    return read_entries(self.folder)
                 files = hub.get_safetensors_metadata(self.name, revision=self.revision).files_metadata.values()
                 return {
                     name: Entry(name, info.dtype, tuple(info.shape))
@@ -101,7 +105,7 @@ def open_source(model: str | os.PathLike[str], revision: str | None = None, head
 
 
 def _locate(model: str, revision: str | None, headers_only: bool) -> Source:
-    path = Path(model).expanduser()
+    path = Path(os.path.expanduser(model))
     on_hub = not path.is_dir()
     if on_hub and path.exists():
         raise Fp8KitError(f"{model} is a file: give the folder that holds config.json and the weights")
@@ -127,7 +131,8 @@ def _fetch_small_files(model: str, revision: str | None) -> Path:
             disable_progress_bars()
             restore.callback(enable_progress_bars)
         folder = Path(hub.hf_hub_download(model, "config.json", revision=revision)).parent
-        _fetch(model, folder, _is_small_file)
+        with contextlib.suppress(HubError), _hub_errors(model):  # offline, the cache may hold all that is needed
+            _fetch(model, folder, _is_small_file)
     return folder
 
 
@@ -140,10 +145,7 @@ def _is_small_file(name: str) -> bool:
 def _fetch(model: str, snapshot: Path, wanted: Callable[[str], bool]) -> None:
     import huggingface_hub as hub
 
-    try:
-        names = hub.list_repo_files(model, revision=snapshot.name)
-    except Exception:  # offline: the cache may hold all that is needed, and what it lacks is named later
-        return
+    names = hub.list_repo_files(model, revision=snapshot.name)
     if missing := [name for name in names if wanted(name) and not (snapshot / name).exists()]:
         hub.snapshot_download(model, revision=snapshot.name, allow_patterns=missing)
 
@@ -166,4 +168,6 @@ def _hub_errors(model: str) -> Iterator[None]:
         ) from None
     except Exception as error:  # the hub client's transport errors have no common base
         reason = first_line(error.__cause__ or error)
-        raise Fp8KitError(f"{model} is not a folder, and could not be fetched from the hub: {reason}") from None
+        raise HubError(
+            f"{model} is not a folder or in the cache, and could not be fetched from the hub: {reason}"
+        ) from None

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import logging
 import os
 import re
 import shutil
@@ -15,6 +16,8 @@ from .checkpoint import MANIFEST
 from .errors import Fp8KitError
 from .source import Source
 from .text_files import read_json_object
+
+logger = logging.getLogger(__name__)
 
 
 def check_destination(out: Path, source: Source, overwrite: bool) -> None:
@@ -45,29 +48,34 @@ def check_destination(out: Path, source: Source, overwrite: bool) -> None:
 @contextlib.contextmanager
 def staged(out: Path, key: str, needed_bytes: int) -> Iterator[Path]:
     """A locked folder beside `out`. It outlives a kill or Ctrl-C, for a run with the same key to resume."""
-    out.parent.mkdir(parents=True, exist_ok=True)
     partial = out.with_name(f".{out.name}.partial-{key}")
-    for other in out.parent.iterdir():
-        if other != partial and re.fullmatch(rf"\.{re.escape(out.name)}\.partial-[0-9a-f]{{16}}", other.name):
-            with _locked(other, out):
-                shutil.rmtree(other)
-    partial.mkdir(exist_ok=True)
-    with _locked(partial, out):
-        try:
-            free = shutil.disk_usage(partial).free + sum(
-                (partial / name).stat().st_blocks * 512 for name in _files(partial)
-            )
-            if free < needed_bytes:
+    try:
+        partial.mkdir(parents=True, exist_ok=True)
+        with _locked(partial, out), _discarded_on_error(partial):
+            for other in out.parent.iterdir():
+                if other != partial and re.fullmatch(rf"\.{re.escape(out.name)}\.partial-[0-9a-f]{{16}}", other.name):
+                    with _locked(other, out):
+                        shutil.rmtree(other)
+            taken = sum((partial / name).stat().st_blocks * 512 for name in _files(partial))
+            if (free := shutil.disk_usage(partial).free + taken) < needed_bytes:
                 raise Fp8KitError(
                     f"{out.parent} has {free / 1e9:.2f} GB free, and {needed_bytes / 1e9:.2f} GB are needed"
                 )
             yield partial
-        except Exception as error:
-            if isinstance(error, Fp8KitError | OSError):  # no use resuming; and a full disk gets its space back
-                shutil.rmtree(partial, ignore_errors=True)
-            if isinstance(error, OSError):
-                raise Fp8KitError(f"could not write {out}, which is unchanged: {error}") from None
-            raise
+    except OSError as error:
+        raise Fp8KitError(f"could not write {out}, which is unchanged: {error}") from None
+
+
+@contextlib.contextmanager
+def _discarded_on_error(partial: Path) -> Iterator[None]:
+    try:
+        yield
+    except (Fp8KitError, OSError):  # it would only fail again; and a full disk gets its space back
+        shutil.rmtree(partial, ignore_errors=True)
+        raise
+    except BaseException:
+        logger.warning("the work so far is in %s: run the same command to go on, or delete it", partial)
+        raise
 
 
 def sync(folder: Path) -> None:

@@ -1,5 +1,6 @@
 """A model's tokenizer and chat template, applied alike in calibration and in serving."""
 
+from pathlib import Path
 from typing import Any
 
 from .errors import Fp8KitError, first_line
@@ -8,12 +9,16 @@ from .source import Source
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 
 
+def find_vocabulary(source: Source) -> Path | None:
+    return next(filter(None, map(source.find, _VOCABULARIES)), None)
+
+
 class Tokenizer:
     def __init__(self, source: Source, chat_template: str | None = None) -> None:
         from transformers import AutoTokenizer
         from transformers.utils import logging
 
-        found = next(filter(None, map(source.find, _VOCABULARIES)), None)
+        found = find_vocabulary(source)
         if found is None:
             raise Fp8KitError(f"{source.name} has no tokenizer: copy tokenizer.json and tokenizer_config.json into it")
         verbosity = logging.get_verbosity()

@@ -1,11 +1,8 @@
-"""The public function. It imports torch only once the request is known to be sound."""
+"""The public function. Its imports wait for the call, so that `quantize.check` starts at once."""
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
-
-from .job import prepare
-from .recipe import load_recipe
 
 
 def quantize(
@@ -31,6 +28,10 @@ def quantize(
     `config` names a recipe or a recipe file; an argument that is not None overrides its value.
     Bad input raises `fp8_format.Fp8KitError` and leaves `out` as it was.
     """
+    from .job import prepare
+    from .pipeline import run
+    from .recipe import load_recipe
+
     recipe = load_recipe(
         config,
         ignore=ignore,
@@ -44,7 +45,5 @@ def quantize(
         format=format,
     )
     job = prepare(model, out, recipe, revision, device, overwrite)
-    from .pipeline import run
-
     run(job)
     return job.out

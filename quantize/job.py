@@ -1,5 +1,7 @@
 """Turns a request into a plan. Every mistake that can be found before the work is found here."""
 
+import contextlib
+import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,13 +11,15 @@ from fp8_format.checkpoint import Checkpoint
 from fp8_format.dialects import find_quant_config
 from fp8_format.errors import Fp8KitError
 from fp8_format.plan import Plan
-from fp8_format.source import open_source
+from fp8_format.source import HubError, open_source
 from fp8_format.staging import check_destination
-from fp8_format.tokenizer import Tokenizer
+from fp8_format.tokenizer import Tokenizer, find_vocabulary
 
 from .ignore import resolve_ignore
 from .recipe import Recipe
 from .samples import load_samples
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -42,12 +46,18 @@ def prepare(
     if found := find_quant_config(source):
         raise Fp8KitError(f"{model} is already quantized (see its {found[0]}): start from the 16-bit model")
     architecture = parse_architecture(source.config)
-    destination = Path(out).expanduser().resolve()
+    destination = Path(os.path.expanduser(out)).resolve()
     check_destination(destination, source, overwrite)
     samples: list[list[int]] = []
     notes: list[str] = []
     if recipe.calibrates:
         samples, notes = load_samples(recipe, Tokenizer(source), architecture)
+    elif not find_vocabulary(source):
+        logger.warning("%s has no tokenizer, so the output cannot be served until one is copied into it", model)
+    if recipe.ignore and source.on_hub and not dry_run:  # a typo should not cost the download
+        headers = open_source(model, source.revision, headers_only=True)
+        with contextlib.suppress(HubError):
+            resolve_ignore(recipe.ignore, Checkpoint(headers).layout, [*headers.entries])
     checkpoint = Checkpoint(source)
     ignored, widened = resolve_ignore(recipe.ignore, checkpoint.layout, [*source.entries])
     plan = Plan(checkpoint, recipe.scheme, recipe.dialect, ignored, recipe.kv_cache)

@@ -58,10 +58,14 @@ def built_in_recipes() -> dict[str, Path]:
 
 def load_recipe(config: str | os.PathLike[str], **overrides: Any) -> Recipe:
     known = built_in_recipes()
-    path = known.get(os.fspath(config), Path(config).expanduser())
+    path = known.get(os.fspath(config), Path(os.path.expanduser(config)))
     if not path.is_file():
         raise Fp8KitError(f"there is no recipe or file {os.fspath(config)!r}{_hint(os.fspath(config), [*known])}")
-    values = {key: _checked(key, value, f"{path}: ") for key, value in _read(path).items() if value is not None}
+    values = {
+        key: _checked(key, value, f"{path}: ")
+        for key, value in _read(path).items()
+        if value is not None or key in ("weights", "activations")
+    }
     if "calibration" in values and (beside := path.parent / values["calibration"]).exists():
         values["calibration"] = str(beside)
     values |= {key: _checked(key, value, "") for key, value in overrides.items() if value is not None}
@@ -102,7 +106,7 @@ def _key(spelling: object) -> str:
 
 def _checked(key: str, value: Any, where: str) -> Any:
     if key in _CHOICES:
-        if (choice := str(value).strip().lower()) not in _CHOICES[key]:
+        if (choice := str(value).strip().lower()) not in _CHOICES[key] or value is None:
             raise Fp8KitError(f"{where}{key} cannot be {value!r}{_hint(choice, [*_CHOICES[key]])}")
         return choice
     if key in _COUNTS:

@@ -109,10 +109,15 @@ def _table_rows(file: TextIO, path: Path, known_columns: set[str]) -> Iterator[d
     named = [guess for guess in guesses if known_columns.intersection(cells(opening[guess[0]], guess[1]))]
     if not guesses:
         return
-    start, separator = min(named or guesses[:4], key=lambda guess: (guess[0], -len(cells(opening[guess[0]], guess[1]))))
+    if not named:
+        raise Fp8KitError(
+            f"{path} has no header with the text's column: it begins {opening[0].strip()[:80]!r}; "
+            "name the column `text`, or give --text-column"
+        )
+    start, separator = min(named, key=lambda guess: (guess[0], -len(cells(opening[guess[0]], guess[1]))))
     header = cells(opening[start], separator)
     body = itertools.chain(opening[start + 1 :], file)
-    reader = csv.reader(body, delimiter=separator, skipinitialspace=True)
+    reader = csv.reader(body, delimiter=separator, skipinitialspace=True, strict=True)
     try:
         for row in reader:
             if any(cell.strip() for cell in row[len(header) :]):
@@ -122,4 +127,4 @@ def _table_rows(file: TextIO, path: Path, known_columns: set[str]) -> Iterator[d
                 )
             yield dict(zip(header, row, strict=False))
     except csv.Error as error:
-        raise Fp8KitError(f"{path}, line {start + 1 + reader.line_num}: {error}") from None
+        raise Fp8KitError(f"{path}, line {start + 1 + reader.line_num}: {error}; check the quotes") from None

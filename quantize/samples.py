@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ Chat = list[dict[str, Any]]
 def load_samples(recipe: Recipe, tokenizer: Tokenizer, architecture: Architecture) -> tuple[list[list[int]], list[str]]:
     """The first `recipe.samples` samples, and a note if the data ran out."""
     name, length = recipe.calibration or str(CORPUS), min(recipe.max_length, architecture.context)
-    path, column = Path(name).expanduser(), recipe.text_column and recipe.text_column.strip().lower()
+    path, column = Path(os.path.expanduser(name)), recipe.text_column and recipe.text_column.strip().lower()
     if path.is_file() and (recipe.calibration_split or recipe.calibration_config):
         raise Fp8KitError("--calibration-split and --calibration-config apply to a dataset, not to a file")
     if not path.exists() and (path.suffix.lower() in SUFFIXES or name.startswith((".", "/", "~"))):
@@ -117,13 +118,13 @@ def _content(row: Any, column: str | None) -> str | Chat:
     if prompts and all(isinstance(part, list) for part in prompts + responses):
         return _cell([turn for part in prompts + responses[:1] for turn in part], chat=True)
     if prompts and (responses or not texts):
-        question = "\n\n".join(_text(part) for part in prompts)
+        question = "\n\n".join(filter(None, map(_text, [*prompts, filled.get("context")])))
         return _cell(
             [{"role": "user", "content": question}, *({"role": "assistant", "content": r} for r in responses[:1])], True
         )
     if not texts and any(key in row for key in (*_CHATS, *_PROMPTS)):
         return ""
-    candidates = texts or [key for key, value in row.items() if isinstance(value, str)]
+    candidates = texts or [key for key, value in row.items() if isinstance(value, str) and len(row) == 1]
     if len(candidates) != 1 and "text" not in row:
         raise Fp8KitError(f"it is not clear which column holds the text: give --text-column one of {', '.join(row)}")
     return _cell(filled.get(candidates[0]))

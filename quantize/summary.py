@@ -2,6 +2,7 @@
 
 from fp8_format.errors import printable, some
 
+from .engines import ENGINES, Finding
 from .job import Job
 
 
@@ -33,3 +34,15 @@ def describe_plan(job: Job, whole: bool) -> str:
         rows.append(("Calibration", f"{len(job.samples)} samples, {sum(map(len, job.samples)):,} tokens, from {data}"))
     rows += [("Size", f"{size(before)} -> {size(plan.nbytes)}"), ("Output", str(job.out))]
     return table(rows + [("Note", note) for note in job.notes])
+
+
+def describe_verdicts(findings: list[Finding], engines: list[str]) -> str:
+    lines = ["", "In other engines, by the rules of these versions:"]
+    for engine in engines:
+        own = [finding for finding in findings if engine in finding.engines.split()]
+        verdict = (
+            "WILL NOT WORK" if any(finding.fatal for finding in own) else "may work" if own else "no known problem"
+        )
+        lines.append(f"  {ENGINES[engine]:<21}{verdict}")
+        lines += [printable(f"    {finding.problem}{f'; {finding.remedy}' * bool(finding.remedy)}") for finding in own]
+    return "\n".join(lines)

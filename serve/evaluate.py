@@ -9,8 +9,9 @@ from torch import Tensor
 
 from fp8_format.architecture import parse_architecture
 from fp8_format.checkpoint import open_checkpoint
+from fp8_format.command import Parser, run_command
 from fp8_format.dialects import find_quant_config
-from fp8_format.errors import Fp8KitError, Parser, first_line, run_command
+from fp8_format.errors import Fp8KitError, first_line
 from fp8_format.source import Source, open_source
 from fp8_format.text_files import open_text
 from fp8_format.tokenizer import Tokenizer

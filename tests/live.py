@@ -9,8 +9,8 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from serve.__main__ import reserve_port
 from serve.api.server import Server
+from serve.cli import reserve_port
 from serve.engine import Engine
 from serve.settings import Settings
 

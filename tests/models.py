@@ -68,6 +68,8 @@ def randomise(model):
             parameter.data = noise * 0.1 if name.endswith("bias") else 1 + noise * 0.2
         else:
             sizes = 0.5 + torch.rand(*parameter.shape[:-1], 1, generator=generator)
+            # Rounding can flip a routing choice. As in a trained model, one expert must not dominate.
+            sizes *= 0.3 if "experts.down_proj" in name else 1
             parameter.data = noise * sizes * model.config.get_text_config().hidden_size ** -0.5
     return model
 
@@ -122,7 +124,7 @@ def dequantized(folder, into, source=None):
 
 def restacked(tensors):
     """GraniteMoe's experts, as transformers wants them on disk."""
-    for block in {name.split(".experts.")[0] for name in tensors if ".experts." in name}:
+    for block in {name.split(".experts.")[0] for name in tensors if ".experts.0." in name}:
         gate, up, down = (
             torch.stack([tensors.pop(f"{block}.experts.{expert}.{part}_proj.weight") for expert in range(8)])
             for part in ("gate", "up", "down")

@@ -41,6 +41,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, saved):
         ("wieghts: tensor", "did you mean weights"),
         ("weights: chanel", "did you mean channel"),
         ("weights: tensor\nweights: block", "twice"),
+        ("activations: null", "did you mean none"),
         ("weights: [", "not valid YAML"),
         ("", "must hold lines"),
         ("activations: static\nsamples: 0", "at least 1"),

@@ -1,0 +1,51 @@
+"""Quantize a Hugging Face language model to FP8. Flags override the recipe."""
+
+import os
+import shlex
+import sys
+import time
+
+from fp8_format.checkpoint import open_checkpoint
+from fp8_format.command import Parser
+
+from .engines import ENGINES, findings
+from .job import prepare
+from .recipe import built_in_recipes, load_recipe
+from .summary import describe_plan, describe_verdicts
+
+
+def main() -> None:
+    parser = Parser("quantize", __doc__)
+    add = parser.add_argument
+    add("--model", required=True, metavar="ID_OR_DIR", help="a hub id or a folder")
+    add("--out", default="out", metavar="DIR", help="the output folder (default: out)")
+    add("--config", default="dynamic", metavar="NAME_OR_FILE", help=f"{', '.join(built_in_recipes())}, or a YAML file")
+    add("--ignore", nargs="+", action="extend", metavar="PATTERN", help="names, globs or re:REGEX to leave unquantized")
+    add("--calibration", metavar="FILE_OR_DATASET", help="default: the built-in corpus")
+    add("--calibration-split", metavar="NAME", help="of a dataset (default: train)")
+    add("--calibration-config", metavar="NAME", help="of a dataset that has several")
+    add("--samples", type=int, metavar="N", help="calibration samples (default: 64)")
+    add("--max-length", type=int, metavar="N", help="tokens in a sample, at most (default: 512)")
+    add("--text-column", metavar="NAME", help="the column to calibrate on")
+    add("--kv-cache", action="store_true", default=None, help="calibrate scales for an FP8 KV cache")
+    add("--format", metavar="compressed-tensors|fp8", help="default: compressed-tensors, or fp8 for blocks")
+    add("--revision", help="of a hub model")
+    add("--device", default="auto", help="where to calibrate: cpu, cuda, cuda:1, ... (default: a GPU if there is one)")
+    add("--dry-run", action="store_true", help="show the plan; fetch no weights and write nothing")
+    add("--overwrite", action="store_true", help="replace fp8kit's output for another model")
+    options = vars(parser.parse_args())
+    request = {key: options.pop(key) for key in ("model", "out", "revision", "device", "overwrite", "dry_run")}
+
+    started = time.monotonic()
+    job = prepare(recipe=load_recipe(**options), **request)
+    if request["dry_run"]:
+        print(describe_plan(job, whole=True), "Nothing was written.", sep="\n")
+        return
+    from .pipeline import run
+
+    run(job)
+    print(describe_plan(job, whole=False), f"Done in {time.monotonic() - started:.0f} s.", sep="\n")
+    print(describe_verdicts(findings(open_checkpoint(job.out)), [*ENGINES]))
+    print(
+        "\nServe it with:\n ", shlex.join([sys.executable, "-m", "serve", "--model", os.path.join(request["out"], "")])
+    )

@@ -1,0 +1,99 @@
+"""Serve a model over the OpenAI API, or answer one prompt."""
+
+import argparse
+import errno
+import os
+import socket
+from dataclasses import fields
+
+from fp8_format.command import Parser
+from fp8_format.errors import Fp8KitError
+
+from .params import SamplingParams
+from .settings import CHOICES, Settings
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = Parser("serve", __doc__)
+    add = parser.add_argument
+    add("--model", required=True, metavar="ID_OR_DIR", help="an FP8 or 16-bit checkpoint")
+    add("--revision", help="of a hub model")
+    add("--prompt", metavar="TEXT", help="print one greedy answer instead of serving")
+    add("--max-tokens", type=int, metavar="N", help="of that answer (default: 256)")
+    add = parser.add_argument_group("server").add_argument
+    add("--host", default="127.0.0.1", help="default: 127.0.0.1")
+    add("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
+    add("--api-key", default=os.environ.get("FP8KIT_API_KEY"), help="guards /v1 (default: $FP8KIT_API_KEY)")
+    add("--served-model-name", metavar="NAME", help="default: --model as typed")
+    add("--max-queued", type=int, default=2048, metavar="N", help="waiting sequences, beyond which 429 (default: 2048)")
+    add = parser.add_argument_group("engine").add_argument
+    add("--backend", choices=CHOICES["backend"], help="auto is Triton on a GPU, and the native kernels on a CPU")
+    add("--weight-only", action="store_true", help="leave activations unquantized")
+    add("--dtype", choices=CHOICES["dtype"], help="of activations; auto is the model's on a GPU, and float32 on a CPU")
+    add("--kv-cache-dtype", choices=CHOICES["kv_cache_dtype"], help="auto is FP8 only if the checkpoint asks for it")
+    add("--kv-cache-memory-bytes", type=int, metavar="N", help="per rank (default: sized from free memory)")
+    add("--gpu-memory-utilization", type=float, metavar="SHARE", help="default: 0.9")
+    add("--max-model-len", type=int, metavar="N", help="default: the model's context, or what the cache holds")
+    add("--max-num-seqs", type=int, metavar="N", help="sequences in a step (default: 256)")
+    add(
+        "--max-num-batched-tokens",
+        type=int,
+        metavar="N",
+        help="tokens in a step (default: 512 on a CPU, 4096 on a GPU)",
+    )
+    add("--enforce-eager", action="store_true", help="do not replay decode steps as graphs")
+    add("--chat-template", metavar="FILE_OR_TEXT", help="replaces the model's own")
+    args = parser.parse_args()
+    if args.max_tokens is not None and args.prompt is None:
+        parser.error("--max-tokens goes with --prompt; a request to the server gives its own")
+    if args.max_queued < 0 or not 0 <= args.port <= 65535:
+        parser.error("--max-queued cannot be negative, and --port must be from 0 to 65535")
+    if args.api_key is not None and not args.api_key.strip():
+        parser.error("the API key is empty, which would leave the API unguarded")
+    return args
+
+
+def reserve_port(host: str, port: int) -> socket.socket:
+    """Done first, so that a busy port does not cost a model load."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+    except OSError as error:
+        listener.close()
+        remedy = "choose another with --port" if error.errno in (errno.EADDRINUSE, errno.EACCES) else "check --host"
+        raise Fp8KitError(f"cannot listen on {host} port {port}: {error.strerror}; {remedy}") from None
+    return listener
+
+
+def print_answer(settings: Settings, prompt: str, params: SamplingParams) -> None:
+    from .engine import Engine
+
+    engine = Engine(settings)
+    if engine.prompts.tokenizer.has_chat_template:
+        engine.add(*engine.prompts.chat([{"role": "user", "content": prompt}], params))
+    else:
+        engine.add(*engine.prompts.complete(prompt, params))
+    while engine.busy:
+        for update in engine.step():
+            if update.error:
+                raise Fp8KitError(update.error)
+            print(update.text, end="\n" if update.last else "", flush=True)
+
+
+def main() -> int:
+    args = parse_arguments()
+    given = {field.name: getattr(args, field.name, None) for field in fields(Settings)}
+    settings = Settings(**{name: value for name, value in given.items() if value is not None})
+    if args.prompt is not None:
+        print_answer(
+            settings,
+            args.prompt,
+            SamplingParams(temperature=0, max_tokens=256 if args.max_tokens is None else args.max_tokens),
+        )
+        return 0
+    listener = reserve_port(args.host, args.port)
+    from .api.server import Server
+    from .engine import Engine
+
+    return Server(Engine(settings), listener, args.served_model_name or args.model, args.max_queued, args.api_key).run()
