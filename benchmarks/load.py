@@ -74,11 +74,12 @@ class Client:
         writer.close()
         self.outcomes[{400: "refused as bad", 429: "429"}.get(status, f"FAILED {status}")] += 1
 
-    async def open_stream(self) -> Reply:
-        prompt = self.random.choices(range(3, 250), k=self.random.choice([4, 20, 60, 120]))
+    async def open_stream(self, index: int) -> Reply:
+        lengths = random.Random(index)  # every wave is the same load, with other tokens
+        prompt = self.random.choices(range(3, 250), k=lengths.choice([4, 20, 60, 120]))
         body = {
             "prompt": prompt,
-            "max_tokens": self.random.randint(self.tokens // 2, self.tokens),
+            "max_tokens": lengths.randint(self.tokens // 2, self.tokens),
             "stream": True,
             "ignore_eos": True,
         }
@@ -100,7 +101,7 @@ class Client:
 
     async def wave(self, streams: int) -> float:
         """Opens every stream before it reads or drops any. Returns how many the server then held."""
-        replies = await asyncio.gather(*(self.open_stream() for _ in range(streams)))
+        replies = await asyncio.gather(*map(self.open_stream, range(streams)))
         await asyncio.sleep(0.05)
         held = 0.0
         for _ in range(4):  # the engine takes new sequences between steps

@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fp8_kernels.operands import PAGE, Batch
+from fp8_kernels.operands import PAGE, Batch, round_up
 
 from .sequence import Chunk
 
 
-def token_table(chunks: list[Chunk], long_offset: int, rows: int | None = None) -> Tensor:
+def token_table(chunks: list[Chunk], long_offset: int, rows: int) -> Tensor:
     """[4, rows]: tokens, positions, angles and slots. Extra rows are padding, which writes no cache."""
     columns = [
         (
@@ -21,7 +21,7 @@ def token_table(chunks: list[Chunk], long_offset: int, rows: int | None = None) 
         for chunk in chunks
         for position, token in enumerate(chunk.tokens, chunk.start)
     ]
-    columns += [(0, 0, 0, -1)] * ((rows or 0) - len(columns))
+    columns += [(0, 0, 0, -1)] * (rows - len(columns))
     return torch.from_numpy(np.array(columns, dtype=np.int32).T.copy())
 
 
@@ -36,7 +36,9 @@ def make_batch(chunks: list[Chunk], long_offset: int, device: torch.device) -> t
     """The batch, and the rows that need logits unless all do."""
     lengths = [len(chunk.tokens) for chunk in chunks]
     starts = np.cumsum([0, *lengths], dtype=np.int32)
-    tokens, positions, angles, slots = token_table(chunks, long_offset).to(device)
+    count = sum(lengths)
+    # Rows start on 16 bytes, as Triton compiles a kernel again for a pointer that does not.
+    tokens, positions, angles, slots = token_table(chunks, long_offset, round_up(count, 4)).to(device)[:, :count]
     tables = block_table(chunks).to(device)
     batch = Batch(tokens, positions, angles, slots, torch.from_numpy(starts).to(device), tables, max(lengths))
     wanted = [

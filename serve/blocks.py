@@ -9,9 +9,9 @@ from .sequence import Sequence
 
 class BlockManager:
     def __init__(self, total: int, block_tokens: int, keep: int | None = None) -> None:
-        """Up to `keep` idle prefix blocks are spared before one is reused in preference to untouched memory."""
+        """Beyond the first `keep` blocks, untouched memory is used only when no idle prefix can give way."""
         self.total, self.block_tokens = total, block_tokens
-        self._keep = total if keep is None else keep
+        self._keep = total if keep is None else min(keep, total)
         self._touched = 0  # blocks from here on have never been used
         self._users: Counter[int] = Counter()
         self._blank: list[int] = []
@@ -72,7 +72,7 @@ class BlockManager:
     def _take(self) -> int:
         if self._blank:
             block = self._blank.pop()
-        elif self._touched < self.total and len(self._idle) <= self._keep:
+        elif self._touched < self._keep or not self._idle:
             block, self._touched = self._touched, self._touched + 1
         else:
             block, _ = self._idle.popitem(last=False)

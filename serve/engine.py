@@ -35,7 +35,8 @@ class Engine:
         self.runner = runner = Runner(checkpoint, settings)
         self.prompts.max_length = runner.max_length
         # A CPU's cache costs memory only where it has been written, so old prefixes may not fill it.
-        blocks = BlockManager(runner.blocks, PAGE, runner.blocks // 8 if runner.ops.device.type == "cpu" else None)
+        frugal = runner.ops.device.type == "cpu" and settings.kv_cache_memory_bytes is None
+        blocks = BlockManager(runner.blocks, PAGE, runner.blocks // 16 if frugal else None)
         self.scheduler: Scheduler[Generation] = Scheduler(blocks, settings.max_num_seqs, runner.step_tokens)
         self._long_after = long_context_start(checkpoint.architecture.rope) or runner.max_length
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fp8_format.errors import first_line
-from fp8_kernels.operands import Batch
+from fp8_kernels.operands import Batch, round_up
 from fp8_kernels.reference import Backend
 
 from .batches import block_table, token_table
@@ -34,7 +34,7 @@ class DecodeGraphs:
         self._ops, self._forward, self._long_offset = ops, forward, long_offset
         self.sizes = sizes  # empty once graphs are off
         most = max(sizes, default=0)
-        self._tokens = torch.zeros(4, most, dtype=torch.int32, device=ops.device)
+        self._tokens = token_table([], 0, round_up(most + 1, 4)).to(ops.device)  # aligned as in make_batch
         self._tables = torch.zeros(most, table_width, dtype=torch.int32, device=ops.device)
         self._starts = torch.arange(most + 1, dtype=torch.int32, device=ops.device)
         self._replays: dict[int, Callable[[], Tensor]] = {}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from fp8_format.checkpoint import Checkpoint
-from fp8_format.layout import Layer, Projection, Stack
+from fp8_format.layout import Projection, Stack
 from fp8_format.reader import read_finite, read_kv_scales, read_linear, read_matrix
 from fp8_kernels.operands import Attention, Norm, Quantizer, Weight
 from fp8_kernels.reference import Backend
@@ -34,7 +34,7 @@ class Loader:
             embedding=head if self._tied(vocabulary) else self._plain(layout.embedding, vocabulary),
             first_token=vocabulary.start,
             positions=self._plain(layout.positions) if layout.positions else None,
-            blocks=[self._block(index, layer) for index, layer in enumerate(layout.layers)],
+            blocks=[self.block(index) for index in range(len(layout.layers))],
             final_norm=self._norm(layout.final_norm),
             head=head,
         )
@@ -46,7 +46,8 @@ class Loader:
             return True
         return self.architecture.tied and torch.equal(*(read_matrix(self.checkpoint, each, rows) for each in pair))
 
-    def _block(self, index: int, layer: Layer) -> Block:
+    def block(self, index: int) -> Block:
+        layer = self.checkpoint.layout.layers[index]
         a, partition, width = self.architecture, self.partition, self.architecture.mlp_widths[index]
         k_scale, v_scale = read_kv_scales(self.checkpoint, layer.attention) or (1.0, 1.0)
         attention = Attention(

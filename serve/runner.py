@@ -15,6 +15,7 @@ from fp8_kernels.reference import Backend
 from .batches import make_batch
 from .cache_size import affordable_blocks, block_bytes, fitting_length
 from .graphs import DecodeGraphs, bucket_sizes
+from .kernel_check import check_kernels
 from .loader import Loader
 from .partition import Partition
 from .resources import release_heap, usable_cpus
@@ -33,7 +34,7 @@ class Runner:
             a.rope and length <= a.rope["factor"] * a.rope["original_max_position_embeddings"]
         ):
             raise Fp8KitError(f"--max-model-len {length} is beyond the model's context of {a.context} tokens")
-        self.ops = ops = _backend(checkpoint, settings)
+        self.ops = ops = choose_backend(checkpoint, settings)
         weight_only = settings.weight_only or not ops.fp8_arithmetic
         if weight_only and checkpoint.quant:
             cause = "as asked" if settings.weight_only else "since this GPU has no FP8 arithmetic"
@@ -45,6 +46,9 @@ class Runner:
         release_heap()
 
         self.fp8_cache = _wants_fp8_cache(checkpoint, settings)
+        self._long_offset = long_context_start(a.rope) or 0
+        on_triton_gpu = ops.name == "triton" and ops.device.type != "cpu"
+        retired = check_kernels(self.decoder, self.fp8_cache, length) if on_triton_gpu else []
         self.step_tokens = settings.max_num_batched_tokens or (512 if ops.device.type == "cpu" else 4096)
         self.blocks = affordable_blocks(self.decoder, settings, self.fp8_cache, length, self.step_tokens, 1)
         self.max_length = fitting_length(self.blocks, block_bytes(self.decoder, self.fp8_cache), length, settings)
@@ -52,11 +56,12 @@ class Runner:
             ops.new_cache(self.blocks, block.attention, self.fp8_cache) for block in self.decoder.blocks
         ]
 
-        self._long_offset = long_context_start(a.rope) or 0
         sizes = bucket_sizes(ops.device, settings.max_num_seqs) if ops.graphs and not settings.enforce_eager else []
         decoder, width = self.decoder, ceil_div(self.max_length, PAGE)
         self.graphs = DecodeGraphs(ops, lambda batch: decoder.forward(batch, caches), sizes, width, self._long_offset)
-        if ops.device.type != "cpu":
+        if retired and sizes:
+            self.graphs.turn_off(f"the reference stands in for {', '.join(retired)}, and cannot be captured")
+        if on_triton_gpu:
             self.graphs.record_all()
 
     def run(self, chunks: list[Chunk]) -> Tensor:
@@ -68,7 +73,7 @@ class Runner:
         return logits
 
 
-def _backend(checkpoint: Checkpoint, settings: Settings) -> Backend:
+def choose_backend(checkpoint: Checkpoint, settings: Settings) -> Backend:
     on_gpu = settings.backend != "cpu" and torch.cuda.is_available()
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     own = checkpoint.architecture.dtype if checkpoint.architecture.dtype in ("float16", "float32") else "bfloat16"

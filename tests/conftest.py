@@ -7,6 +7,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+pytest.register_assert_rewrite("models")
+
 ROOT = Path(__file__).resolve().parents[1]
 
 settings.register_profile(

@@ -16,6 +16,9 @@ from serve.settings import Settings
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 FP8 = torch.float8_e4m3fn
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+# FP8 tensor cores sum 128 products in about 14 bits. A CPU and the interpreter sum in float32.
+FP8_GEMM_TOLERANCE = 2e-3 if DEVICE.type == "cuda" else 2e-5
 BOS, EOS = 256, 257
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"

@@ -11,7 +11,7 @@ from conftest import ROOT, download
 from fp8_format.checkpoint import open_checkpoint
 from fp8_format.source import open_source
 from fp8_format.tokenizer import Tokenizer
-from models import FP8, SMOLLM2, runner_for, tensors_of
+from models import FP8, GRANITE, SMOLLM2, runner_for, tensors_of
 from serve import LLM, SamplingParams
 from serve.evaluate import load_reference, read_windows, summarise, window_logits, window_sums
 
@@ -62,3 +62,19 @@ def test_an_independent_reader_agrees(smollm2, recipe):
     assert not info["missing_keys"] and not info["unexpected_keys"]
     result = measure(SMOLLM2, model(torch.tensor([original(SMOLLM2)[0]])).logits[0])
     assert 0 < abs(math.log(result["perplexity"] / result["reference_perplexity"])) < math.log(1.03)
+
+
+@pytest.mark.slow
+def test_granite_chats_with_its_experts_in_fp8(quantized):
+    out = quantized(download(GRANITE))
+    assert 1.35e9 < sum(path.stat().st_size for path in out.glob("*.safetensors")) < 1.45e9
+    (answer,) = LLM(out).chat(QUESTION, SamplingParams(temperature=0, max_tokens=20))
+    assert "Paris" in answer.outputs[0].text
+    assert served(GRANITE, out)["kl"] < 0.019
+
+
+def test_gpt2_keeps_its_perplexity(quantized):
+    out = quantized(download("openai-community/gpt2"))
+    assert sum(tensor.dtype == FP8 for tensor in tensors_of(out).values()) == 48
+    result = served("openai-community/gpt2", out)
+    assert result["perplexity"] == pytest.approx(result["reference_perplexity"], rel=0.03)

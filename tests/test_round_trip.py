@@ -10,6 +10,7 @@ import torch
 from fp8_format import cast
 from models import (
     FP8,
+    FP8_GEMM_TOLERANCE,
     assert_tight,
     config_of,
     dequantized,
@@ -82,7 +83,7 @@ def test_each_gemm_matches_float64(case, backend, tmp_path):
             )
             rounded = cast.dequantize(cast.quantize(x, scale, tile), scale, tile)
         activations = ops.quantize(x.to(ops.device), linear.quantizer)
-        assert_tight(ops.scaled_mm(activations, linear.weight), rounded.double() @ weight.T + bias)
+        assert_tight(ops.scaled_mm(activations, linear.weight), rounded.double() @ weight.T + bias, FP8_GEMM_TOLERANCE)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

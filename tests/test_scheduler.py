@@ -76,4 +76,4 @@ def test_old_prefixes_do_not_spread_over_untouched_memory():
         blocks.advance(sequence, 3 * PAGE)
         touched.update(sequence.blocks)
         blocks.release(sequence)
-    assert len(touched) <= 13
+    assert len(touched) == 10

@@ -111,7 +111,10 @@ class Backend:
         return self._finish(apply(x[:, :half]) * x[:, half:] if gated else apply(x), quantizer)
 
     def rope_and_cache(self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> None:
-        """Normalise and rotate the queries of `qkv` in place; store its keys, likewise, and values."""
+        """Normalise and rotate the queries of `qkv` in place; store its keys, likewise, and values.
+
+        The key columns of `qkv` may be overwritten.
+        """
         heads = qkv.view(len(qkv), spec.heads + 2 * spec.kv_heads, spec.head_dim)
         q, k, v = heads.float().split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
         rotary = None if spec.rotary is None else spec.rotary[batch.angles.long(), None]

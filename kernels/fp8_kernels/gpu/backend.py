@@ -1,5 +1,7 @@
 """The ops of `reference.Backend` as Triton launches: on a GPU, or interpreted on a CPU."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,14 +9,30 @@ import torch.nn.functional as F
 from torch import Tensor
 from triton import next_power_of_2
 
-from ..operands import FP8, Activations, Norm, Quantizer, Routing, Weight, ceil_div, round_up
+from ..operands import (
+    FP8,
+    PAGE,
+    Activations,
+    Attention,
+    Batch,
+    KVCache,
+    Norm,
+    Quantizer,
+    Routing,
+    Weight,
+    ceil_div,
+    round_up,
+)
 from ..reference import Backend
-from . import interpreter, tiles
+from . import interpreter, tiles, tuning
+from .attention import attention_kernel, merge_splits_kernel, rope_and_cache_kernel
 from .gemm import scaled_mm_kernel
+from .routing import choose_experts_kernel, combine_kernel, embed_kernel, sort_pairs_kernel
 from .rows import activate_kernel, add_norm_kernel
 from .target import Target
 
 _ALIGNMENT = 16  # columns: with any other row length, loads go byte by byte and registers spill
+_BUSY_PROGRAMS = 256  # about two for each multiprocessor of a large card
 
 
 class TritonBackend(Backend):
@@ -28,6 +46,9 @@ class TritonBackend(Backend):
         self.target = target or (Target("sm_90") if self.interpreted else Target.of(device))
         self.fp8 = torch.float8_e4m3fnuz if self.target.fnuz else FP8
         self.fp8_arithmetic = self.target.fp8_arithmetic
+        self.graphs = not self.interpreted
+        self.tuned = tuning.load(device)
+        self._pool = None if self.interpreted else torch.cuda.graph_pool_handle()
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: object, **options: object) -> None:
         if 0 in grid:
@@ -35,7 +56,7 @@ class TritonBackend(Backend):
         if self.interpreted:
             interpreter.launch(kernel, grid, *args, **options)
         else:
-            kernel[grid](*args, **options)
+            kernel[grid](*args, **options, enable_fp_fusion=True)
 
     def pack(self, data: Tensor, scale: Tensor, bias: Tensor | None = None, group: int = 0) -> Weight:
         experts, rows, columns = data.shape
@@ -46,19 +67,48 @@ class TritonBackend(Backend):
         packed = super().pack(data, scale, bias, group)
         return Weight(packed.data, packed.scale, packed.bias, experts, rows, columns, group)
 
+    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """A CUDA graph. All share one memory pool, since only one runs at a time."""
+        step()  # compiling and loading a kernel cannot be captured
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+            result = step()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+    def embed(self, ids: Tensor, table: Weight, multiplier: float = 1.0, first: int = 0) -> Tensor:
+        out = self._empty(len(ids), table.columns)
+        sizes = (first, table.rows, table.columns, table.data.stride(1))
+        self.launch(
+            embed_kernel,
+            (len(ids), ceil_div(table.columns, 1024)),
+            ids,
+            table.data,
+            out,
+            float(multiplier),
+            *sizes,
+            BLOCK=1024,
+        )
+        return out
+
     def quantize(self, x: Tensor, quantizer: Quantizer | None) -> Activations:
         if quantizer is None and x.shape[1] % _ALIGNMENT == 0:
             return Activations(x)
-        return self.activate(x, "identity", False, quantizer)
+        return self._activate(x, "identity", False, quantizer)
 
     def scaled_mm(
         self, x: Activations, weight: Weight, routing: Routing | None = None, dtype: torch.dtype | None = None
     ) -> Tensor:
         rows, width = x.values.shape
         pairs = rows if routing is None else len(routing.order)
-        out = torch.empty(pairs, weight.rows, dtype=dtype or self.dtype, device=self.device)
+        out = self._empty(pairs, weight.rows, dtype=dtype)
         group = x.group or weight.group
-        tile = tiles.TABLE[tiles.regime(ceil_div(pairs, weight.experts))][1]
+        key, regime = tiles.problem(x, weight, routing)
+        tile = self.tuned.get(key, tiles.TABLE[regime][1])
         tile = tiles.fit(tile, self.target, group, x.values.itemsize, weight.data.itemsize)
         # Routing stays on the device, so the grid covers the worst case: a part-filled tile per expert.
         row_tiles = min(ceil_div(pairs, tile.m) + weight.experts - 1, pairs)
@@ -91,6 +141,86 @@ class TritonBackend(Backend):
         return self._row_op(add_norm_kernel, inputs, rows, width, next_power_of_2(width), quantizer)
 
     def activate(self, x: Tensor, function: str, gated: bool, quantizer: Quantizer | None) -> Activations:
+        return self._activate(x, function, gated, quantizer)
+
+    def rope_and_cache(self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> None:
+        norms = (
+            (spec.q_norm.weight, spec.k_norm.weight, spec.q_norm.eps)
+            if spec.q_norm and spec.k_norm
+            else (None, None, 0.0)
+        )
+        self.launch(
+            rope_and_cache_kernel,
+            (len(qkv), ceil_div(spec.heads + 2 * spec.kv_heads, 8)),
+            *(
+                qkv,
+                *map(self._writable, cache),
+                batch.slots,
+                batch.angles,
+                spec.rotary,
+                *norms,
+                spec.k_scale,
+                spec.v_scale,
+            ),
+            **_head_sizes(spec),
+            HALF=0 if spec.rotary is None else spec.rotary.shape[1] // 2,
+            BLOCK_H=8,
+        )
+
+    def attention(self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Tensor:
+        tokens, sequences, group, sizes = len(qkv), len(batch.tables), spec.heads // spec.kv_heads, _head_sizes(spec)
+        decode = batch.longest_run == 1
+        # A few sequences cannot fill the card, so their contexts are split. The batch's shape alone decides.
+        splits = min(next_power_of_2(ceil_div(_BUSY_PROGRAMS, sequences * spec.kv_heads)), 16) if decode else 1
+        splits = min(splits, 4) if self.interpreted else splits
+        block_m = 16 if decode or qkv.itemsize == 4 else 64
+        out = parts = self._empty(tokens, spec.heads * spec.head_dim)
+        log_sums = None
+        if splits > 1:
+            parts = self._empty(tokens * spec.heads * splits, spec.head_dim, dtype=torch.float32)
+            log_sums = self._empty(tokens * spec.heads * splits, dtype=torch.float32)
+        k_scale, v_scale = (
+            scale * self.fp8_gain if cache.keys.itemsize == 1 else 1.0 for scale in (spec.k_scale, spec.v_scale)
+        )
+        self.launch(
+            attention_kernel,
+            (tokens * group // block_m + sequences, spec.kv_heads, splits),
+            *(qkv, *map(self._readable, cache), batch.positions, batch.starts, batch.tables, parts, log_sums),
+            *(sequences, batch.tables.stride(0), spec.scale * k_scale * math.log2(math.e), v_scale),
+            **sizes,
+            WINDOW=spec.window,
+            BLOCK_M=block_m,
+            BLOCK_N=64 if sizes["BLOCK_D"] * qkv.itemsize <= 256 and self.target.capability else 32,
+            num_stages=2,
+        )
+        if splits > 1:
+            merging = {"SPLITS": splits, "DIM": spec.head_dim, "BLOCK_D": sizes["BLOCK_D"]}
+            self.launch(merge_splits_kernel, (tokens * spec.heads,), parts, log_sums, out, **merging)
+        return out
+
+    def route(self, logits: Tensor, top_k: int, renormalise: bool) -> Routing:
+        tokens, experts = logits.shape
+        weights = self._empty(tokens, top_k, dtype=torch.float32)
+        chosen, order, starts = (
+            self._empty(size, dtype=torch.int32) for size in (tokens * top_k, tokens * top_k, experts + 1)
+        )
+        choosing = {"EXPERTS": experts, "TOP_K": top_k, "RENORMALISE": renormalise, "BLOCK": next_power_of_2(experts)}
+        self.launch(choose_experts_kernel, (tokens,), logits, weights, chosen, **choosing, num_warps=1)
+        self.launch(sort_pairs_kernel, (experts + 1,), chosen, order, starts, len(order), BLOCK=1024)
+        return Routing(weights, order, starts)
+
+    def combine(self, pairs: Tensor, routing: Routing) -> Tensor:
+        (tokens, top_k), width = routing.weights.shape, pairs.shape[1]
+        out = self._empty(tokens, width)
+        self.launch(
+            combine_kernel, (tokens, ceil_div(width, 1024)), pairs, routing.weights, out, width, TOP_K=top_k, BLOCK=1024
+        )
+        return out
+
+    def _empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+
+    def _activate(self, x: Tensor, function: str, gated: bool, quantizer: Quantizer | None) -> Activations:
         rows, width = len(x), x.shape[1] // (1 + gated)
         block = min(next_power_of_2(width), 8192)
         inputs = (x, x.stride(0))
@@ -107,7 +237,7 @@ class TritonBackend(Backend):
         **options: object,
     ) -> Activations:
         padded = round_up(width, _ALIGNMENT)
-        out = torch.empty(rows, padded, dtype=self.fp8 if quantizer else self.dtype, device=self.device)
+        out = self._empty(rows, padded, dtype=self.fp8 if quantizer else None)
         scale = out.new_empty(rows, quantizer.groups(width), dtype=torch.float32) if quantizer else None
         quantizer = quantizer or Quantizer()
         block = max(block, _ALIGNMENT, quantizer.group)
@@ -122,6 +252,11 @@ class TritonBackend(Backend):
 
     def _writable(self, tensor: Tensor) -> Tensor:
         return tensor.view(torch.uint8) if tensor.dtype == FP8 and not self.target.exact_fp8_cast else tensor
+
+
+def _head_sizes(spec: Attention) -> dict[str, int]:
+    sizes = {"HEADS": spec.heads, "KV_HEADS": spec.kv_heads, "DIM": spec.head_dim, "PAGE": PAGE}
+    return sizes | {"BLOCK_D": max(next_power_of_2(spec.head_dim), 16)}
 
 
 def to_fnuz(codes: Tensor) -> Tensor:

@@ -51,6 +51,14 @@ def _interpreted(function: Any) -> Any:
 def _mended() -> Iterator[None]:
     patch_tensor = interpreter._patch_lang_tensor
 
+    splat = interpreter.InterpreterBuilder.create_splat
+
+    def splat_keeping_booleans(builder: object, kind: object, value: Any) -> Any:
+        # A comparison of scalars keeps its operands' type, which is then no mask.
+        return splat(
+            builder, kind, interpreter.TensorHandle(value.data, tl.int1) if value.data.dtype == bool else value
+        )
+
     def patch_tensor_index(tensor: type, scope: Any) -> None:
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))  # Triton 3.6 on NumPy 2.4
@@ -63,6 +71,7 @@ def _mended() -> Iterator[None]:
         mock.patch.object(interpreter, "_convert_float", _convert),
         mock.patch.object(interpreter, "_patch_lang_tensor", patch_tensor_index),
         mock.patch.object(interpreter.InterpreterBuilder, "create_dot", _dot),
+        mock.patch.object(interpreter.InterpreterBuilder, "create_splat", splat_keeping_booleans),
         mock.patch.object(JITFunction, "__call__", call),
         np.errstate(all="ignore"),
     ):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from ..operands import Activations, Routing, Weight, ceil_div
 from .target import Target
 
 
@@ -30,9 +31,12 @@ TABLE = (
 )
 
 
-def regime(rows: int) -> int:
-    """The row of the table that serves this row count."""
-    return next(index for index, (most, _) in enumerate(TABLE) if rows <= most)
+def problem(x: Activations, weight: Weight, routing: Routing | None) -> tuple[str, int]:
+    """A GEMM's key among tuned tiles, and the row of the table that serves it."""
+    rows = len(x.values) if routing is None else ceil_div(len(routing.order), weight.experts)
+    regime = next(index for index, (most, _) in enumerate(TABLE) if rows <= most)
+    shape = f"{weight.experts}x{weight.rows}x{weight.columns}"
+    return f"{regime} {shape} group {x.group or weight.group} bytes {x.values.itemsize} {weight.data.itemsize}", regime
 
 
 def shared_memory_limit(target: Target) -> int:

@@ -1,0 +1,44 @@
+"""The start-up check on a GPU: real forward passes in which each kernel is compared with its reference."""
+
+import torch
+
+from fp8_format.errors import Fp8KitError, first_line
+from fp8_kernels.operands import PAGE, ceil_div
+
+from .batches import make_batch
+from .decoder import Decoder
+from .sequence import Chunk
+
+
+def check_kernels(decoder: Decoder, fp8_cache: bool, length: int) -> list[str]:
+    """Returns the ops that fell back to the reference. It also compiles the kernels before the first request."""
+    from fp8_kernels.gpu.tiles import TABLE
+    from fp8_kernels.gpu.verify import verifying
+
+    ops, a = decoder.ops, decoder.architecture
+    # Just past each threshold of the tile table, so the rows are ragged; for experts too.
+    counts = {2, *(most + 3 for most, _ in TABLE[:-1])}
+    counts |= {ceil_div(count * max(a.experts), a.top_k) for count in counts if a.top_k}
+    run = min(length, max(counts))
+    pages = ceil_div(run, PAGE)
+    # One cache serves every layer: a step's keys are still written before they are read.
+    cache = ops.new_cache(pages * ceil_div(max(counts), run), decoder.blocks[0].attention, fp8_cache)
+    for half in cache:
+        half.view(torch.uint8).zero_()
+    generator = torch.Generator().manual_seed(0)
+
+    def chunk(sequence: int, start: int, count: int) -> Chunk:
+        tokens = torch.randint(a.vocab, (count,), generator=generator).tolist()
+        return Chunk(tokens, start, list(range(sequence * pages, (sequence + 1) * pages)), 1)
+
+    prefills = [
+        [chunk(done // run, 0, min(run, count - done)) for done in range(0, count, run)] for count in sorted(counts)
+    ]
+    try:
+        with verifying(ops) as retired:
+            for chunks in (*prefills, [chunk(0, run - 1, 1)]):
+                batch, wanted = make_batch(chunks, 0, ops.device)
+                decoder.forward(batch, [cache] * len(decoder.blocks), wanted)
+    except ValueError as error:
+        raise Fp8KitError(first_line(error)) from error
+    return retired
