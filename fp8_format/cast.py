@@ -52,6 +52,14 @@ def to_fp8(x: Tensor) -> Tensor:
     return x.clamp(-FP8_MAX, FP8_MAX).to(FP8)
 
 
+def snap(x: Tensor) -> Tensor:
+    """`to_fp8(x).float()` for float32, several times faster: adding a large number rounds the low bits away."""
+    x = x.clamp(-FP8_MAX, FP8_MAX)
+    exponent = (x.view(torch.int32) & 0x7F800000).clamp_(min=121 << 23)  # 2^-6, below which the step is fixed
+    large = exponent.add_((20 << 23) + (1 << 22)).view(torch.float32)  # 1.5 * 2^20 times the value's power of two
+    return x.add_(large).sub_(large)
+
+
 def quantize(x: Tensor, scale: Tensor, tile: Tile) -> Tensor:
     return to_fp8(x.float() / spread(scale, tile, x.shape))
 

@@ -60,13 +60,16 @@ class Layer:
         """Each GEMM of the layer. A stack shares one static input scale."""
         return {"qkv": (self.qkv,), "out": (self.out,), "up": self.up, "down": self.down}
 
+    def unit_of(self, role: str) -> str:
+        return f"{self.mlp}.experts" if self.router and role in ("up", "down") else self.stacks[role][0].name
+
     @property
     def units(self) -> dict[str, tuple[Projection, ...]]:
         """What must be quantized together or not at all: a fused group, or all of a layer's experts."""
-        if self.router is None:
-            return {group.name: group.members for group in (self.qkv, self.out, *self.up, *self.down)}
-        experts = {f"{self.mlp}.experts": members((*self.up, *self.down))}
-        return {self.qkv.name: self.qkv.members, self.out.name: self.out.members} | experts
+        units: dict[str, tuple[Projection, ...]] = {}
+        for role, stack in self.stacks.items():
+            units[self.unit_of(role)] = units.get(self.unit_of(role), ()) + members(stack)
+        return units
 
 
 def members(stack: Stack) -> tuple[Projection, ...]:

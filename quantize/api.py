@@ -17,6 +17,7 @@ def quantize(
     samples: int | None = None,
     max_length: int | None = None,
     text_column: str | None = None,
+    keep_worst: int | None = None,
     kv_cache: bool | None = None,
     format: str | None = None,
     revision: str | None = None,
@@ -41,6 +42,7 @@ def quantize(
         samples=samples,
         max_length=max_length,
         text_column=text_column,
+        keep_worst=keep_worst,
         kv_cache=kv_cache,
         format=format,
     )

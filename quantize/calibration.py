@@ -4,28 +4,31 @@ import contextlib
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from accelerate import init_empty_weights
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, AutoConfig, AutoModel
 from transformers.activations import ACT2FN
 
+from fp8_format import cast
 from fp8_format.architecture import text_config
 from fp8_format.checkpoint import Checkpoint
 from fp8_format.errors import Fp8KitError
-from fp8_format.layout import Group, Layer
+from fp8_format.layout import Layer, Projection, members
 from fp8_format.reader import read_finite, read_matrix
+from fp8_format.scheme import Scheme
 from fp8_format.storage import torch_dtype
 
+from .damage import relative_change, rounded_linear
 from .statistics import InputStatistics
 
 _BATCH_TOKENS = 2048
+_PROBE_TOKENS = 128
 _ATTENTION = "fp8kit_observed"
 
 
@@ -33,6 +36,7 @@ _ATTENTION = "fp8kit_observed"
 class Observed:
     inputs: dict[str, InputStatistics]  # by group name
     kv_amax: Tensor  # [2]: of the keys after RoPE, and of the values
+    damage: dict[str, float] = field(default_factory=dict)  # by role: the relative change that FP8 makes to the output
 
 
 def fast_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
@@ -47,8 +51,9 @@ def fast_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
 class Calibrator:
     """Holds the hidden states between layers, and the weights of no more than one."""
 
-    def __init__(self, checkpoint: Checkpoint, samples: list[list[int]], device: torch.device) -> None:
-        self.checkpoint, self.device = checkpoint, device
+    def __init__(self, checkpoint: Checkpoint, samples: list[list[int]], device: torch.device, scheme: Scheme) -> None:
+        """`scheme` is what the damage is measured for."""
+        self.checkpoint, self.device, self._scheme = checkpoint, device, scheme
         layout = checkpoint.layout
         embedding = checkpoint.stored[layout.embedding.name].weight
         self.dtype = fast_dtype(torch_dtype(embedding.dtype), device)
@@ -64,7 +69,8 @@ class Calibrator:
         self._modules = list(model.get_submodule(checkpoint.architecture.family.layers))
         self.hidden: list[Tensor] = []  # per batch, on the CPU
         self._arguments: dict[torch.Size, list[tuple[Any, Any]]] = {}  # per batch shape and layer: masks and angles
-        for ids in _batches(samples):
+        # The last batch is short, and only probes for damage.
+        for ids in (*_batches(samples), torch.tensor([max(samples, key=len)[:_PROBE_TOKENS]])):
             self._record_inputs(model, embedding.tensor()[ids].to(self.dtype))
 
     @torch.no_grad()
@@ -74,16 +80,41 @@ class Calibrator:
         groups = [group for stack in layer.stacks.values() for group in stack]
         inputs = {group.name: InputStatistics(group.columns, self.device, correlations) for group in groups}
         observed = Observed(inputs, torch.zeros(2, device=self.device))
-        with self._loaded(layer, module, observed):
-            for batch, hidden in enumerate(self.hidden):
-                args, kwargs = send_to_device(self._arguments[hidden.shape][index], self.device)
-                result = module(hidden.to(self.device), *args, **kwargs)
-                hidden = result[0] if isinstance(result, tuple) else result
-                if not hidden.isfinite().all():
-                    raise Fp8KitError(
-                        f"{layer.name} gives NaN or infinite values on the calibration data, in {self.dtype}"
-                    )
-                self.hidden[batch].copy_(hidden)
+
+        def forward(hidden: Tensor) -> Tensor:
+            args, kwargs = send_to_device(self._arguments[hidden.shape][index], self.device)
+            result = module(hidden.to(self.device), *args, **kwargs)
+            hidden = result[0] if isinstance(result, tuple) else result
+            if not cast.all_finite(hidden):
+                raise Fp8KitError(f"{layer.name} gives NaN or infinite values on the calibration data, in {self.dtype}")
+            return hidden
+
+        def rounded(
+            projection: Projection, seen: InputStatistics, linear: Any, args: tuple[Tensor], _output: Tensor
+        ) -> Tensor:
+            weight = linear.weight.T if projection.transposed else linear.weight
+            return rounded_linear(args[0], weight, linear.bias, self._scheme, seen.amax)
+
+        *batches, probe = self.hidden
+        with self._loaded(layer, module) as linear_of:
+            attention = module.get_submodule(self.checkpoint.architecture.family.attention)
+            with contextlib.ExitStack() as hooks:
+                attention.kv_amax = observed.kv_amax
+                for group in groups:
+                    watch = partial(lambda seen, _linear, args: seen.observe(args[0]), inputs[group.name])
+                    hooks.enter_context(linear_of[group.members[0].name].register_forward_pre_hook(watch))
+                for hidden in batches:
+                    hidden.copy_(forward(hidden))
+            attention.kv_amax = observed.kv_amax.clone()
+            exact = forward(probe)
+            for role, stack in layer.stacks.items():
+                with contextlib.ExitStack() as hooks:
+                    for name, member in ((each.name, member) for each in stack for member in each.members):
+                        hooks.enter_context(
+                            linear_of[member.name].register_forward_hook(partial(rounded, member, inputs[name]))
+                        )
+                    observed.damage[role] = relative_change(forward(probe), exact)
+            probe.copy_(exact)
         return observed
 
     @torch.no_grad()
@@ -107,75 +138,52 @@ class Calibrator:
         self._arguments.setdefault(embeddings.shape, calls)
 
     @contextlib.contextmanager
-    def _loaded(self, layer: Layer, module: nn.Module, observed: Observed) -> Iterator[None]:
-        def local(name: str) -> str:
-            return name.removeprefix(f"{layer.name}.")
-
-        def load(name: str) -> Tensor:
-            return read_finite(self.checkpoint.entries[name]).to(self.device, self.dtype)
-
-        def watch(statistics: InputStatistics, _module: nn.Module, args: tuple[Tensor, ...]) -> None:
-            statistics.observe(args[0])
-
-        architecture = self.checkpoint.architecture
-        dense: tuple[Group, ...] = (layer.qkv, layer.out)
-        if layer.router and architecture.family.experts:
-            activation = ACT2FN[self._config.hidden_act]
-            experts = _Experts(layer, load, observed, activation, architecture.top_k, architecture.renormalise)
-            setattr(module, architecture.family.experts.memory_block, experts)
-        else:
-            dense += (*layer.up, *layer.down)
-        module.load_state_dict({name: load(f"{layer.name}.{name}") for name in module.state_dict()}, assign=True)
-        module.get_submodule(local(layer.attention)).kv_amax = observed.kv_amax
-        with contextlib.ExitStack() as hooks:
-            for group in dense:
-                first = module.get_submodule(local(group.members[0].name))
-                hooks.enter_context(first.register_forward_pre_hook(partial(watch, observed.inputs[group.name])))
-            yield
-        if layer.router and architecture.family.experts:
-            delattr(module, architecture.family.experts.memory_block)
-        module.to("meta")
+    def _loaded(self, layer: Layer, module: nn.Module) -> Iterator[dict[str, nn.Module]]:
+        """Gives the module its weights for a while. Yields each projection's own module."""
+        a, entries = self.checkpoint.architecture, self.checkpoint.entries
+        linears: dict[str, nn.Module] = {}
+        experts = None
+        if layer.router and a.family.experts:
+            experts = _Experts(layer, ACT2FN[self._config.hidden_act], a.top_k, a.renormalise)
+            setattr(module, a.family.experts.memory_block, experts)
+            linears = experts.linears
+        # The experts are not registered as submodules, and load under their on-disk names.
+        for prefix, part in {layer.name: module, **linears}.items():
+            weights = {
+                name: read_finite(entries[f"{prefix}.{name}"]).to(self.device, self.dtype) for name in part.state_dict()
+            }
+            part.load_state_dict(weights, assign=True)
+        dense = [each.name for unit in layer.units.values() for each in unit if each.name not in linears]
+        yield linears | {name: module.get_submodule(name.removeprefix(f"{layer.name}.")) for name in dense}
+        for part in (module, *linears.values()):
+            part.to("meta")
 
 
 class _Experts(nn.Module):
-    """Stands in for transformers' block, whose stacked experts have no inputs to hook."""
+    """Stands in for transformers' block, whose stacked experts have no modules to hook."""
 
-    def __init__(
-        self,
-        layer: Layer,
-        load: Callable[[str], Tensor],
-        observed: Observed,
-        activation: Any,
-        top_k: int,
-        renormalise: bool,
-    ) -> None:
+    def __init__(self, layer: Layer, activation: Callable[[Tensor], Tensor], top_k: int, renormalise: bool) -> None:
         super().__init__()
         assert layer.router is not None
-        self.layer, self.observed, self.activation = layer, observed, activation
-        self.top_k, self.renormalise = top_k, renormalise
-        self.router = load(f"{layer.router.name}.weight")
-        self.weights = {
-            group.name: [load(f"{member.name}.weight") for member in group.members]
-            for group in (*layer.up, *layer.down)
+        self.layer, self.activation, self.top_k, self.renormalise = layer, activation, top_k, renormalise
+        self.router = layer.router.name
+        self.linears: dict[str, nn.Module] = {
+            each.name: nn.Linear(each.columns, each.rows, bias=False, device="meta")
+            for each in (layer.router, *members(layer.up), *members(layer.down))
         }
 
     def forward(self, hidden: Tensor) -> Tensor:
         x = hidden.flatten(0, -2)
-        shares, chosen = F.linear(x, self.router).float().softmax(dim=1).topk(self.top_k, dim=1)
+        shares, chosen = self.linears[self.router](x).float().softmax(dim=1).topk(self.top_k, dim=1)
         if self.renormalise:
             shares = shares / shares.sum(dim=1, keepdim=True)
         out = torch.zeros_like(x, dtype=torch.float32)
-        for expert, (up, down) in enumerate(zip(self.layer.up, self.layer.down, strict=True)):
+        for expert, groups in enumerate(zip(self.layer.up, self.layer.down, strict=True)):
             tokens, slots = torch.where(chosen == expert)
             if len(tokens):
-                gate, linear = self._project(up, x[tokens])
-                (result,) = self._project(down, self.activation(gate) * linear)
-                out[tokens] += result * shares[tokens, slots, None]
+                (gate, up, down), rows = (self.linears[each.name] for each in members(groups)), x[tokens]
+                out.index_add_(0, tokens, down(self.activation(gate(rows)) * up(rows)) * shares[tokens, slots, None])
         return out.to(hidden.dtype).view_as(hidden)
-
-    def _project(self, group: Group, x: Tensor) -> list[Tensor]:
-        self.observed.inputs[group.name].observe(x)
-        return [F.linear(x, weight) for weight in self.weights[group.name]]
 
 
 def _observed_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ from fp8_format.command import Parser
 from .engines import ENGINES, findings
 from .job import prepare
 from .recipe import built_in_recipes, load_recipe
-from .summary import describe_plan, describe_verdicts
+from .summary import describe_measurements, describe_plan, describe_verdicts
 
 
 def main() -> None:
@@ -27,6 +27,7 @@ def main() -> None:
     add("--samples", type=int, metavar="N", help="calibration samples (default: 64)")
     add("--max-length", type=int, metavar="N", help="tokens in a sample, at most (default: 512)")
     add("--text-column", metavar="NAME", help="the column to calibrate on")
+    add("--keep-worst", type=int, metavar="N", help="leave the N most damaging fused groups in 16 bits")
     add("--kv-cache", action="store_true", default=None, help="calibrate scales for an FP8 KV cache")
     add("--format", metavar="compressed-tensors|fp8", help="default: compressed-tensors, or fp8 for blocks")
     add("--revision", help="of a hub model")
@@ -43,8 +44,9 @@ def main() -> None:
         return
     from .pipeline import run
 
-    run(job)
+    job, measurements = run(job)
     print(describe_plan(job, whole=False), f"Done in {time.monotonic() - started:.0f} s.", sep="\n")
+    print(describe_measurements(job, measurements))
     print(describe_verdicts(findings(open_checkpoint(job.out)), [*ENGINES]))
     print(
         "\nServe it with:\n ", shlex.join([sys.executable, "-m", "serve", "--model", os.path.join(request["out"], "")])

@@ -32,6 +32,10 @@ class Job:
     overwrite: bool
     notes: list[str]
 
+    @property
+    def ignored_units(self) -> list[str]:
+        return [name for name, unit in self.plan.checkpoint.layout.units.items() if unit[0].name in self.plan.ignored]
+
 
 def prepare(
     model: str | os.PathLike[str],

@@ -1,65 +1,104 @@
-"""Carries out a job, one layer at a time: calibrate, round, write."""
+"""Carries out a job in one pass over the layers: calibrate, round, write."""
 
-import hashlib
+import contextlib
+import logging
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
 from rich.console import Console
 from rich.progress import track
 
-from fp8_format import cast
-from fp8_format.errors import Fp8KitError, first_line
-from fp8_format.layout import Layer, members
-from fp8_format.reader import read_finite, read_matrix
-from fp8_format.storage import torch_dtype
-from fp8_format.writer import Writer, write_checkpoint
+from fp8_format.errors import Fp8KitError, first_line, some
+from fp8_format.writer import write_checkpoint
 
 from .job import Job
-from .scale_search import channel_scales
+from .layers import LayerQuantizer
+from .progress import Progress, work_key
+from .report import Measurement, write_report
 
 if TYPE_CHECKING:
-    from .calibration import Observed
+    from .calibration import Calibrator
+
+_MOST_WORKERS = 8  # each holds one fused group
+
+logger = logging.getLogger(__name__)
 
 
-def run(job: Job) -> None:
-    plan, device = job.plan, _device(job.device)
-    key = hashlib.sha256(repr((plan.checkpoint.source.name, job.recipe)).encode()).hexdigest()[:16]
-    with write_checkpoint(plan, job.out, job.overwrite, key) as writer:
-        calibrator = None
-        if job.samples:
-            from .calibration import Calibrator
+def run(job: Job) -> tuple[Job, list[Measurement]]:
+    """Returns the job as it was carried out, which may ignore more than was asked, and what was measured."""
+    device = _device(job.device)
+    if job.recipe.keep_worst:
+        job = _keeping_worst(job, device)
+    layers = job.plan.checkpoint.layout.layers
+    with write_checkpoint(job.plan, job.out, job.overwrite, work_key(job, device)) as writer, _workers() as pool:
+        calibrator = _calibrator(job, device) if job.samples else None
+        progress = Progress(writer, calibrator.hidden if calibrator else [])
+        if progress.layers_done:
+            logger.info("resuming after layer %d of %d", progress.layers_done, len(layers))
+        for index in _shown(range(progress.layers_done, len(layers)), "Quantizing"):
+            observed = calibrator.observe(index, job.recipe.rounding == "compensated") if calibrator else None
+            progress.finish_layer(LayerQuantizer(writer, job.recipe, layers[index], observed).run(pool))
+            del observed  # before the next layer's statistics are allocated
+        writer.pass_through()
+        progress.discard()
+        writer.manifest["recipe"] = job.recipe.as_file()
+        write_report(writer.folder, job, progress.measurements)
+    return job, progress.measurements
 
-            calibrator = Calibrator(plan.checkpoint, job.samples, device)
-        layers = plan.checkpoint.layout.layers
-        for index in track(range(len(layers)), "Quantizing", console=Console(stderr=True)):
-            _quantize_layer(writer, layers[index], calibrator.observe(index) if calibrator else None)
+
+def _keeping_worst(job: Job, device: torch.device) -> Job:
+    """A pass of its own: the list of tensors must be settled before any is written."""
+    plan, count = job.plan, job.recipe.keep_worst
+    units = {name: unit for name, unit in plan.checkpoint.layout.units.items() if unit[0].name not in plan.ignored}
+    if count >= len(units):
+        raise Fp8KitError(f"--keep-worst {count} leaves nothing to quantize: there are {len(units)} fused groups")
+    calibrator, layers = _calibrator(job, device), plan.checkpoint.layout.layers
+    damage = dict.fromkeys(units, 0.0)
+    for index in _shown(range(len(layers)), "Ranking"):
+        for role, value in calibrator.observe(index).damage.items():
+            if layers[index].unit_of(role) in damage:
+                damage[layers[index].unit_of(role)] += value**2
+    worst = sorted(damage, key=damage.__getitem__, reverse=True)[:count]
+    ignored = plan.ignored | {member.name for name in worst for member in units[name]}
+    return replace(
+        job, plan=replace(plan, ignored=ignored), notes=[*job.notes, f"kept in 16 bits as the worst: {some(worst, 8)}"]
+    )
 
 
-def _quantize_layer(writer: Writer, layer: Layer, observed: "Observed | None") -> None:
-    plan = writer.plan
-    dtype = torch_dtype(plan.scale_dtype)
-    for role, stack in layer.stacks.items():
-        if stack[0].members[0].name in plan.ignored:
-            continue
-        for group in stack:
-            weights = [read_matrix(plan.checkpoint, member) for member in group.members]
-            amaxes = [cast.absmax(weight, plan.scheme.tile(*weight.shape)) for weight in weights]
-            if plan.scheme.weights == "tensor":  # engines that fuse the group would round it again otherwise
-                amaxes = [torch.stack(amaxes).amax(dim=0)] * len(amaxes)
-            for member, weight, amax in zip(group.members, weights, amaxes, strict=True):
-                scale = cast.scale_for(amax, dtype)
-                if plan.scheme.weights == "channel":
-                    norm = {"qkv": layer.attention_norm, "up": layer.mlp_norm}.get(role)
-                    importance = (
-                        read_finite(plan.checkpoint.entries[f"{norm}.weight"]).float().square() if norm else None
-                    )
-                    scale = channel_scales(weight, importance, dtype)
-                writer.write_projection(member, cast.quantize(weight, scale, plan.scheme.tile(*weight.shape)), scale)
-        if observed and plan.scheme.activations == "static":
-            amax = torch.stack([observed.inputs[group.name].amax for group in stack]).max()
-            writer.write_input_scale(members(stack), cast.scale_for(amax, dtype))
-    if observed and plan.kv_cache:
-        writer.write_kv_scales(layer.attention, *cast.scale_for(observed.kv_amax, dtype))
+def _calibrator(job: Job, device: torch.device) -> "Calibrator":
+    from .calibration import Calibrator  # imports transformers' models, which takes seconds
+
+    # Equalisation gives static scales the range that dynamic ones have.
+    scheme = job.plan.scheme
+    probed = (
+        replace(scheme, activations="dynamic") if job.recipe.equalise and scheme.activations == "static" else scheme
+    )
+    return Calibrator(job.plan.checkpoint, job.samples, device, probed)
+
+
+@contextlib.contextmanager
+def _workers() -> Iterator[Executor]:
+    """Threads share out whole matrices, which scales better than splitting each small operation."""
+    threads = torch.get_num_threads()
+    workers = min(threads, _MOST_WORKERS)
+
+    def take_share() -> None:
+        torch.get_num_threads()  # torch sets a thread up on first use, and would undo the next line
+        torch.set_num_threads(threads // workers)
+
+    pool = ThreadPoolExecutor(workers, initializer=take_share)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)
+
+
+def _shown(steps: range, label: str) -> Iterable[int]:
+    return track(steps, label, console=Console(stderr=True))
 
 
 def _device(name: str) -> torch.device:

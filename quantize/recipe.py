@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,9 @@ from fp8_format.errors import Fp8KitError
 from fp8_format.scheme import ACTIVATIONS, BLOCK, WEIGHTS, Scheme
 from fp8_format.text_files import read_text
 
-_CHOICES = {"weights": WEIGHTS, "activations": ACTIVATIONS, "format": WRITABLE}
-_COUNTS = {"samples": 1, "max_length": 2}  # the least of each
-_SWITCHES = ("kv_cache",)
+_CHOICES = {"weights": WEIGHTS, "activations": ACTIVATIONS, "rounding": ("nearest", "compensated"), "format": WRITABLE}
+_COUNTS = {"samples": 1, "max_length": 2, "keep_worst": 0}  # the least of each
+_SWITCHES = ("kv_cache", "equalise")
 _DATA_KEYS = ("calibration", "calibration_split", "calibration_config", "samples", "max_length", "text_column")
 _MAX_BYTES = 1 << 20
 
@@ -25,7 +25,10 @@ _MAX_BYTES = 1 << 20
 class Recipe:
     weights: str = "channel"
     activations: str = "dynamic"
+    rounding: str = "nearest"
+    equalise: bool = False
     kv_cache: bool = False
+    keep_worst: int = 0
     ignore: tuple[str, ...] = ()
     format: str | None = None
     calibration: str | None = None  # None is the built-in corpus
@@ -46,7 +49,25 @@ class Recipe:
 
     @property
     def calibrates(self) -> bool:
-        return self.activations == "static" or self.kv_cache
+        asks = (
+            self.activations == "static",
+            self.rounding == "compensated",
+            self.equalise,
+            self.kv_cache,
+            self.keep_worst,
+        )
+        return any(asks)
+
+    def as_file(self) -> dict[str, Any]:
+        """The keys of a recipe file that gives this recipe from any folder."""
+        values = asdict(self) | {"ignore": list(self.ignore)}
+        if self.calibration and os.path.exists(self.calibration):
+            values["calibration"] = os.path.abspath(self.calibration)
+        return {
+            key: value
+            for key, value in values.items()
+            if value is not None and (self.calibrates or key not in _DATA_KEYS)
+        }
 
 
 def built_in_recipes() -> dict[str, Path]:
@@ -75,7 +96,7 @@ def load_recipe(config: str | os.PathLike[str], **overrides: Any) -> Recipe:
     if not recipe.calibrates and (unused := next((key for key in _DATA_KEYS if key in values), None)):
         raise Fp8KitError(
             f"--{unused.replace('_', '-')} would not be used, because the recipe {path.stem} needs no data: "
-            "drop it, or use --config static"
+            "drop it, or use --config static or accurate"
         )
     choose_dialect(recipe.scheme, recipe.format)
     return recipe

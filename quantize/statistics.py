@@ -14,7 +14,15 @@ class InputStatistics:
     def observe(self, x: Tensor) -> None:
         x = x.flatten(0, -2).float()
         self.tokens += len(x)
-        self.amax = torch.maximum(self.amax, x.abs().amax(dim=0))
-        self.energy += x.square().sum(dim=0)
         if self.gram is not None:
             self.gram.addmm_(x.T, x)
+        squares = x.square()
+        self.amax = torch.maximum(self.amax, squares.amax(dim=0).sqrt())
+        self.energy += squares.sum(dim=0)
+
+    def divide(self, factors: Tensor) -> None:
+        """As if each column had been divided by its factor."""
+        self.amax /= factors
+        self.energy /= factors.square()
+        if self.gram is not None:
+            self.gram /= factors[:, None] * factors

@@ -1,9 +1,12 @@
 """What the command prints: the plan, and after a run what came of it."""
 
+import shlex
+
 from fp8_format.errors import printable, some
 
 from .engines import ENGINES, Finding
 from .job import Job
+from .report import REPORT, Measurement, worst_units
 
 
 def size(nbytes: float) -> str:
@@ -18,7 +21,7 @@ def describe_plan(job: Job, whole: bool) -> str:
     plan, checkpoint = job.plan, job.plan.checkpoint
     layout = checkpoint.layout
     before = sum(entry.nbytes for entry in checkpoint.source.entries.values())
-    ignored = [name for name, unit in layout.units.items() if unit[0].name in plan.ignored]
+    ignored = job.ignored_units
     rows = [
         ("Model", f"{checkpoint.source.name} ({checkpoint.architecture.model_type}, {len(layout.layers)} layers)"),
         ("Scheme", f"{plan.scheme}{', FP8 KV cache' * plan.kv_cache}"),
@@ -34,6 +37,19 @@ def describe_plan(job: Job, whole: bool) -> str:
         rows.append(("Calibration", f"{len(job.samples)} samples, {sum(map(len, job.samples)):,} tokens, from {data}"))
     rows += [("Size", f"{size(before)} -> {size(plan.nbytes)}"), ("Output", str(job.out))]
     return table(rows + [("Note", note) for note in job.notes])
+
+
+def describe_measurements(job: Job, measurements: list[Measurement]) -> str:
+    worst = worst_units(measurements)
+    lines = ["", f"The worst groups, by {'the change in their layer output' if job.samples else 'weight error'}:"]
+    lines += [f"  {value:6.2%}  {unit}" for unit, value in worst.items()]
+    lines += ["To leave them in 16 bits:", f"  --ignore {shlex.join([*job.recipe.ignore, *worst])}"]
+    unreached = [
+        f"{each.unit}.{expert}" for each in measurements if each.role == "up" for expert in each.unreached_experts
+    ]
+    if unreached:
+        lines.append(f"Calibration never reached {some(unreached)}: each takes the largest input scale of its layer.")
+    return "\n".join(map(printable, [*lines, f"Report: {job.out / REPORT}.html"]))
 
 
 def describe_verdicts(findings: list[Finding], engines: list[str]) -> str:

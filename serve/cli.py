@@ -3,14 +3,19 @@
 import argparse
 import errno
 import os
+import signal
 import socket
 from dataclasses import fields
+from typing import TYPE_CHECKING
 
 from fp8_format.command import Parser
 from fp8_format.errors import Fp8KitError
 
 from .params import SamplingParams
 from .settings import CHOICES, Settings
+
+if TYPE_CHECKING:
+    from .engine import Engine
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -41,6 +46,12 @@ def parse_arguments() -> argparse.Namespace:
         metavar="N",
         help="tokens in a step (default: 512 on a CPU, 4096 on a GPU)",
     )
+    add(
+        "--tensor-parallel-size",
+        type=int,
+        metavar="N",
+        help="ranks to split the model over (default: 1, or torchrun's)",
+    )
     add("--enforce-eager", action="store_true", help="do not replay decode steps as graphs")
     add("--chat-template", metavar="FILE_OR_TEXT", help="replaces the model's own")
     args = parser.parse_args()
@@ -66,10 +77,7 @@ def reserve_port(host: str, port: int) -> socket.socket:
     return listener
 
 
-def print_answer(settings: Settings, prompt: str, params: SamplingParams) -> None:
-    from .engine import Engine
-
-    engine = Engine(settings)
+def print_answer(engine: "Engine", prompt: str, params: SamplingParams) -> None:
     if engine.prompts.tokenizer.has_chat_template:
         engine.add(*engine.prompts.chat([{"role": "user", "content": prompt}], params))
     else:
@@ -83,17 +91,33 @@ def print_answer(settings: Settings, prompt: str, params: SamplingParams) -> Non
 
 def main() -> int:
     args = parse_arguments()
-    given = {field.name: getattr(args, field.name, None) for field in fields(Settings)}
-    settings = Settings(**{name: value for name, value in given.items() if value is not None})
-    if args.prompt is not None:
-        print_answer(
-            settings,
-            args.prompt,
-            SamplingParams(temperature=0, max_tokens=256 if args.max_tokens is None else args.max_tokens),
-        )
-        return 0
-    listener = reserve_port(args.host, args.port)
-    from .api.server import Server
-    from .engine import Engine
+    world = int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 1
+    if world > 1 and args.tensor_parallel_size not in (None, world):
+        raise Fp8KitError(f"torchrun started {world} ranks, and --tensor-parallel-size is {args.tensor_parallel_size}")
+    given = {field.name: value for field in fields(Settings) if (value := getattr(args, field.name)) is not None}
+    given.setdefault("tensor_parallel_size", world)
+    settings = Settings(**given)
+    params = SamplingParams(temperature=0, max_tokens=256 if args.max_tokens is None else args.max_tokens)
+    leads = world == 1 or os.environ["RANK"] == "0"
+    listener = reserve_port(args.host, args.port) if leads and args.prompt is None else None
 
-    return Server(Engine(settings), listener, args.served_model_name or args.model, args.max_queued, args.api_key).run()
+    from .engine import Engine  # torch is imported only now that the flags are known to be sound
+    from .parallel.launch import join_torchrun
+    from .parallel.worker import follow
+
+    ranks = join_torchrun(settings) if world > 1 else None
+    if ranks and not leads:
+        for number in (
+            signal.SIGTERM,
+            signal.SIGINT,
+        ):  # torchrun signals every rank, and the leader needs this one to drain
+            signal.signal(number, lambda *_: signal.alarm(30))
+        follow(settings, ranks, quiet=False)
+        return 0
+    engine = Engine(settings, ranks)
+    if listener is None:
+        print_answer(engine, args.prompt, params)
+        return 0
+    from .api.server import Server
+
+    return Server(engine, listener, args.served_model_name or args.model, args.max_queued, args.api_key).run()

@@ -13,6 +13,7 @@ from fp8_kernels.operands import PAGE
 from . import sampler
 from .blocks import BlockManager
 from .generation import Generation, Update
+from .parallel.ranks import RankError, Ranks
 from .prompts import Prompts
 from .rope import long_context_start
 from .runner import Runner
@@ -23,16 +24,16 @@ from .settings import Settings
 logger = logging.getLogger(__name__)
 
 # After these the device is in no state to go on.
-_FATAL = (torch.AcceleratorError,)
+_FATAL = (torch.AcceleratorError, RankError)
 
 
 class Engine:
     """Not thread-safe, apart from `prompts`."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.checkpoint = checkpoint = open_checkpoint(settings.model, settings.revision)
+    def __init__(self, settings: Settings, ranks: Ranks | None = None) -> None:
+        checkpoint = open_checkpoint(settings.model, settings.revision)
         self.prompts = Prompts(checkpoint, settings.chat_template)
-        self.runner = runner = Runner(checkpoint, settings)
+        self.runner = runner = Runner(checkpoint, settings, ranks)
         self.prompts.max_length = runner.max_length
         # A CPU's cache costs memory only where it has been written, so old prefixes may not fill it.
         frugal = runner.ops.device.type == "cpu" and settings.kv_cache_memory_bytes is None

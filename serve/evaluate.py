@@ -87,6 +87,7 @@ def main() -> None:
     add("--backend", choices=CHOICES["backend"], default="auto")
     add("--weight-only", action="store_true")
     add("--kv-cache-dtype", choices=CHOICES["kv_cache_dtype"], default="auto")
+    add("--tensor-parallel-size", type=int, default=1, metavar="N")
     add("--json", action="store_true", help="print one JSON object")
     args = parser.parse_args()
     if args.windows < 1 or args.window_length < 2:
@@ -99,7 +100,9 @@ def main() -> None:
         raise Fp8KitError(f"--window-length is beyond the model's context of {checkpoint.architecture.context} tokens")
     windows = read_windows(args.text, Tokenizer(checkpoint.source), args.windows, args.window_length)
     reference = load_reference(original)
-    options = {key: getattr(args, key) for key in ("model", "backend", "weight_only", "kv_cache_dtype")}
+    options = {
+        key: getattr(args, key) for key in ("model", "backend", "weight_only", "kv_cache_dtype", "tensor_parallel_size")
+    }
     runner = Runner(
         checkpoint, Settings(**options, max_model_len=args.window_length, max_num_seqs=1, enforce_eager=True)
     )

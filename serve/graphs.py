@@ -29,9 +29,16 @@ def bucket_sizes(device: torch.device, max_sequences: int) -> list[int]:
 
 class DecodeGraphs:
     def __init__(
-        self, ops: Backend, forward: Callable[[Batch], Tensor], sizes: list[int], table_width: int, long_offset: int
+        self,
+        ops: Backend,
+        forward: Callable[[Batch], Tensor],
+        sizes: list[int],
+        table_width: int,
+        long_offset: int,
+        least: Callable[[int], int],
     ) -> None:
         self._ops, self._forward, self._long_offset = ops, forward, long_offset
+        self._least = least  # over the ranks, which must all replay or none
         self.sizes = sizes  # empty once graphs are off
         most = max(sizes, default=0)
         self._tokens = token_table([], 0, round_up(most + 1, 4)).to(ops.device)  # aligned as in make_batch
@@ -83,8 +90,11 @@ class DecodeGraphs:
         self._checked.add(size)
 
     def _guarded(self, size: int, action: Callable[[int], None]) -> bool:
+        fault = None
         try:
             action(size)
         except Exception as error:
-            self.turn_off(f"the graph for {size} sequences failed: {first_line(error)}")
+            fault = first_line(error)
+        if not self._least(fault is None):
+            self.turn_off(f"the graph for {size} sequences failed: {fault or 'on another rank'}")
         return bool(self.sizes)

@@ -46,6 +46,10 @@ class LLM:
         many: list[Any] = list(messages) if messages and isinstance(messages[0], list | tuple) else [messages]
         return self._run([self._engine.prompts.chat(*request) for request in _paired(many, sampling_params)])
 
+    def close(self) -> None:
+        """End the tensor-parallel workers now, rather than when this object or the program ends."""
+        self._engine.runner.close()
+
     def _run(self, requests: "list[list[Generation]]") -> list[RequestOutput]:
         outputs = {
             each: CompletionOutput(each.index, logprobs=None if each.params.logprobs is None else [])

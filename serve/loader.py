@@ -11,7 +11,7 @@ from fp8_kernels.operands import Attention, Norm, Quantizer, Weight
 from fp8_kernels.reference import Backend
 
 from .decoder import Block, Decoder, Linear
-from .partition import Partition
+from .parallel.partition import Partition
 from .rope import rotary_table
 
 

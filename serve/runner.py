@@ -1,7 +1,11 @@
 """Owns one device's share of the model and its KV cache, and computes a step's logits."""
 
+import contextlib
 import logging
 import os
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -17,7 +21,9 @@ from .cache_size import affordable_blocks, block_bytes, fitting_length
 from .graphs import DecodeGraphs, bucket_sizes
 from .kernel_check import check_kernels
 from .loader import Loader
-from .partition import Partition
+from .parallel.launch import start_workers
+from .parallel.partition import Partition
+from .parallel.ranks import Ranks
 from .resources import release_heap, usable_cpus
 from .rope import long_context_start
 from .sequence import Chunk
@@ -27,59 +33,97 @@ logger = logging.getLogger(__name__)
 
 
 class Runner:
-    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+    def __init__(self, checkpoint: Checkpoint, settings: Settings, ranks: Ranks | None = None) -> None:
+        """With a tensor-parallel size above 1 and no `ranks` to join, it starts workers of its own."""
         a = checkpoint.architecture
         length = settings.max_model_len or a.context
-        if length > a.context and not (
-            a.rope and length <= a.rope["factor"] * a.rope["original_max_position_embeddings"]
-        ):
+        stretched = (
+            a.rope["factor"] * a.rope["original_max_position_embeddings"]
+            if a.rope and a.rope["rope_type"] == "yarn"
+            else 0
+        )
+        if length > max(a.context, stretched):
             raise Fp8KitError(f"--max-model-len {length} is beyond the model's context of {a.context} tokens")
-        self.ops = ops = choose_backend(checkpoint, settings)
-        weight_only = settings.weight_only or not ops.fp8_arithmetic
-        if weight_only and checkpoint.quant:
-            cause = "as asked" if settings.weight_only else "since this GPU has no FP8 arithmetic"
-            logger.warning("weight-only, %s: weights stay in FP8, and activations are not quantized", cause)
+        size = settings.tensor_parallel_size
+        self._vocabulary = [len(Partition(a, rank, size).share(a.vocab)) for rank in range(size)]  # refuses a bad size
+        if ranks is None and size > 1:
+            ranks = start_workers(replace(settings, model=checkpoint.source.name, revision=checkpoint.source.revision))
+        self.ranks = ranks
+        self.close = weakref.finalize(self, ranks.close) if ranks else lambda: None
         try:
-            self.decoder = Loader(checkpoint, ops, Partition(a), weight_only, length).load()
-        except torch.OutOfMemoryError:
-            raise Fp8KitError("the weights do not fit in this GPU: raise --tensor-parallel-size") from None
-        release_heap()
-
-        self.fp8_cache = _wants_fp8_cache(checkpoint, settings)
-        self._long_offset = long_context_start(a.rope) or 0
-        on_triton_gpu = ops.name == "triton" and ops.device.type != "cpu"
-        retired = check_kernels(self.decoder, self.fp8_cache, length) if on_triton_gpu else []
-        self.step_tokens = settings.max_num_batched_tokens or (512 if ops.device.type == "cpu" else 4096)
-        self.blocks = affordable_blocks(self.decoder, settings, self.fp8_cache, length, self.step_tokens, 1)
-        self.max_length = fitting_length(self.blocks, block_bytes(self.decoder, self.fp8_cache), length, settings)
-        caches = self.caches = [
-            ops.new_cache(self.blocks, block.attention, self.fp8_cache) for block in self.decoder.blocks
-        ]
-
-        sizes = bucket_sizes(ops.device, settings.max_num_seqs) if ops.graphs and not settings.enforce_eager else []
-        decoder, width = self.decoder, ceil_div(self.max_length, PAGE)
-        self.graphs = DecodeGraphs(ops, lambda batch: decoder.forward(batch, caches), sizes, width, self._long_offset)
-        if retired and sizes:
-            self.graphs.turn_off(f"the reference stands in for {', '.join(retired)}, and cannot be captured")
-        if on_triton_gpu:
-            self.graphs.record_all()
+            with ranks.together(timed=False) if ranks else contextlib.nullcontext():
+                self._load(checkpoint, settings, length)
+                self._allocate(checkpoint, settings, length)
+        except BaseException:
+            self.close()
+            raise
 
     def run(self, chunks: list[Chunk]) -> Tensor:
         """[rows, vocabulary]: the logits that the chunks ask for, in order. They last until the next call."""
+        if self.ranks is None:
+            return self._compute(chunks)
+        with self.ranks.together():
+            if self.ranks.rank == 0:
+                self.ranks.announce(chunks)
+            return self.ranks.join_columns(self._compute(chunks), self._vocabulary)
+
+    def _compute(self, chunks: list[Chunk]) -> Tensor:
         logits = self.graphs.run(chunks)
         if logits is None:
             batch, wanted = make_batch(chunks, self._long_offset, self.ops.device)
             logits = self.decoder.forward(batch, self.caches, wanted)
         return logits
 
+    def _load(self, checkpoint: Checkpoint, settings: Settings, length: int) -> None:
+        ranks = self.ranks
+        self.ops = choose_backend(checkpoint, settings, ranks.local_size if ranks else 1)
+        weight_only = settings.weight_only or not self.ops.fp8_arithmetic
+        if weight_only and checkpoint.quant:
+            cause = "as asked" if settings.weight_only else "since this GPU has no FP8 arithmetic"
+            logger.warning("weight-only, %s: weights stay in FP8, and activations are not quantized", cause)
+        partition = Partition(checkpoint.architecture, ranks.rank if ranks else 0, settings.tensor_parallel_size)
+        try:
+            self.decoder = Loader(checkpoint, self.ops, partition, weight_only, length).load()
+        except torch.OutOfMemoryError:
+            raise Fp8KitError("the weights do not fit in this GPU: raise --tensor-parallel-size") from None
+        if ranks:
+            self.decoder.sum_ranks = ranks.sum
+            ranks.least(0)  # every rank has loaded, so free memory means something
+        release_heap()
 
-def choose_backend(checkpoint: Checkpoint, settings: Settings) -> Backend:
+    def _allocate(self, checkpoint: Checkpoint, settings: Settings, length: int) -> None:
+        """The cache and the graphs. Every rank must come to the same sizes."""
+        ops, decoder, ranks = self.ops, self.decoder, self.ranks
+        least: Callable[[int], int] = ranks.least if ranks else int
+        on_cpu = ops.device.type == "cpu"
+        self.fp8_cache = _wants_fp8_cache(checkpoint, settings)
+        retired = check_kernels(decoder, self.fp8_cache, length) if ops.name == "triton" and not on_cpu else []
+        self.step_tokens = settings.max_num_batched_tokens or (512 if on_cpu else 4096)
+        sharers = ranks.local_size if ranks else 1
+        self.blocks = least(affordable_blocks(decoder, settings, self.fp8_cache, length, self.step_tokens, sharers))
+        self.max_length = fitting_length(self.blocks, block_bytes(decoder, self.fp8_cache), length, settings)
+        caches = self.caches = [ops.new_cache(self.blocks, block.attention, self.fp8_cache) for block in decoder.blocks]
+
+        self._long_offset = long_context_start(checkpoint.architecture.rope) or 0
+        replayable = ops.graphs and not settings.enforce_eager and not (ranks and on_cpu)  # gloo cannot be recorded
+        sizes = bucket_sizes(ops.device, settings.max_num_seqs) if replayable else []
+        width = ceil_div(self.max_length, PAGE)
+        self.graphs = DecodeGraphs(
+            ops, lambda batch: decoder.forward(batch, caches), sizes, width, self._long_offset, least
+        )
+        if not least(not retired) and sizes:
+            self.graphs.turn_off("a reference op stands in for a kernel, and cannot be captured")
+        if not on_cpu:
+            self.graphs.record_all()
+
+
+def choose_backend(checkpoint: Checkpoint, settings: Settings, sharers: int = 1) -> Backend:
     on_gpu = settings.backend != "cpu" and torch.cuda.is_available()
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     own = checkpoint.architecture.dtype if checkpoint.architecture.dtype in ("float16", "float32") else "bfloat16"
     dtype = getattr(torch, settings.dtype if settings.dtype != "auto" else own if on_gpu else "float32")
     if not on_gpu and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(min(torch.get_num_threads(), usable_cpus()))
+        torch.set_num_threads(min(torch.get_num_threads(), max(usable_cpus() // sharers, 1)))
     try:
         ops = create_backend(settings.backend, device, dtype)
     except ValueError as error:

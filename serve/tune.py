@@ -10,7 +10,7 @@ from fp8_format.errors import Fp8KitError
 
 from .decoder import Block
 from .loader import Loader
-from .partition import Partition
+from .parallel.partition import Partition
 from .runner import choose_backend
 from .settings import CHOICES, Settings
 

@@ -91,8 +91,9 @@ class Bridge:
                 if updates := self.engine.step():
                     self._on_loop(self._deliver, updates)
         except Exception as error:
-            logger.exception("the engine has died")
-            self.fail(f"the engine has died: {first_line(error)}")
+            if not self.failure:  # otherwise the cause has been told already
+                logger.exception("the engine has died")
+                self.fail(f"the engine has died: {first_line(error)}")
 
     def fail(self, reason: str) -> None:
         """Tell every open request, and refuse new ones."""

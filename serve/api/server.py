@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import resource
 import signal
 import socket
@@ -34,6 +35,10 @@ class Server:
         )
         self._http = uvicorn.Server(config)
         self._deadline = float("inf")
+        # The engine's thread may never return from a collective with a lost rank.
+        self._last_resort = threading.Timer(LINGER_SECONDS + 5, os._exit, [1])
+        if engine.runner.ranks:
+            engine.runner.ranks.on_failure = self._rank_failed
 
     def stop(self) -> None:
         """Take no new connections, and let open requests finish. A second call ends them at once."""
@@ -56,7 +61,7 @@ class Server:
         http.start()
         logger.info("serving %s at http://%s:%d", self._name, f"[{host}]" if ":" in host else host, port)
 
-        self.bridge.run(lambda: http.is_alive() and time.monotonic() < self._deadline)
+        self.bridge.run(lambda: http.is_alive() and not self.bridge.failure and time.monotonic() < self._deadline)
         died = self.bridge.failure is not None
         if died:
             time.sleep(LINGER_SECONDS)
@@ -64,4 +69,11 @@ class Server:
             self.bridge.fail("the server is shutting down")
         self._http.should_exit = True
         http.join(timeout=2)
+        self.bridge.engine.runner.close()
+        self._last_resort.cancel()
         return int(died)
+
+    def _rank_failed(self, reason: str) -> None:
+        logger.error("the engine has died: %s", reason)
+        self.bridge.fail(f"the engine has died: {reason}")
+        self._last_resort.start()

@@ -190,7 +190,7 @@ class TritonBackend(Backend):
             **sizes,
             WINDOW=spec.window,
             BLOCK_M=block_m,
-            BLOCK_N=64 if sizes["BLOCK_D"] * qkv.itemsize <= 256 and self.target.capability else 32,
+            BLOCK_N=64 if sizes["BLOCK_D"] * qkv.itemsize <= 256 and not self.target.operands_in_registers else 32,
             num_stages=2,
         )
         if splits > 1:

@@ -31,6 +31,11 @@ class Target:
         return self.capability >= 89 or self.name.startswith(("gfx94", "gfx95"))
 
     @property
+    def operands_in_registers(self) -> bool:
+        """Only sm_90 and sm_100 multiply straight from shared memory. Elsewhere large tiles spill sooner."""
+        return self.capability not in range(90, 110)
+
+    @property
     def exact_fp8_cast(self) -> bool:
         """On sm_89, Triton 3.6 casts to FP8 through a truncated float16, which misrounds near ties."""
         return self.fp8_arithmetic and self.capability != 89

@@ -49,6 +49,7 @@ def fit(tile: Tile, target: Target, group: int, x_bytes: int, w_bytes: int) -> T
     """Adapt a tile to the scale groups, the operands' element sizes and the card."""
     if group:
         depth = max(group, 32)  # the least that an FP8 dot takes
+        tile = replace(tile, n=min(tile.n, 64)) if target.operands_in_registers else tile
     elif x_bytes == 1:
         depth = tile.k if target.capability == 90 else 128  # only sm_90 can promote inside one dot
     else:

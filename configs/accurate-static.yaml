@@ -1,0 +1,5 @@
+# As `static`, with compensated rounding.
+weights: tensor
+activations: static
+rounding: compensated
+equalise: true

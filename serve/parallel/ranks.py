@@ -1,0 +1,135 @@
+"""The processes that share one model, and all that passes between them."""
+
+import contextlib
+import json
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from subprocess import Popen
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from fp8_format.errors import Fp8KitError, first_line
+
+from ..sequence import Chunk
+from .watchdog import Watchdog
+
+_NEVER = timedelta(days=3650)  # a worker waits for the next step however long; the watchdog keeps time
+
+
+class RankError(Fp8KitError, RuntimeError):
+    """The ranks are out of step, or one is gone. Nothing more can be computed."""
+
+
+class Ranks:
+    def __init__(
+        self,
+        store: dist.Store,
+        rank: int,
+        size: int,
+        local_size: int,
+        gpu: int | None,
+        workers: Sequence["Popen[bytes]"] = (),
+    ) -> None:
+        """`workers` are the processes that this one started, and must end."""
+        self.rank, self.size, self.local_size, self._workers = rank, size, local_size, workers
+        self.failure: str | None = None
+        self.on_failure: Callable[[str], None] = lambda _reason: None
+        self._failed, self._on_gpu = threading.Event(), gpu is not None
+        if gpu is not None:
+            torch.cuda.set_device(gpu)
+        dist.init_process_group(
+            "nccl" if self._on_gpu else "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(hours=1)
+        )
+        self._control = dist.new_group(backend="gloo", timeout=_NEVER)
+        own = store.clone()  # type: ignore[attr-defined]  # a connection that no collective blocks
+        self.watchdog = Watchdog(own, rank, [0] if rank else range(1, size), self._exited, self._fail)
+
+    def sum(self, partial: Tensor) -> Tensor:
+        if partial.numel():
+            dist.all_reduce(partial)
+        return partial
+
+    def least(self, value: int) -> int:
+        """For decisions that every rank must take alike."""
+        values = torch.tensor([value])
+        dist.all_reduce(values, dist.ReduceOp.MIN, self._control)
+        return int(values)
+
+    def join_columns(self, part: Tensor, widths: list[int]) -> Tensor:
+        """The leader gets every rank's columns side by side. The others keep their own."""
+        if not len(part):
+            return part.new_empty(0, sum(widths))
+        padded = F.pad(part, (0, max(widths) - part.shape[1]))
+        parts = [] if self.rank else [torch.empty_like(padded) for _ in widths]
+        dist.gather(padded, parts or None, 0)
+        if self._on_gpu:
+            torch.cuda.synchronize()  # so that a stall falls within the timed step
+        return torch.cat([each[:, :width] for each, width in zip(parts, widths, strict=True)], dim=1) if parts else part
+
+    def announce(self, chunks: list[Chunk]) -> None:
+        """The leader's next step. An empty one sends the workers home."""
+        message = torch.frombuffer(bytearray(json.dumps(chunks).encode()), dtype=torch.uint8)
+        for tensor in (torch.tensor([len(message)]), message):
+            dist.broadcast(tensor, 0, self._control)
+
+    def next_step(self) -> list[Chunk]:
+        length = torch.tensor([0])
+        dist.broadcast(length, 0, self._control)
+        message = torch.empty(int(length), dtype=torch.uint8)
+        dist.broadcast(message, 0, self._control)
+        return [Chunk(*fields) for fields in json.loads(message.numpy().tobytes())]
+
+    @contextlib.contextmanager
+    def together(self, timed: bool = True) -> Iterator[None]:
+        """Work in which every rank takes part. Any interruption leaves them out of step, and so ends them all."""
+        if self.failure:
+            raise RankError(self.failure)
+        self.watchdog.step_started = time.monotonic() if timed else math.inf
+        try:
+            yield
+        except BaseException as error:
+            reason = first_line(error)
+            if self.rank:
+                self.watchdog.report(reason)
+            elif isinstance(error, RuntimeError):
+                self._failed.wait(1.5)  # a broken connection says less than the watchdog will
+            self._fail(reason)
+            if isinstance(error, Exception):
+                raise RankError(self.failure) from error
+            raise
+        finally:
+            self.watchdog.step_started = math.inf
+
+    def close(self) -> None:
+        self.watchdog.stop()
+        healthy, self.failure = not self.failure, self.failure or "the model has been closed"
+        if healthy and not self.rank:
+            with contextlib.suppress(RuntimeError):
+                self.announce([])
+        if not healthy:
+            self._end_workers()
+        if healthy or not self._on_gpu:  # NCCL would wait for lost peers
+            dist.destroy_process_group()
+        self._end_workers()
+
+    def _exited(self) -> str | None:
+        codes = ((rank, worker.poll()) for rank, worker in enumerate(self._workers, 1))
+        return next((f"rank {rank} exited with status {code}" for rank, code in codes if code is not None), None)
+
+    def _fail(self, reason: str) -> None:
+        if not self.failure:
+            self.failure = reason
+            self._failed.set()
+            self.on_failure(reason)
+            self._end_workers()  # which also frees this rank from a collective that waits for them
+
+    def _end_workers(self) -> None:
+        for worker in self._workers:
+            worker.kill()
+            worker.wait()
