@@ -4,8 +4,6 @@ A static scale must cover the largest activation of any token. Where a few chann
 of times the rest, ordinary tokens would fall among FP8's subnormals or to zero.
 """
 
-import os
-
 import torch
 from torch import Tensor
 
@@ -15,10 +13,8 @@ from fp8_format.reader import read_finite, read_matrix
 
 from .statistics import InputStatistics
 
-_HEADROOM = float(
-    os.environ.get("HEAD", 256)
-)  # times a typical input: this far above it, FP8 still has seven octaves below
-_MOST = float(os.environ.get("MOST", 64))  # the weights that grow must fit the same range
+_HEADROOM = 256  # times a typical input: this far above it, FP8 still has seven octaves below
+_MOST = 64  # the weights that grow must fit the same range
 
 
 class Equalised:

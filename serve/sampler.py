@@ -1,12 +1,16 @@
 """Chooses each row's next token. A row's choice depends on its own logits, settings and seed alone."""
 
+import math
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .generation import Generation
 from .outputs import TokenLogprobs
 
 _GREEDY_BELOW = 1e-5
+_BLOCK = 64
 _FIRST_CANDIDATES = 64  # most nuclei are small, and a full sort costs more than the step
 
 
@@ -14,21 +18,20 @@ def sample(logits: Tensor, generations: list[Generation]) -> list[int | None]:
     """None for a row whose logits are not finite. `logits` is left as it is."""
     logits = _penalised(logits, generations)
     if logits.device.type == "cpu":  # NumPy's argmax is vectorised and torch's is not
-        best = torch.from_numpy(logits.numpy().argmax(axis=1))
+        values = logits.numpy()
+        best = values.argmax(axis=1).tolist()
+        highest = [float(row[token]) for row, token in zip(values, best, strict=True)]
     else:
-        best = logits.argmax(dim=1)
-    highest = logits.gather(1, best[:, None])  # NaN counts as the highest
-    tokens: list[int | None] = torch.where(highest[:, 0].isfinite(), best, -1).tolist()
-    rows = [
-        row
-        for row, each in enumerate(generations)
-        if (each.params.temperature or 0) >= _GREEDY_BELOW and tokens[row] != -1
-    ]
-    if rows:
-        shifted = logits - highest if len(rows) == len(logits) else logits[rows] - highest[rows]
-        for row, token in zip(rows, _draw(shifted, [generations[row] for row in rows]), strict=True):
+        highest, best = (each.tolist() for each in logits.max(dim=1))
+    tokens = [
+        token if math.isfinite(value) else None for token, value in zip(best, highest, strict=True)
+    ]  # NaN is highest
+    warm = (row for row, each in enumerate(generations) if (each.params.temperature or 0) >= _GREEDY_BELOW)
+    if rows := [row for row in warm if tokens[row] is not None]:
+        chosen = logits if len(rows) == len(logits) else logits[rows]
+        for row, token in zip(rows, _draw(chosen, [generations[row] for row in rows]), strict=True):
             tokens[row] = token
-    return [None if token == -1 else token for token in tokens]
+    return tokens
 
 
 def logprobs_of(logits: Tensor, tokens: list[int], alternatives: int) -> list[TokenLogprobs]:
@@ -61,31 +64,40 @@ def _penalised(logits: Tensor, generations: list[Generation]) -> Tensor:
     return logits
 
 
-def _draw(shifted: Tensor, generations: list[Generation]) -> list[int]:
-    """`shifted` are logits with each row's highest at zero."""
-    vocabulary = shifted.shape[1]
+def _draw(logits: Tensor, generations: list[Generation]) -> list[int]:
+    """By inverse transform in two levels, blocks and then one block, so that only sums pass over the vocabulary."""
+    rows, vocabulary = logits.shape
     settings = []
     for generation in generations:
         params = generation.params
         top_k = params.top_k if params.top_k and 0 < params.top_k < vocabulary else 0
-        uniform = min(generation.random.random(), 1 - 2**-23)  # still below 1 in float32
-        settings.append((params.temperature, top_k, params.top_p, params.min_p, uniform))
-    temperature, top_k_column, top_p, min_p, uniforms = shifted.new_tensor(settings).split(1, dim=1)
-    probabilities = shifted.div_(temperature).softmax(dim=1)
-    if any(k or p != 1 or least for _, k, p, least, _ in settings):
-        floor = _floor(probabilities, top_k_column.long(), top_p, min_p)
-        probabilities.masked_fill_(probabilities < floor, 0)
-    cumulative = probabilities.cumsum(dim=1)
-    drawn = torch.searchsorted(cumulative, uniforms * cumulative[:, -1:], right=True)
-    return drawn[:, 0].clamp(max=vocabulary - 1).tolist()
+        uniforms = (min(generation.random.random(), 1 - 2**-23) for _ in range(2))  # still below 1 in float32
+        settings.append((params.temperature, top_k, params.top_p, params.min_p, *uniforms))
+    temperature, top_k_column, top_p, min_p, outer, inner = logits.new_tensor(settings).split(1, dim=1)
+    blocks = F.pad((logits / temperature).softmax(dim=1), (0, -vocabulary % _BLOCK)).view(rows, -1, _BLOCK)
+    if any(k or p != 1 or least for _, k, p, least, *_ in settings):
+        floor = _floor(blocks, top_k_column.long(), top_p, min_p)
+        blocks *= (blocks - floor[..., None]).sign_().add_(1).clamp_(max=1)  # a comparison's mask is slower
+    block = _pick(blocks.sum(dim=2), outer)
+    return (block * _BLOCK + _pick(blocks[range(rows), block], inner)).tolist()
 
 
-def _floor(probabilities: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
+def _pick(weights: Tensor, uniforms: Tensor) -> Tensor:
+    cumulative = weights.cumsum(dim=1)
+    return torch.searchsorted(cumulative, uniforms * cumulative[:, -1:], right=True)[:, 0]
+
+
+def _floor(blocks: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
     """[rows, 1]: the least probability that survives top-k, then top-p of what is left, then min-p."""
-    vocabulary, count = probabilities.shape[1], max(int(top_k.max()), _FIRST_CANDIDATES)
+    vocabulary, count = blocks[0].numel(), max(int(top_k.max()), _FIRST_CANDIDATES)
+    peaks = blocks.amax(dim=2)
     last_k = (top_k - 1).clamp(min=0)
     while True:
-        leading = probabilities.topk(min(count, vocabulary), dim=1).values
+        # The `count` likeliest tokens lie in the `count` blocks with the highest peaks.
+        best = peaks.topk(min(count, peaks.shape[1]), dim=1, sorted=False).indices
+        leading = (
+            blocks.gather(1, best[..., None].expand(-1, -1, _BLOCK)).flatten(1).topk(min(count, vocabulary)).values
+        )
         mass = leading.cumsum(dim=1)
         needed = top_p * torch.where(top_k > 0, mass.gather(1, last_k), 1)
         by_min_p = min_p * leading[:, :1]

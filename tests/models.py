@@ -138,7 +138,9 @@ def restacked(tensors):
 
 @torch.no_grad()
 def transformers_logits(folder, tokens=TOKENS, kind=AutoModelForCausalLM):
-    model, info = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    model, info = kind.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True, experts_implementation="eager"
+    )
     assert not info["missing_keys"] and not info["unexpected_keys"], info
     return model.eval()(torch.tensor([tokens])).logits[0].float()
 

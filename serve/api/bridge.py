@@ -17,6 +17,9 @@ from .metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
+# Tokens that follow faster than this share a chunk: waking the event loop takes a core from the kernels.
+_GATHER_SECONDS = 0.025
+
 Inbox = asyncio.Queue[Update]
 
 
@@ -63,9 +66,9 @@ class Bridge:
                 self.metrics.ended.labels("abort").inc(len(unfinished))
                 self._commands.put((self.engine.abort, unfinished))
 
-    def _deliver(self, updates: list[Update]) -> None:
-        now, metrics = time.monotonic(), self.metrics
-        for update in updates:
+    def _deliver(self, updates: list[tuple[float, Update]]) -> None:
+        metrics = self.metrics
+        for now, update in updates:
             if (entry := self._open.get(update.generation)) is None:
                 continue
             entry.inbox.put_nowait(update)
@@ -81,6 +84,8 @@ class Bridge:
 
     def run(self, keep_going: Callable[[], bool]) -> None:
         """Step the engine until `keep_going` says no, or until it fails."""
+        held: list[tuple[float, Update]] = []  # with the time of their step
+        due = 0.0
         try:
             while keep_going():
                 with contextlib.suppress(queue.Empty):
@@ -88,8 +93,12 @@ class Bridge:
                         command, generations = self._commands.get(block=not self.engine.busy, timeout=0.1)
                         for generation in generations:
                             command(generation)
-                if updates := self.engine.step():
-                    self._on_loop(self._deliver, updates)
+                        due = 0.0  # a first token goes at once
+                updates, now = self.engine.step(), time.monotonic()
+                held += [(now, update) for update in updates]
+                if held and (now >= due or any(update.last for update in updates)):
+                    self._on_loop(self._deliver, held)
+                    held, due = [], now + _GATHER_SECONDS
         except Exception as error:
             if not self.failure:  # otherwise the cause has been told already
                 logger.exception("the engine has died")
@@ -98,7 +107,7 @@ class Bridge:
     def fail(self, reason: str) -> None:
         """Tell every open request, and refuse new ones."""
         self.failure = reason
-        self._on_loop(lambda: self._deliver([Update(each, error=reason) for each in self._open]))
+        self._on_loop(lambda: self._deliver([(0.0, Update(each, error=reason)) for each in self._open]))
 
     def _on_loop(self, function: Callable[..., None], *arguments: object) -> None:
         if self._loop:

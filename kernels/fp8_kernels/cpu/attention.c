@@ -137,9 +137,12 @@ INLINE void mix(int fp8, int R, int V, const Layer *l, const Rows *rows, i64 d) 
         UNROLL for (int v = 0; v < V; v++) acc[r][v] = splat(0);
     for (i64 position = rows->first; position <= rows->last;) {
         i64 at = page_at(l, rows->table[position / PAGE], rows->kv_head) + position % PAGE * l->padded_dim + d;
+        const i64 next = page_at(l, rows->table[MIN(position + PAGE, rows->last) / PAGE], rows->kv_head);
+        const i64 ahead = next - page_at(l, rows->table[position / PAGE], rows->kv_head);
         for (const i64 end = MIN(position | (PAGE - 1), rows->last); position <= end; position++, at += l->padded_dim) {
             vf value[VECTORS];
             UNROLL for (int v = 0; v < V; v++) value[v] = load_cache(fp8, l->values, at + v * LANES);
+            UNROLL for (int v = 0; v < V; v++) PREFETCH(l->values + (at + ahead + v * LANES) * (fp8 ? 1 : 4));
             UNROLL for (int r = 0; r < R; r++) {
                 vf weight = splat(rows->scores[r * rows->stride + position - rows->origin]);
                 UNROLL for (int v = 0; v < V; v++) acc[r][v] = fmadd(value[v], weight, acc[r][v]);

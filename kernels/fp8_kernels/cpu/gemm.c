@@ -4,7 +4,8 @@
 #define BLOCK_ROWS (24 * TILE_ROWS) /* activation rows staged at once, at most */
 #define BLOCK_BYTES (400 * 1024)    /* and about their size, to stay in the L2 cache */
 #define WIDEN_FROM (3 * TILE_ROWS)  /* with more rows than this, a panel is widened once, not per tile */
-#define PREFETCH_BYTES 2048
+#define PREFETCH_BYTES 3072
+
 
 typedef struct {
     const char *x; /* [rows, columns], FP8 when there is a scale and float32 otherwise */
@@ -61,8 +62,8 @@ static int widen_panel(int kind, const char *panel, i64 columns, vf *out) {
     return is_dot(kind) ? DOT_WIDENED : F32;
 }
 
-/* Pairs first..first + rows against `panels` panels from `panel`: every group, scaled and stored. */
-static void run_tile(const Gemm *g, int kind, float gain, Tile t, i64 expert, i64 first, int rows, i64 panel, int panels) {
+/* Pairs first..first + rows against `panels` panels, `spacing` apart: every group, scaled and stored. */
+static void run_tile(const Gemm *g, int kind, float gain, Tile t, i64 expert, i64 first, int rows, i64 panel, int panels, i64 spacing) {
     const i64 padded = CEIL_DIV(g->width, PANEL) * PANEL, columns = even_columns(g);
     const i64 group = g->group ? g->group : columns;
     vf sums[TILE_ROWS][2], totals[TILE_ROWS][2];
@@ -75,7 +76,7 @@ static void run_tile(const Gemm *g, int kind, float gain, Tile t, i64 expert, i6
             const float x_scale = g->x_scale ? g->x_scale[row * g->x_groups + (g->x_groups > 1 ? index : 0)] : 1;
             for (int p = 0; p < panels; p++)
                 UNROLL for (int v = 0; v < 2; v++) {
-                    const i64 n = (panel + p) * PANEL + v * LANES;
+                    const i64 n = (panel + p * spacing) * PANEL + v * LANES;
                     vf before = index ? totals[r * panels + p][v] : g->bias ? load(g->bias + n) : splat(0);
                     vf total = fmadd(sums[r * panels + p][v], load(scale + n) * (x_scale * gain), before);
                     if (t.last < columns) totals[r * panels + p][v] = total;
@@ -96,10 +97,12 @@ static void run_block(const Gemm *g, int kind, const Block *b, i64 first_panel, 
             stage_row(g, kind, pair_at(g, i) / g->pairs_per_row, staged + tile * tile_size + (i - first) * 64);
 
     const char *weight = g->weight + b->expert * CEIL_DIV(g->width, PANEL) * panel_bytes;
-    for (i64 panel = first_panel, panels; panel < last_panel; panel += panels) {
-        panels = MIN(panels_at_once(b->count), last_panel - panel);
+    /* Panels taken together lie far apart, so that each stream runs on into its next panel. */
+    const i64 at_once = panels_at_once(b->count), rounds = CEIL_DIV(last_panel - first_panel, at_once);
+    for (i64 panel = first_panel; panel < first_panel + rounds; panel++) {
+        const i64 panels = CEIL_DIV(last_panel - panel, rounds);
         const char *packed = weight + panel * panel_bytes;
-        Tile t = {.panels = packed, .panel_bytes = panel_bytes, .ahead = packed + PREFETCH_BYTES};
+        Tile t = {.panels = packed, .panel_bytes = rounds * panel_bytes, .ahead = packed + PREFETCH_BYTES};
         int reader = kind;
         if (widen) {
             t.panels = staged + b->tiles * tile_size;
@@ -109,7 +112,7 @@ static void run_block(const Gemm *g, int kind, const Block *b, i64 first_panel, 
             const i64 first = tile_start(b, tile), rows = tile_start(b, tile + 1) - first;
             t.x = staged + tile * tile_size;
             if (widen) t.ahead = tile == b->tiles - 1 ? packed + panel_bytes : t.panels;
-            run_tile(g, reader, kind == FP8 ? FP8_WIDEN_GAIN : 1, t, b->expert, first, rows, panel, panels);
+            run_tile(g, reader, kind == FP8 ? FP8_WIDEN_GAIN : 1, t, b->expert, first, rows, panel, panels, rounds);
         }
     }
 }

@@ -99,7 +99,7 @@ INLINE void untangle(vf sums[2]) {
 
 typedef struct {
     const char *x, *panels;
-    i64 panel_bytes;
+    i64 panel_bytes;   /* from one of the P panels to the next */
     const char *ahead; /* prefetched in step with `panels` */
     i64 first, last;   /* columns; both are even */
 } Tile;
@@ -113,7 +113,7 @@ INLINE void multiply_tile(int kind, int R, int P, const Tile *t, vf (*sums)[2]) 
         const float *x = (const float *)(t->x + k / chunk * TILE_ROWS * 64 + k % chunk * (64 / chunk));
         UNROLL for (int p = 0; p < P; p++) {
             const i64 offset = p * t->panel_bytes + k * stride;
-            UNROLL for (int line = 0; line < 2 * stride; line += 64) __builtin_prefetch(t->ahead + offset + line);
+            UNROLL for (int line = 0; line < 2 * stride; line += 64) PREFETCH(t->ahead + offset + line);
             vf w[2];
 #if defined(ISA_AVX512)
             if (is_dot(kind)) {
@@ -143,18 +143,22 @@ INLINE void multiply_tile(int kind, int R, int P, const Tile *t, vf (*sums)[2]) 
 }
 
 INLINE void multiply_shape(int kind, int rows, int panels, const Tile *t, vf (*sums)[2]) {
-#define SHAPE(R, P) case R * 8 + P: return multiply_tile(kind, R, P, t, sums);
-    switch (rows * 8 + panels) {
+#define SHAPE(R, P) case R * 16 + P: return multiply_tile(kind, R, P, t, sums);
+    switch (rows * 16 + panels) {
         SHAPE(1, 1) SHAPE(2, 1) SHAPE(3, 1) SHAPE(4, 1) SHAPE(5, 1) SHAPE(6, 1)
-        SHAPE(1, 2) SHAPE(2, 2) SHAPE(1, 3)
+        SHAPE(1, 2) SHAPE(2, 2) SHAPE(1, 3) SHAPE(1, 4)
 #if TILE_ROWS == 12
+        SHAPE(2, 3) SHAPE(2, 4) SHAPE(3, 2) SHAPE(3, 3) SHAPE(4, 2) SHAPE(5, 2)
         SHAPE(7, 1) SHAPE(8, 1) SHAPE(9, 1) SHAPE(10, 1) SHAPE(11, 1) SHAPE(12, 1)
 #endif
     }
 }
 
-/* Few rows take several panels at once, to keep enough independent sums in flight. */
-INLINE i64 panels_at_once(i64 rows) { return rows == 1 ? 3 : rows == 2 ? 2 : 1; }
+/* Few rows take several panels at once: that keeps more sums, and more streams from memory, in flight. */
+INLINE i64 panels_at_once(i64 rows) {
+    if (TILE_ROWS == 12) return rows <= 2 ? 4 : rows == 3 ? 3 : rows <= 5 ? 2 : 1;
+    return rows == 1 ? 4 : rows == 2 ? 2 : 1;
+}
 
 static void multiply(int kind, int rows, int panels, const Tile *t, vf (*sums)[2]) {
 #define KIND(K) case K: return multiply_shape(K, rows, panels, t, sums);

@@ -192,6 +192,7 @@ class TritonBackend(Backend):
             BLOCK_M=block_m,
             BLOCK_N=64 if sizes["BLOCK_D"] * qkv.itemsize <= 256 and not self.target.operands_in_registers else 32,
             num_stages=2,
+            **({"maxnreg": 255} if self.target.capability else {}),  # or ptxas spills a little to gain occupancy
         )
         if splits > 1:
             merging = {"SPLITS": splits, "DIM": spec.head_dim, "BLOCK_D": sizes["BLOCK_D"]}
