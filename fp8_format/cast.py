@@ -25,7 +25,7 @@ def tiled(x: Tensor, tile: Tile) -> Tensor:
 
 
 def absmax(x: Tensor, tile: Tile) -> Tensor:
-    return tiled(x, tile).abs().amax(dim=3).amax(dim=1).float()
+    return tiled(x, tile).to(torch.float32, copy=True).abs_().amax(dim=3).amax(dim=1)
 
 
 def scale_for(amax: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -61,7 +61,7 @@ def snap(x: Tensor) -> Tensor:
 
 
 def quantize(x: Tensor, scale: Tensor, tile: Tile) -> Tensor:
-    return to_fp8(x.float() / spread(scale, tile, x.shape))
+    return x.to(torch.float32, copy=True).div_(spread(scale, tile, x.shape)).clamp_(-FP8_MAX, FP8_MAX).to(FP8)
 
 
 def dequantize(codes: Tensor, scale: Tensor, tile: Tile) -> Tensor:
@@ -72,4 +72,6 @@ def all_finite(x: Tensor) -> bool:
     """Allocates nothing of the tensor's size."""
     if x.dtype == FP8:  # the NaN codes are the largest int8 and the largest uint8
         return not x.numel() or bool(x.view(torch.int8).max() < 0x7F and x.view(torch.uint8).max() < 0xFF)
-    return not (x.numel() and x.is_floating_point()) or bool(x.amax().isfinite() and x.amin().isfinite())
+    if not x.is_floating_point() or x.sum().isfinite():  # one fast pass; only an overflow needs a second look
+        return True
+    return bool(x.amax().isfinite() and x.amin().isfinite())

@@ -79,8 +79,12 @@ class LayerQuantizer:
         """Each input's mean square. With no data, the norm before the projection is a fair guess."""
         if self.inputs and (seen := self.inputs[group.name]).tokens:
             return (seen.energy + 0.01 * seen.energy.median()).cpu()
+        if self.layer.router and role in ("up", "down"):
+            return None  # on a guess, searching every expert's scales is not worth doubling the time
         norm = {"qkv": self.layer.attention_norm, "up": self.layer.mlp_norm}.get(role)
-        return None if norm is None else read_finite(self.plan.checkpoint.entries[f"{norm}.weight"]).float().square()
+        if norm is None:
+            return torch.ones(group.columns)
+        return read_finite(self.plan.checkpoint.entries[f"{norm}.weight"]).float().square()
 
     def _seen(self, stack: Stack) -> list[InputStatistics]:
         return [self.inputs[group.name] for group in stack if self.inputs]

@@ -13,7 +13,7 @@ from .compensation import factorise, round_compensated
 from .scale_search import channel_scales
 from .statistics import InputStatistics
 
-_CHUNK = 1 << 17  # weights rounded at a time: the temporaries stay in the cache, whatever the matrix
+_CHUNK = 1 << 18  # weights rounded at a time: the temporaries stay in the cache, whatever the matrix
 _SAMPLED_ROWS = 32
 
 
@@ -54,8 +54,10 @@ def round_groups_compensated(
 
 
 def choose_scales(weights: list[Tensor], scheme: Scheme, dtype: torch.dtype, importance: Tensor | None) -> list[Tensor]:
+    """`importance` [columns] is each input's mean square. Without it, scales just fit the largest weight."""
+
     def measure(part: Tensor) -> Tensor:
-        if scheme.weights == "channel":
+        if scheme.weights == "channel" and importance is not None:
             return channel_scales(part, importance, dtype)
         return cast.scale_for(cast.absmax(part, scheme.tile(*part.shape)), dtype)
 

@@ -24,17 +24,15 @@ def _error_table() -> Tensor:
     return (cast.to_fp8(ratios).float() / ratios - 1).square()
 
 
-def mantissa_errors(x: Tensor, cost: Tensor) -> Tensor:
-    """[rows, 128]: each row's squared relative errors, weighted by `cost`, under each mantissa of its scale."""
-    bins = (x.bfloat16().view(torch.int16) & (_MANTISSAS - 1)).long()
-    return cost.new_zeros(len(x), _MANTISSAS).scatter_add_(1, bins, cost) @ _error_table().to(x.device)
-
-
 def channel_scales(weight: Tensor, importance: Tensor | None, dtype: torch.dtype) -> Tensor:
     """[rows, 1]. `importance` [columns] is the mean square of each input, up to a factor."""
-    least = cast.scale_for(cast.absmax(weight, (1, weight.shape[1])), torch.bfloat16)
-    cost = weight.float().square()
-    errors = mantissa_errors(weight, cost if importance is None else cost.mul_(importance))
-    bits = least.bfloat16().view(torch.int16)
-    steps = (errors.min(dim=1, keepdim=True).indices - bits) % _MANTISSAS
-    return cast.round_up((bits + steps).short().view(torch.bfloat16).float(), dtype)
+    cost = weight.to(torch.float32, copy=True).square_()
+    least = cast.scale_for(cost.amax(dim=1, keepdim=True).sqrt(), torch.bfloat16).bfloat16().view(torch.int16)
+    mantissas = (weight.bfloat16().view(torch.int16) & (_MANTISSAS - 1)).long()
+    histogram = torch.zeros(len(weight), _MANTISSAS).scatter_add_(
+        1, mantissas, cost if importance is None else cost.mul_(importance)
+    )
+    best = torch.from_numpy((histogram @ _error_table()).numpy().argmin(axis=1))[:, None]  # torch's argmin is slow
+    # Consecutive bit patterns are consecutive values, so this is the first scale from `least` with that mantissa.
+    scale = (least + (best - least) % _MANTISSAS).short().view(torch.bfloat16).float()
+    return cast.round_up(scale, dtype) if dtype == torch.float16 else scale

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from conftest import ROOT, run
 from fp8_format import Fp8KitError, cast
+from fp8_format.storage import Entry
 from models import (
     BOS,
     FP8,
@@ -241,3 +243,25 @@ def test_keep_worst_finds_a_planted_weak_spot_and_the_report_reproduces_the_run(
     assert shard_bytes(tmp_path / "again") == shard_bytes(kept) and "--ignore model.layers." in again.stdout
     with pytest.raises(Fp8KitError, match="there are 8 fused groups"):
         quantize(source, tmp_path / "none", keep_worst=8, **SMALL)
+
+
+@pytest.mark.parametrize("recipe", ["dynamic", "accurate-static"])
+def test_no_layers_weights_outlive_it(tiny, tmp_path, monkeypatch, recipe):
+    """So memory is set by one layer, whatever the depth. benchmarks/depth.py measures it."""
+    alive, held = weakref.WeakValueDictionary(), set()
+    read = Entry.tensor
+
+    def tracking(entry):
+        held.add(len({name.split(".")[2] for name, _ in alive if ".layers." in name}))
+        tensor = read(entry)
+        alive[entry.name, id(tensor)] = tensor.untyped_storage()
+        return tensor
+
+    monkeypatch.setattr(Entry, "tensor", tracking)
+    quantize(
+        tiny("mixtral", dtype=torch.float32, num_hidden_layers=5),
+        tmp_path / "out",
+        recipe,
+        **({} if recipe == "dynamic" else SMALL),
+    )
+    assert max(held) == 1

@@ -11,9 +11,12 @@ from conftest import ROOT, download
 from fp8_format.checkpoint import open_checkpoint
 from fp8_format.source import open_source
 from fp8_format.tokenizer import Tokenizer
+from fp8_kernels.backends import create_backend
 from models import FP8, GRANITE, SMOLLM2, runner_for, tensors_of
 from serve import LLM, SamplingParams
 from serve.evaluate import load_reference, read_windows, summarise, window_logits, window_sums
+from serve.loader import Loader
+from serve.parallel.partition import Partition
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -78,3 +81,31 @@ def test_gpt2_keeps_its_perplexity(quantized):
     assert sum(tensor.dtype == FP8 for tensor in tensors_of(out).values()) == 48
     result = served("openai-community/gpt2", out)
     assert result["perplexity"] == pytest.approx(result["reference_perplexity"], rel=0.03)
+
+
+def test_the_accurate_recipe_is_the_most_accurate(smollm2):
+    assert served(SMOLLM2, smollm2("accurate"))["kl"] < min(0.85 * served(SMOLLM2, smollm2("dynamic"))["kl"], 0.015)
+
+
+def weight_bytes(checkpoint, rank, size):
+    ops, partition = create_backend("reference", torch.device("cpu")), Partition(checkpoint.architecture, rank, size)
+    decoder = Loader(checkpoint, ops, partition, False, 16).load()
+    linears = (linear.weight for block in decoder.blocks for linear in (block.qkv, block.out, block.up, block.down))
+    weights = {
+        id(each): each
+        for each in (*linears, decoder.embedding, decoder.head, *(block.router for block in decoder.blocks))
+        if each
+    }
+    return sum(each.data.nbytes + each.scale.nbytes for each in weights.values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "size"), [(SMOLLM2, 3), (GRANITE, 2)])
+def test_a_split_model_keeps_its_accuracy_in_its_share_of_the_memory(quantized, model, size):
+    out, threads = quantized(download(model)), torch.get_num_threads()
+    whole, split = (served(model, out, tensor_parallel_size=each, backend="cpu")["kl"] for each in (1, size))
+    torch.set_num_threads(threads)
+    checkpoint = open_checkpoint(out)
+    share = max(weight_bytes(checkpoint, rank, size) for rank in range(size)) / weight_bytes(checkpoint, 0, 1)
+    print(f"{model}: KL {whole:.4f} whole and {split:.4f} split; the largest rank holds {share:.1%} of the weights")
+    assert split < 1.15 * whole and share < 1.02 / size

@@ -10,6 +10,7 @@ import torch  # also loads the OpenMP runtime that the core shares
 from torch import Tensor
 
 ISAS = ("portable", "avx2", "avx512")
+FOLDER = Path(__file__).parent
 _CALL_BYTES = 256  # sizeof(Call) in team.c
 
 Argument = Tensor | int | float | None
@@ -17,7 +18,7 @@ Argument = Tensor | int | float | None
 
 @cache
 def _open(isa: str) -> ctypes.CDLL | None:
-    for path in Path(__file__).parent.glob(f"_core_{isa}.*so"):
+    for path in FOLDER.glob(f"_core_{isa}.*so"):
         core = ctypes.CDLL(str(path))
         core.run.argtypes = (ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
         return core

@@ -1,0 +1,96 @@
+"""Accuracy, time and memory of the recipes on one model, beside llm-compressor's on the same tokens."""
+
+import argparse
+import itertools
+import sys
+import tempfile
+from pathlib import Path
+
+from quantize.recipe import built_in_recipes, load_recipe
+from quantize.rows import text_pieces
+
+from .processes import measured
+
+
+def score(model: str, folders: dict[str, Path], text: Path, count: int) -> dict[str, dict[str, float]]:
+    """As serve.evaluate, but with each window of the original computed once for all."""
+    import torch
+
+    from fp8_format.checkpoint import open_checkpoint
+    from fp8_format.source import open_source
+    from fp8_format.tokenizer import Tokenizer
+    from serve.evaluate import load_reference, read_windows, summarise, window_logits, window_sums
+    from serve.runner import Runner
+    from serve.settings import Settings
+
+    source = open_source(model)
+    windows, reference = read_windows(text, Tokenizer(source), count, 512), load_reference(source)
+    with torch.no_grad():
+        originals = [reference(torch.tensor([window]), use_cache=False).logits[0] for window in windows]
+    del reference
+    scores = {}
+    for name, folder in folders.items():
+        settings = Settings(model=str(folder), max_model_len=512, max_num_seqs=1, weight_only="--weight-only" in name)
+        runner = Runner(open_checkpoint(folder), settings)
+        sums = [
+            window_sums(window_logits(runner, window), logits, window)
+            for window, logits in zip(windows, originals, strict=True)
+        ]
+        scores[name] = summarise(torch.stack(sums).sum(dim=0), windows)
+    return scores
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--calibration", type=Path, required=True, help="a text file; 32 x 256 tokens of it are used")
+    parser.add_argument("--text", type=Path, required=True, help="to score; other text than the calibration's")
+    parser.add_argument("--windows", type=int, default=32)
+    parser.add_argument("--recipes", nargs="+", default=list(built_in_recipes()))
+    parser.add_argument(
+        "--built-in", nargs="*", default=[], metavar="RECIPE", help="also calibrate these on the built-in corpus"
+    )
+    parser.add_argument("--peer-python", help="of an environment with llmcompressor")
+    parser.add_argument("--peer-recipes", nargs="+", default=["dynamic", "static", "gptq"])
+    args = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as scratch:
+        calibration = Path(scratch) / "calibration.txt"  # without blank lines, as fp8kit reads it
+        calibration.write_text("".join(itertools.islice(text_pieces(args.calibration), 2000)))
+        ours, data = [sys.executable, "-m", "quantize", "--config"], ["--calibration", calibration]
+        commands: dict[str, list[object]] = {
+            name: [*ours, name, *[*data, "--samples", 32, "--max-length", 256] * load_recipe(name).calibrates]
+            for name in args.recipes
+        }
+        commands |= {f"{name}, built-in corpus": [*ours, name] for name in args.built_in}
+        for name in args.peer_recipes if args.peer_python else ():
+            commands[f"llm-compressor {name}"] = [
+                args.peer_python,
+                Path(__file__).with_name("llm_compressor_peer.py"),
+                "--recipe",
+                name,
+                *data,
+            ]
+        folders, costs = {name: Path(scratch) / str(index) for index, name in enumerate(commands)}, {}
+        for name, command in commands.items():
+            costs[name] = "{:.1f} s, {:.2f} GB".format(
+                *measured(*command, "--model", args.model, "--out", folders[name])
+            )
+            print(f"{name}: {costs[name]}", file=sys.stderr, flush=True)
+        if "accurate" in folders:
+            folders["accurate, served --weight-only"] = folders["accurate"]
+        scores = score(args.model, folders, args.text, args.windows)
+
+    from .harness import machine, print_table
+
+    original = next(iter(scores.values()))["reference_perplexity"]
+    print(f"{args.model} on {machine()}; {args.windows} windows, original perplexity {original:.2f}\n")
+    rows = [
+        [name, f"{s['kl']:.4f}", f"{s['top1']:.1%}", f"{s['perplexity']:.2f}", costs.get(name, "")]
+        for name, s in scores.items()
+    ]
+    print_table(["", "KL", "top-1", "perplexity", "time, peak memory"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""The quantizer's time and peak memory as a Llama 1,024 wide grows deeper."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from .processes import measured
+
+_SAVE = """
+import pathlib, sys
+from benchmarks.random_model import llama, save_random_llama
+save_random_llama(pathlib.Path(sys.argv[1]), llama(1024, 4096, int(sys.argv[2]), 16, 4, 32000))
+"""
+RECIPES: dict[str, list[object]] = {"dynamic": [], "static": ["--samples", 8, "--max-length", 256]}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, nargs=2, default=[4, 40])
+    depths = parser.parse_args().layers
+    costs = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for layers in depths:
+            source = Path(scratch) / str(layers)
+            measured(sys.executable, "-c", _SAVE, source, layers)
+            for recipe, flags in RECIPES.items():
+                arguments = ["--model", source, "--out", f"{source}-{recipe}", "--config", recipe, *flags]
+                costs[recipe, layers] = measured(sys.executable, "-m", "quantize", *arguments)
+
+    from .harness import print_table
+
+    growth = {recipe: costs[recipe, depths[1]][1] / costs[recipe, depths[0]][1] - 1 for recipe in RECIPES}
+    rows = [
+        [name, *("{:.1f} s, {:.2f} GB".format(*costs[name, each]) for each in depths), f"{growth[name]:+.0%}"]
+        for name in RECIPES
+    ]
+    print_table(["", *(f"{each} layers" for each in depths), "memory"], rows)
+    return int(max(growth.values()) >= 0.2)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,12 @@
+"""A pytest plugin: the C core as built with AddressSanitizer, on buffers that end exactly where their data does."""
+
+import os
+
+import torch
+
+from fp8_kernels.cpu import backend, library
+
+library.FOLDER = library.Path(os.environ["SANITIZED_CORE"])
+backend.Arena.store = lambda _, tensor: tensor.clone(memory_format=torch.contiguous_format)
+backend.lazy_zeros = lambda shape, dtype: torch.zeros(shape, dtype=dtype)
+backend.CpuBackend._buffer = lambda _, owner, rows, width, dtype=torch.float32: torch.empty(rows, width, dtype=dtype)
