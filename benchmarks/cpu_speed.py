@@ -91,15 +91,14 @@ def transformers(model: torch.nn.Module, case: str) -> float:
 
 
 def limit(checkpoint: Checkpoint, case: str) -> float:
-    """The rate if the weights alone were read as fast as torch sustains, or multiplied at its best FLOP rate."""
+    """The rate if the weights alone were read at torch's best bandwidth, or multiplied at its best FLOP rate."""
     a, layers = checkpoint.architecture, checkpoint.layout.layers
     stacks = [stack[: max(a.top_k, 1)] for layer in layers for stack in layer.stacks.values()]
     active = sum(member.rows * member.columns for stack in stacks for member in members(stack))
     if case == DECODE:
         matrix = lazy_zeros((1 << 16, 2048), torch.float32, huge_pages=True).fill_(1)
-        return (
-            40 * matrix.nbytes / seconds(lambda: [matrix.sum() for _ in range(40)]) / (active + 2 * a.vocab * a.hidden)
-        )
+        readers = (matrix.sum, partial(torch.mv, matrix, torch.ones(2048)))
+        return matrix.nbytes / min(seconds(read) for read in readers * 3) / (active + 2 * a.vocab * a.hidden)
     squares = [torch.ones(1024, 1024, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)]
     return 1024**3 / min(seconds(partial(torch.mm, square, square)) for square in squares * 4) / active
 

@@ -3,7 +3,7 @@
 import numbers
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fp8_format.errors import Fp8KitError
@@ -37,20 +37,26 @@ class LLM:
         """Continue one prompt or many, given as text or as token ids. One output per prompt, in order."""
         single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], numbers.Integral))
         many: list[Any] = [prompts] if single else list(prompts)
-        return self._run([self._engine.prompts.complete(*request) for request in _paired(many, sampling_params)])
+        return self._run(many, self._engine.prompts.complete, sampling_params)
 
     def chat(
         self, messages: Sequence[dict[str, Any]] | Sequence[Sequence[dict[str, Any]]], sampling_params: Params = None
     ) -> list[RequestOutput]:
         """Answer one conversation or many, through the model's chat template."""
         many: list[Any] = list(messages) if messages and isinstance(messages[0], list | tuple) else [messages]
-        return self._run([self._engine.prompts.chat(*request) for request in _paired(many, sampling_params)])
+        return self._run(many, self._engine.prompts.chat, sampling_params)
 
     def close(self) -> None:
         """End the tensor-parallel workers now, rather than when this object or the program ends."""
         self._engine.runner.close()
 
-    def _run(self, requests: "list[list[Generation]]") -> list[RequestOutput]:
+    def _run(
+        self, prompts: list[Any], prepare: "Callable[..., list[Generation]]", params: Params
+    ) -> list[RequestOutput]:
+        paired = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
+        if len(paired) != len(prompts):
+            raise Fp8KitError(f"there are {len(prompts)} prompts and {len(paired)} sampling params")
+        requests = list(map(prepare, prompts, paired))
         outputs = {
             each: CompletionOutput(each.index, logprobs=None if each.params.logprobs is None else [])
             for request in requests
@@ -75,16 +81,10 @@ class LLM:
                     self._engine.abort(generation)
         return [
             RequestOutput(
+                prompt if isinstance(prompt, str) else None,
                 request[0].prompt,
                 [outputs[each] for each in request],
                 None if request[0].params.prompt_logprobs is None else request[0].prompt_logprobs,
             )
-            for request in requests
+            for prompt, request in zip(prompts, requests, strict=True)
         ]
-
-
-def _paired(prompts: list[Any], params: Params) -> list[tuple[Any, SamplingParams]]:
-    each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
-    if len(each) != len(prompts):
-        raise Fp8KitError(f"there are {len(prompts)} prompts and {len(each)} sampling params")
-    return list(zip(prompts, each, strict=True))

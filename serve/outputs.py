@@ -23,6 +23,7 @@ class CompletionOutput:
 
 @dataclass
 class RequestOutput:
+    prompt: str | None  # if it was given as text
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
     prompt_logprobs: list[TokenLogprobs | None] | None = None  # nothing predicts the first token

@@ -194,6 +194,11 @@ def test_bad_bodies_get_openai_shaped_errors(live, body, status):
         assert response.json()["error"].keys() == {"message", "type", "param", "code"}
 
 
+def test_a_request_for_millions_of_logprobs_is_refused(live):
+    with pytest.raises(openai.BadRequestError, match="split it"):
+        live.openai.completions.create(model="tiny", prompt=[[1] * 200] * 8, n=128, echo=True, logprobs=20)
+
+
 def test_the_key_guards_the_api_but_not_health(live):
     with pytest.raises(openai.AuthenticationError):
         live.openai.with_options(api_key="wrong").models.list()

@@ -1,6 +1,7 @@
 """The public ops: they check their arguments, and return tensors that the caller owns."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -33,7 +34,7 @@ def quantize_activations(
     if scale is not None:
         _require(scale.numel() == 1 and not per_group, "a static scale has one element and excludes per_group")
         scale = scale.to(x.device, torch.float32).reshape(1)
-    ops = create_backend(backend, x.device)
+    ops = _backend(backend, x.device)
     x = x.float().contiguous() if ops.name == "cpu" else _unit_stride(x)
     result = ops.quantize(x, Quantizer(_GROUP if per_group else 0, scale))
     assert result.scale is not None
@@ -62,7 +63,7 @@ def pack_weight(
         )
         scale, group = weight_scale.repeat_interleave(_GROUP, 0)[:rows], _GROUP
     _require(bias is None or bias.shape == (rows,), f"bias must have shape {[rows]}")
-    ops = create_backend(backend, weight.device)
+    ops = _backend(backend, weight.device)
     return PackedWeight(ops, ops.pack(weight[None], scale[None], bias, group))
 
 
@@ -108,6 +109,14 @@ def scaled_mm(
         activations = Activations(_unit_stride(x), x_scale, _GROUP if x_scale.shape[1] > 1 else 0)
     out = ops.scaled_mm(activations, packed, dtype=out_dtype)
     return out.clone() if ops.name == "cpu" else out  # that backend reuses its buffer
+
+
+_shared_backend = cache(create_backend)
+
+
+def _backend(name: str, device: torch.device) -> Backend:
+    """A CPU backend owns buffers that its results point into, so each caller gets its own."""
+    return (create_backend if device.type == "cpu" else _shared_backend)(name, device)
 
 
 def _unit_stride(x: Tensor) -> Tensor:

@@ -53,7 +53,8 @@ class Backend:
 
     def pack(self, data: Tensor, scale: Tensor, bias: Tensor | None = None, group: int = 0) -> Weight:
         """Lay out `data` [E, N, K] (FP8 or float), `scale` [E, N, groups] and `bias` [N]."""
-        data, scale = data.to(self.device, copy=True), scale.to(self.device, torch.float32)
+        data = data.to(self.device, copy=self.device.type == "cpu").contiguous()  # it may be a view of a mapped file
+        scale = scale.to(self.device, torch.float32)
         bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
         experts, rows, columns = data.shape
         return Weight(data, scale.contiguous(), bias, experts, rows, columns, group)

@@ -20,7 +20,7 @@ from .answer import Answer
 from .bridge import Bridge
 from .choices import ChatChoice, TextChoice
 from .errors import ApiError, json_response
-from .protocol import MAX_BODY_BYTES, Body, ChatBody, CompletionBody
+from .protocol import MAX_BODY_BYTES, MAX_PROMPT_TOKENS, Body, ChatBody, CompletionBody
 
 B = TypeVar("B", bound=Body)
 
@@ -47,7 +47,11 @@ def create_app(bridge: Bridge, name: str, api_key: str | None = None) -> FastAPI
         if asked and asked.rstrip("/") != name.rstrip("/"):
             raise ApiError(404, f"this server has the model {name!r}, not {asked[:200]!r}", "model", "model_not_found")
 
-    def fitting(generations: list[Generation], body: Body) -> list[Generation]:
+    def fitting(generations: list[Generation], body: Body, sequences: int) -> list[Generation]:
+        """`sequences` are those of the whole request, which share its limit equally."""
+        echoed = generations[0].params.prompt_logprobs
+        if len(generations[0].prompt) * sequences * (1 if echoed is None else 2 + echoed) > MAX_PROMPT_TOKENS:
+            raise ApiError(400, f"a request may hold {MAX_PROMPT_TOKENS} prompt tokens and logprobs in all: split it")
         if (body.asked_tokens or 0) > generations[0].limit:
             message = (
                 f"the context holds {prompts.max_length} tokens, and the request needs {len(generations[0].prompt)} "
@@ -58,8 +62,9 @@ def create_app(bridge: Bridge, name: str, api_key: str | None = None) -> FastAPI
 
     def text_choices(body: CompletionBody) -> list[TextChoice]:
         params, choices = body.params(), list[TextChoice]()
-        for prompt in body.prompts():
-            generations, echo = fitting(prompts.complete(prompt, params), body), None
+        batch = body.prompts()
+        for prompt in batch:
+            generations, echo = fitting(prompts.complete(prompt, params), body, len(batch) * body.n), None
             if body.echo:
                 echo = (
                     prompt if isinstance(prompt, str) else prompts.tokenizer.decode(prompt, params.skip_special_tokens)
@@ -68,7 +73,7 @@ def create_app(bridge: Bridge, name: str, api_key: str | None = None) -> FastAPI
         return choices
 
     def chat_choices(body: ChatBody) -> list[ChatChoice]:
-        generations = fitting(prompts.chat(body.turns(), body.params(), **body.chat_template_kwargs), body)
+        generations = fitting(prompts.chat(body.turns(), body.params(), **body.chat_template_kwargs), body, body.n)
         return [ChatChoice(each.index, each, prompts.tokenizer) for each in generations]
 
     async def answer(

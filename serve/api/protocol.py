@@ -11,6 +11,7 @@ from .errors import ApiError
 MAX_BODY_BYTES = 8 << 20
 MAX_SEQUENCES = 1024  # prompts times n, in one request
 MAX_MESSAGES = 4096
+MAX_PROMPT_TOKENS = 1 << 22  # over all of a request's sequences; an echoed logprob counts as one more
 
 _LABELS = (
     "user",

@@ -39,6 +39,7 @@ class Server:
         self._last_resort = threading.Timer(LINGER_SECONDS + 5, os._exit, [1])
         if engine.runner.ranks:
             engine.runner.ranks.on_failure = self._rank_failed
+            self.bridge.failure = engine.runner.ranks.failure
 
     def stop(self) -> None:
         """Take no new connections, and let open requests finish. A second call ends them at once."""

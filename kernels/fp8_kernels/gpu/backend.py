@@ -56,12 +56,14 @@ class TritonBackend(Backend):
         if self.interpreted:
             interpreter.launch(kernel, grid, *args, **options)
         else:
-            kernel[grid](*args, **options, enable_fp_fusion=True)
+            with torch.cuda.device(self.device):  # Triton launches on the current device
+                kernel[grid](*args, **options, enable_fp_fusion=True)
 
     def pack(self, data: Tensor, scale: Tensor, bias: Tensor | None = None, group: int = 0) -> Weight:
         experts, rows, columns = data.shape
-        raw = data.to(self.device).contiguous().view(torch.uint8)
-        data = F.pad(raw, (0, -columns % _ALIGNMENT * data.itemsize)).view(data.dtype)
+        data = data.to(self.device).contiguous()
+        if missing := -columns % _ALIGNMENT:
+            data = F.pad(data.view(torch.uint8), (0, missing * data.itemsize)).view(data.dtype)
         if data.dtype == FP8 and self.fp8 != FP8:
             data, scale = to_fnuz(data), scale * self.fp8_gain
         packed = super().pack(data, scale, bias, group)
