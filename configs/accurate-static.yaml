@@ -1,4 +1,4 @@
-# As `static`, with compensated rounding.
+# As `static`, with compensated rounding everywhere.
 weights: tensor
 activations: static
 rounding: compensated

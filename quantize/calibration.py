@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -74,11 +74,13 @@ class Calibrator:
             self._record_inputs(model, embedding.tensor()[ids].to(self.dtype))
 
     @torch.no_grad()
-    def observe(self, index: int, correlations: bool = False) -> Observed:
-        """Advance the hidden states through one layer."""
+    def observe(self, index: int, correlated: Collection[str] = ()) -> Observed:
+        """Advance the hidden states through one layer. The roles in `correlated` get a Gram matrix."""
         layer, module = self.checkpoint.layout.layers[index], self._modules[index]
-        groups = [group for stack in layer.stacks.values() for group in stack]
-        inputs = {group.name: InputStatistics(group.columns, self.device, correlations) for group in groups}
+        groups = {group: role for role, stack in layer.stacks.items() for group in stack}
+        inputs = {
+            each.name: InputStatistics(each.columns, self.device, role in correlated) for each, role in groups.items()
+        }
         observed = Observed(inputs, torch.zeros(2, device=self.device))
 
         def forward(hidden: Tensor) -> Tensor:

@@ -24,6 +24,16 @@ if TYPE_CHECKING:
     from .calibration import Observed
 
 _SIDE_BY_SIDE = 1 << 25  # weights of several experts that are compensated together, at most
+_OUTLIER_ENERGY = 32  # times the median channel's
+
+
+def compensable(recipe: Recipe, layer: Layer) -> tuple[str, ...]:
+    """The roles whose input correlations are worth measuring.
+
+    Outlier channels live in the residual stream, and its correlations are cheap beside those of the wide MLP.
+    """
+    selective = ("qkv",) if layer.router else ("qkv", "up")
+    return {"nearest": (), "selective": selective, "compensated": tuple(layer.stacks)}[recipe.rounding]
 
 
 class LayerQuantizer:
@@ -46,12 +56,16 @@ class LayerQuantizer:
             # Experts share the largest, which is also sound for one that no token reached.
             amax = torch.stack([each.amax for each in self._seen(stack)]).max()
             self.writer.write_input_scale(members(stack), cast.scale_for(amax, self.dtype))
-        if self.recipe.rounding == "compensated":
-            errors = {role: self._compensated(stack) for role, stack in stacks.items()}
-        else:
-            pending = {role: pool.map(partial(self._nearest, role), stack) for role, stack in stacks.items()}
-            errors = {role: [error for group in groups for error in group] for role, groups in pending.items()}
+        errors = {role: self._compensated(stack) for role, stack in stacks.items() if self._compensates(stack)}
+        pending = {role: pool.map(partial(self._nearest, role), stacks[role]) for role in stacks if role not in errors}
+        errors |= {role: [error for group in groups for error in group] for role, groups in pending.items()}
         return [self._measurement(role, errors[role]) for role in stacks]
+
+    def _compensates(self, stack: Stack) -> bool:
+        seen = self.inputs.get(stack[0].name)
+        if seen is None or seen.gram is None:
+            return False
+        return self.recipe.rounding == "compensated" or bool(seen.energy.max() > _OUTLIER_ENERGY * seen.energy.median())
 
     def _nearest(self, role: str, group: Group) -> list[tuple[float, float]]:
         weights, importance = [self.tensors.matrix(member) for member in group.members], self._importance(role, group)

@@ -15,7 +15,7 @@ from fp8_format.errors import Fp8KitError, first_line, some
 from fp8_format.writer import write_checkpoint
 
 from .job import Job
-from .layers import LayerQuantizer
+from .layers import LayerQuantizer, compensable
 from .progress import Progress, work_key
 from .report import Measurement, write_report
 
@@ -39,7 +39,7 @@ def run(job: Job) -> tuple[Job, list[Measurement]]:
         if progress.layers_done:
             logger.info("resuming after layer %d of %d", progress.layers_done, len(layers))
         for index in _shown(range(progress.layers_done, len(layers)), "Quantizing"):
-            observed = calibrator.observe(index, job.recipe.rounding == "compensated") if calibrator else None
+            observed = calibrator.observe(index, compensable(job.recipe, layers[index])) if calibrator else None
             progress.finish_layer(LayerQuantizer(writer, job.recipe, layers[index], observed).run(pool))
             del observed  # before the next layer's statistics are allocated
         writer.pass_through()

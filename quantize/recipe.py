@@ -14,7 +14,12 @@ from fp8_format.errors import Fp8KitError
 from fp8_format.scheme import ACTIVATIONS, BLOCK, WEIGHTS, Scheme
 from fp8_format.text_files import read_text
 
-_CHOICES = {"weights": WEIGHTS, "activations": ACTIVATIONS, "rounding": ("nearest", "compensated"), "format": WRITABLE}
+_CHOICES = {
+    "weights": WEIGHTS,
+    "activations": ACTIVATIONS,
+    "rounding": ("nearest", "selective", "compensated"),
+    "format": WRITABLE,
+}
 _COUNTS = {"samples": 1, "max_length": 2, "keep_worst": 0}  # the least of each
 _SWITCHES = ("kv_cache", "equalise")
 _DATA_KEYS = ("calibration", "calibration_split", "calibration_config", "samples", "max_length", "text_column")
@@ -51,7 +56,7 @@ class Recipe:
     def calibrates(self) -> bool:
         asks = (
             self.activations == "static",
-            self.rounding == "compensated",
+            self.rounding != "nearest",
             self.equalise,
             self.kv_cache,
             self.keep_worst,
