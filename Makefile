@@ -13,6 +13,8 @@ else
 endif
 
 OUT ?= out
+# Two processes of one thread each: most tests are too small to share out.
+PYTEST := OMP_NUM_THREADS=1 $(PYTHON) -m pytest $(if $(READY),--numprocesses 2 --dist loadfile)
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 # Values reach the shell through the environment, unexpanded, so that `re:.*gate$` stays as typed.
@@ -56,11 +58,11 @@ lint: $(READY) ## ruff on everything, mypy on the source
 	$(PYTHON) -m mypy
 
 test: $(READY) ## The tests that take under ten minutes on two cores
-	$(PYTHON) -m pytest -m "not slow" $(value ARGS)
+	$(PYTEST) -m "not slow" $(value ARGS)
 
 test-all: $(READY) ## Every test
 	$(if $(READY),$(PYTHON) -m pip install --quiet $(CONSTRAINTS) 'lm_eval[api]>=0.4.9')
-	$(PYTHON) -m pytest $(value ARGS)
+	$(PYTEST) $(value ARGS)
 
 bench: $(READY) ## CPU speed beside transformers and llama.cpp [MODEL=...] [ARGS=...]
 	$(PYTHON) -m benchmarks.cpu_speed --model "$${FP8KIT_MODEL:-$(DEMO_MODEL)}" $(value ARGS)

@@ -105,8 +105,8 @@ def limit(checkpoint: Checkpoint, case: str) -> float:
 
 def loaded_bytes(folder: Path) -> int:
     """Resident memory that loading adds, beyond the imports and the tokenizer. The cache is still untouched."""
+    from fp8_format.heap import release_heap
     from serve.prompts import Prompts
-    from serve.resources import release_heap
     from serve.runner import Runner
     from serve.settings import Settings
 

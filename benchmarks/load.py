@@ -136,7 +136,7 @@ async def measure(client: Client, process: psutil.Process, streams: int, waves: 
     faults += ["the streams were not all open at once: raise --tokens"] * (held[0] < streams and not overload)
     faults += ["/health took over a second"] * (client.slowest_health > 1)
     faults += ["the cache did not end empty"] * any(left)
-    return faults + ["memory grew by over 3% after the first wave"] * (resident[-1] > 1.03 * resident[0])
+    return faults + ["memory grew by over 3% after the second wave"] * (resident[-1] > 1.03 * resident[:2][-1])
 
 
 def main() -> int:
@@ -144,7 +144,7 @@ def main() -> int:
     parser.add_argument("--model", help="default: a tiny random Llama")
     parser.add_argument("--streams", type=int, default=1024)
     parser.add_argument("--tokens", type=int, default=384, help="the longest answer; the shortest is half of it")
-    parser.add_argument("--waves", type=int, default=11, help="the first sets the mark for memory")
+    parser.add_argument("--waves", type=int, default=11, help="two fill the prefix cache, and set the mark for memory")
     parser.add_argument("--overload", action="store_true", help="allow only a quarter of the streams, and expect 429s")
     args, flags = parser.parse_known_args()
     if args.overload:

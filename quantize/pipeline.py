@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import track
 
 from fp8_format.errors import Fp8KitError, first_line, some
+from fp8_format.heap import release_heap
 from fp8_format.writer import write_checkpoint
 
 from .job import Job
@@ -42,6 +43,7 @@ def run(job: Job) -> tuple[Job, list[Measurement]]:
             observed = calibrator.observe(index, compensable(job.recipe, layers[index])) if calibrator else None
             progress.finish_layer(LayerQuantizer(writer, job.recipe, layers[index], observed).run(pool))
             del observed  # before the next layer's statistics are allocated
+            release_heap()
         writer.pass_through()
         progress.discard()
         writer.manifest["recipe"] = job.recipe.as_file()
@@ -61,6 +63,7 @@ def _keeping_worst(job: Job, device: torch.device) -> Job:
         for role, value in calibrator.observe(index).damage.items():
             if layers[index].unit_of(role) in damage:
                 damage[layers[index].unit_of(role)] += value**2
+        release_heap()
     worst = sorted(damage, key=damage.__getitem__, reverse=True)[:count]
     ignored = plan.ignored | {member.name for name in worst for member in units[name]}
     return replace(

@@ -1,7 +1,6 @@
 """The memory and the processors that this process may really use, container limits included."""
 
 import contextlib
-import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -36,12 +35,6 @@ def usable_cpus() -> int:
                 if quota > 0:  # rounded down: a throttled thread stalls the whole team
                     count = min(count, max(math.floor(quota / period), 1))
     return count
-
-
-def release_heap() -> None:
-    """Hand loading's temporary buffers back to the system. Only glibc keeps them."""
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fp8_format.checkpoint import Checkpoint
 from fp8_format.errors import Fp8KitError, first_line
+from fp8_format.heap import release_heap
 from fp8_kernels.backends import create_backend
 from fp8_kernels.operands import PAGE, ceil_div
 from fp8_kernels.reference import Backend
@@ -24,7 +25,7 @@ from .loader import Loader
 from .parallel.launch import start_workers
 from .parallel.partition import Partition
 from .parallel.ranks import Ranks
-from .resources import release_heap, usable_cpus
+from .resources import usable_cpus
 from .rope import long_context_start
 from .sequence import Chunk
 from .settings import Settings
