@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import importlib.util
+import io
 import logging
 import os
 import sys
@@ -30,6 +31,8 @@ class _Formatter(logging.Formatter):
 
 def run_command(main: Callable[[], int | None]) -> NoReturn:
     """Run a command's `main`: logs go to stderr, and a user's mistake ends in a message, not a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model's text may be beyond the terminal's encoding
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     for package in ("fp8_format", "fp8_kernels", "quantize", "serve"):

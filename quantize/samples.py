@@ -89,14 +89,15 @@ def _encode_rows(
 
 
 def _unwrapped(rows: Iterator[Any], column: str | None) -> Iterator[Any]:
-    """A JSON file often holds its rows as {"data": [...]}."""
+    """A JSON file often holds its rows as {"data": [...]}, and a .jsonl file may really be one array."""
     for row in rows:
-        inner = (
-            [value for key, value in row.items() if key in ("data", "rows") and key != column]
-            if isinstance(row, dict)
-            else []
-        )
-        yield from inner[0] if inner and isinstance(inner[0], list) else [row]
+        if isinstance(row, dict):
+            inner = (value for key, value in row.items() if key in ("data", "rows") and key != column)
+            yield from next((value for value in inner if isinstance(value, list)), [row])
+        elif isinstance(row, list) and not any(isinstance(each, dict) and {"role", "from"} & {*each} for each in row):
+            yield from row
+        else:
+            yield row
 
 
 def _content(row: Any, column: str | None) -> str | Chat:

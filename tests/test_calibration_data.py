@@ -53,6 +53,7 @@ FILES = {
     "case.JSONL": LINES.replace('"text"', '"Text"'),
     "array.json": json.dumps(ROWS, indent=1),
     "lines.json": LINES,
+    "array.jsonl": json.dumps(ROWS),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
     "strings.json": json.dumps(TEXTS),
     "a.csv": table(),
