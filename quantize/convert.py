@@ -33,12 +33,15 @@ def portable_plan(checkpoint: Checkpoint) -> tuple[Plan, list[str]]:
     granularities, modes = {scheme.weights for scheme in schemes}, {scheme.activations for scheme in schemes}
     activations = next(iter(modes)) if len(modes) == 1 else "dynamic"
     aligned = all(each.rows % BLOCK == 0 == each.columns % BLOCK for each in kept)
+    has_experts = any(".experts." in each.name for each in kept)
+    groups = (group for layer in layout.layers for group in (layer.qkv, *layer.up))
+    scales = ([stored[each.name].scale for each in group.members] for group in groups)
+    shared = all(len({float(each.scales()[0]) for each in group if each}) <= 1 for group in scales)
     weights = "channel"  # holds per-tensor scales exactly, with no second rounding when engines fuse
     if granularities == {"block"} and aligned and all(scheme.block == (BLOCK, BLOCK) for scheme in schemes):
         weights = "block"
     elif granularities == {"tensor"} and activations == "static" and not any(each.sections for each in kept.values()):
-        weights = "tensor"
-    has_experts = any(".experts." in each.name for each in kept)
+        weights = "tensor" if shared or has_experts else "channel"  # static experts have no per-channel form
     if activations == "static" and (weights == "block" or (weights == "channel" and has_experts)):
         activations = "dynamic"
     scheme = Scheme(weights, activations, activation_group=BLOCK * ((weights, activations) == ("block", "dynamic")))

@@ -68,6 +68,9 @@ class DecodeGraphs:
 
     def turn_off(self, reason: str) -> None:
         logger.warning("DECODE GRAPHS ARE OFF, and decoding will be slower: %s", reason)
+        self.release()
+
+    def release(self) -> None:
         self.sizes, self._replays = [], {}
 
     def _batch(self, size: int) -> Batch:

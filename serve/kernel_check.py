@@ -19,7 +19,7 @@ def check_kernels(decoder: Decoder, fp8_cache: bool, length: int) -> list[str]:
     # Just past each threshold of the tile table, so the rows are ragged; for experts too.
     counts = {2, *(most + 3 for most, _ in TABLE[:-1])}
     counts |= {ceil_div(count * max(a.experts), a.top_k) for count in counts if a.top_k}
-    run = min(length, max(counts))
+    run = min(length, max(counts), 512)  # the reference holds a whole matrix of scores
     pages = ceil_div(run, PAGE)
     # One cache serves every layer: a step's keys are still written before they are read.
     cache = ops.new_cache(pages * ceil_div(max(counts), run), decoder.blocks[0].attention, fp8_cache)
@@ -27,18 +27,23 @@ def check_kernels(decoder: Decoder, fp8_cache: bool, length: int) -> list[str]:
         half.view(torch.uint8).zero_()
     generator = torch.Generator().manual_seed(0)
 
-    def chunk(sequence: int, start: int, count: int) -> Chunk:
+    def chunk(sequence: int, start: int, count: int, logits: int = 1) -> Chunk:
         tokens = torch.randint(a.vocab, (count,), generator=generator).tolist()
-        return Chunk(tokens, start, list(range(sequence * pages, (sequence + 1) * pages)), 1)
+        return Chunk(tokens, start, list(range(sequence * pages, (sequence + 1) * pages)), logits)
 
-    prefills = [
+    steps = [
         [chunk(done // run, 0, min(run, count - done)) for done in range(0, count, run)] for count in sorted(counts)
     ]
+    steps += [[chunk(0, 0, min(run, most + 3), min(run, most + 3))] for most, _ in TABLE[:-1]]  # the head's tiles
+    decode = chunk(0, run - 1, 1)  # alone its context is split, and in a crowd it is not; copies write the same values
+    steps += [[decode], [decode] * (TABLE[-2][0] + 1)]
     try:
         with verifying(ops) as retired:
-            for chunks in (*prefills, [chunk(0, run - 1, 1)]):
+            for chunks in steps:
                 batch, wanted = make_batch(chunks, 0, ops.device)
                 decoder.forward(batch, [cache] * len(decoder.blocks), wanted)
+    except torch.OutOfMemoryError:
+        raise Fp8KitError("the weights leave this GPU no memory to work in: raise --tensor-parallel-size") from None
     except ValueError as error:
         raise Fp8KitError(first_line(error)) from error
     return retired

@@ -11,6 +11,7 @@ MAX_N = 128
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
 MAX_LOGPROBS = 20
+MAX_LISTED_TOKENS = 1024
 
 _NEUTRAL: dict[str, Any] = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 _RANGES: dict[str, tuple[type, float, float]] = {
@@ -56,6 +57,8 @@ class SamplingParams:
             value = getattr(self, name)
             if value is not None or name in ("n", "presence_penalty", "frequency_penalty"):
                 _check_range(name, value, kind, least, most)
+        if max(len(self.logit_bias or ()), len(self.stop_token_ids or ())) > MAX_LISTED_TOKENS:
+            raise Fp8KitError(f"logit_bias and stop_token_ids take up to {MAX_LISTED_TOKENS} tokens each")
         for bias in (self.logit_bias or {}).values():
             _check_range("each logit_bias", bias, float, -100, 100)
         stops = self.stop_strings

@@ -50,11 +50,15 @@ class Runner:
         if ranks is None and size > 1:
             ranks = start_workers(replace(settings, model=checkpoint.source.name, revision=checkpoint.source.revision))
         self.ranks = ranks
-        self.close = weakref.finalize(self, ranks.close) if ranks else lambda: None
+        closing = contextlib.ExitStack()
+        self.close = weakref.finalize(self, closing.close)
+        if ranks:
+            closing.callback(ranks.close)
         try:
             with ranks.together(timed=False) if ranks else contextlib.nullcontext():
                 self._load(checkpoint, settings, length)
                 self._allocate(checkpoint, settings, length)
+            closing.callback(self.graphs.release)  # first: NCCL will not shut down while a graph holds its collectives
         except BaseException:
             self.close()
             raise

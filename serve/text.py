@@ -27,7 +27,9 @@ class TextStream:
             return text[: min(found)[1]]
         if not whole:
             return ""
-        self._context, self._pending = self._pending if new else self._context, []
+        if new or not before:  # a decoder drops the first space of a text, and must drop it only once
+            self._context = self._pending if new else (self._context + self._pending)[-8:]
+        self._pending = []
         held = 0 if last else max((_overlap(text, stop) for stop in self._stops), default=0)
         released, self._held = text[: len(text) - held], text[len(text) - held :]
         return released

@@ -54,7 +54,7 @@ def eventually(condition, seconds=60):
 @contextlib.contextmanager
 def live_server(folder, max_queued=64, **settings):
     engine, listener = Engine(Settings(model=str(folder), **settings)), reserve_port("127.0.0.1", 0)
-    server, live = Server(engine, listener, "tiny", max_queued, KEY), Live(listener.getsockname()[1], engine)
+    server, live = Server(engine, listener, "tiny", max_queued, f"{KEY}\n"), Live(listener.getsockname()[1], engine)
     listener.listen()
     live.server, live.status = server, []
     thread = threading.Thread(target=lambda: live.status.append(server.run()))

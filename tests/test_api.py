@@ -150,6 +150,7 @@ def test_logit_bias_and_ignore_eos(live):
         ({"temprature": 1}, "temprature"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": "warm"}, "temperature"),
+        ({"stop_token_ids": [1] * 1025}, "up to 1024"),
         ({"n": 129}, "n must"),
         ({"stop": ["x"] * 17}, "stop"),
         ({"stop": "x" * 257}, "stop"),

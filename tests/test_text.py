@@ -1,4 +1,4 @@
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
@@ -27,6 +27,7 @@ UNITS = st.lists(
 
 
 @given(UNITS, UNITS, st.lists(st.sampled_from(["END", "ba", "中🙂", " a "]), max_size=2))
+@example([], [[2], [2], [2], [0]], [])
 def test_streamed_text_is_the_continuation_up_to_the_first_stop(prompt, answer, stops):
     prompt, answer = ([token for unit in units for token in unit] for units in (prompt, answer))
     tokenizer = SentencePiece()

@@ -39,7 +39,8 @@ def create_app(bridge: Bridge, name: str, api_key: str | None = None) -> FastAPI
     async def authorise(request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         if api_key and not (
-            hmac.compare_digest(given.strip().encode("latin-1"), api_key.encode()) and scheme.lower() == "bearer"
+            hmac.compare_digest(given.strip().encode("latin-1"), api_key.strip().encode())
+            and scheme.lower() == "bearer"
         ):
             raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
