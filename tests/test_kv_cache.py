@@ -32,10 +32,12 @@ def test_calibrated_scales_are_used_and_missing_ones_warn(large_keys, quantized,
 
 
 @pytest.mark.parametrize("recipe", ["dynamic", "block"])
-def test_an_fp8_cache_stays_near_the_exact_one(tiny, quantized, recipe):
+def test_an_fp8_cache_stays_near_the_exact_one(tiny, quantized, recipe, tmp_path):
     out = quantized(tiny(), recipe, kv_cache=True)
     assert config_of(out)["quantization_config"]["kv_cache_scheme"]
     scales = [tensors_of(out)[f"model.layers.1.self_attn.{which}_scale"].float() for which in "kv"]
     assert all(2 < 448 * scale < 10 for scale in scales) and not torch.equal(*scales)
-    exact = served_logits(quantized(tiny(), recipe), weight_only=True)
+    config = config_of(out)  # the same weights: a run with data rounds them differently from one without
+    del config["quantization_config"]["kv_cache_scheme"]
+    exact = served_logits(rewrite(out, tmp_path, config=config), weight_only=True)
     assert 0.005 < distance(served_logits(out, weight_only=True), exact) < 0.08
