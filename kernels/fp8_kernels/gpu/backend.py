@@ -194,6 +194,9 @@ class TritonBackend(Backend):
             BLOCK_M=block_m,
             BLOCK_N=64 if sizes["BLOCK_D"] * qkv.itemsize <= 256 and not self.target.operands_in_registers else 32,
             num_stages=2,
+            num_warps=8
+            if not decode and cache.keys.itemsize == 1 and self.target.name == "sm_80"
+            else 4,  # or it spills
             **({"maxnreg": 255} if self.target.capability else {}),  # or ptxas spills a little to gain occupancy
         )
         if splits > 1:
