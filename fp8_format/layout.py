@@ -60,6 +60,10 @@ class Layer:
         """Each GEMM of the layer. A stack shares one static input scale."""
         return {"qkv": (self.qkv,), "out": (self.out,), "up": self.up, "down": self.down}
 
+    @property
+    def groups(self) -> tuple[Group, ...]:
+        return self.qkv, self.out, *self.up, *self.down
+
     def unit_of(self, role: str) -> str:
         return f"{self.mlp}.experts" if self.router and role in ("up", "down") else self.stacks[role][0].name
 

@@ -3,8 +3,8 @@
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -36,7 +36,7 @@ _ATTENTION = "fp8kit_observed"
 class Observed:
     inputs: dict[str, InputStatistics]  # by group name
     kv_amax: Tensor  # [2]: of the keys after RoPE, and of the values
-    damage: dict[str, float] = field(default_factory=dict)  # by role: the relative change that FP8 makes to the output
+    damage: dict[str, float]  # by role: the relative change that FP8 makes to the output
 
 
 def fast_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
@@ -74,50 +74,43 @@ class Calibrator:
             self._record_inputs(model, embedding.tensor()[ids].to(self.dtype))
 
     @torch.no_grad()
-    def observe(self, index: int, correlated: Collection[str] = ()) -> Observed:
-        """Advance the hidden states through one layer. The roles in `correlated` get a Gram matrix."""
+    def observe(self, index: int, inputs: dict[str, InputStatistics]) -> Observed:
+        """Advance the hidden states through one layer, filling `inputs`."""
         layer, module = self.checkpoint.layout.layers[index], self._modules[index]
-        groups = {group: role for role, stack in layer.stacks.items() for group in stack}
-        inputs = {
-            each.name: InputStatistics(each.columns, self.device, role in correlated) for each, role in groups.items()
-        }
-        observed = Observed(inputs, torch.zeros(2, device=self.device))
-
-        def forward(hidden: Tensor) -> Tensor:
-            args, kwargs = send_to_device(self._arguments[hidden.shape][index], self.device)
-            result = module(hidden.to(self.device), *args, **kwargs)
-            hidden = result[0] if isinstance(result, tuple) else result
-            if not cast.all_finite(hidden):
-                raise Fp8KitError(f"{layer.name} gives NaN or infinite values on the calibration data, in {self.dtype}")
-            return hidden
-
-        def rounded(
-            projection: Projection, seen: InputStatistics, linear: Any, args: tuple[Tensor], _output: Tensor
-        ) -> Tensor:
-            weight = linear.weight.T if projection.transposed else linear.weight
-            return rounded_linear(args[0], weight, linear.bias, self._scheme, seen.amax)
-
-        *batches, probe = self.hidden
-        with self._loaded(layer, module) as linear_of:
-            attention = module.get_submodule(self.checkpoint.architecture.family.attention)
+        attention = module.get_submodule(self.checkpoint.architecture.family.attention)
+        attention.kv_amax = torch.zeros(2, device=self.device)
+        with self._loaded(layer, module) as linears:
             with contextlib.ExitStack() as hooks:
-                attention.kv_amax = observed.kv_amax
-                for group in groups:
-                    watch = partial(lambda seen, _linear, args: seen.observe(args[0]), inputs[group.name])
-                    hooks.enter_context(linear_of[group.members[0].name].register_forward_pre_hook(watch))
-                for hidden in batches:
-                    hidden.copy_(forward(hidden))
-            attention.kv_amax = observed.kv_amax.clone()
-            exact = forward(probe)
-            for role, stack in layer.stacks.items():
-                with contextlib.ExitStack() as hooks:
-                    for name, member in ((each.name, member) for each in stack for member in each.members):
-                        hooks.enter_context(
-                            linear_of[member.name].register_forward_hook(partial(rounded, member, inputs[name]))
-                        )
-                    observed.damage[role] = relative_change(forward(probe), exact)
-            probe.copy_(exact)
-        return observed
+                for group in layer.groups:
+                    watch = partial(_watch_input, inputs[group.name])
+                    hooks.enter_context(linears[group.members[0].name].register_forward_pre_hook(watch))
+                for hidden in self.hidden[:-1]:
+                    hidden.copy_(self._forward(index, hidden))
+            kv_amax = attention.kv_amax.clone()  # before the probe adds to it
+            return Observed(inputs, kv_amax, self._probe(index, linears, inputs))
+
+    def _probe(self, index: int, linears: dict[str, nn.Module], inputs: dict[str, InputStatistics]) -> dict[str, float]:
+        """Each role's damage: the last batch runs once as it is, and once with each GEMM alone in FP8."""
+        probe, damage = self.hidden[-1], {}
+        exact = self._forward(index, probe)
+        for role, stack in self.checkpoint.layout.layers[index].stacks.items():
+            with contextlib.ExitStack() as hooks:
+                for group in stack:
+                    for member in group.members:
+                        rounded = partial(_rounded_output, member, self._scheme, inputs[group.name].amax)
+                        hooks.enter_context(linears[member.name].register_forward_hook(rounded))
+                damage[role] = relative_change(self._forward(index, probe), exact)
+        probe.copy_(exact)
+        return damage
+
+    def _forward(self, index: int, hidden: Tensor) -> Tensor:
+        args, kwargs = send_to_device(self._arguments[hidden.shape][index], self.device)
+        result = self._modules[index](hidden.to(self.device), *args, **kwargs)
+        hidden = result[0] if isinstance(result, tuple) else result
+        if not cast.all_finite(hidden):
+            name = self.checkpoint.layout.layers[index].name
+            raise Fp8KitError(f"{name} gives NaN or infinite values on the calibration data, in {self.dtype}")
+        return hidden
 
     @torch.no_grad()
     def _record_inputs(self, model: nn.Module, embeddings: Tensor) -> None:
@@ -186,6 +179,18 @@ class _Experts(nn.Module):
                 (gate, up, down), rows = (self.linears[each.name] for each in members(groups)), x[tokens]
                 out.index_add_(0, tokens, down(self.activation(gate(rows)) * up(rows)) * shares[tokens, slots, None])
         return out.to(hidden.dtype).view_as(hidden)
+
+
+def _watch_input(seen: InputStatistics, _linear: nn.Module, args: tuple[Tensor]) -> None:
+    seen.observe(args[0])
+
+
+def _rounded_output(
+    projection: Projection, scheme: Scheme, amax: Tensor, linear: Any, args: tuple[Tensor], _output: Tensor
+) -> Tensor:
+    return rounded_linear(
+        args[0], linear.weight.T if projection.transposed else linear.weight, linear.bias, scheme, amax
+    )
 
 
 def _observed_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:

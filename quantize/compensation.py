@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fp8_format import cast
 
-_DAMPING = 0.01  # of the median input energy
+_DAMPING = 0.05  # of the median input energy
 _BLOCK = 128  # columns whose corrections are gathered in one GEMM
 
 
@@ -29,7 +29,7 @@ def factorise(gram: Tensor, tokens: Tensor) -> Feedback:
     backwards = energy.argsort(dim=1, stable=True)
     gram = gram.gather(1, backwards[:, :, None].expand_as(gram)).gather(2, backwards[:, None, :].expand_as(gram))
     # Correlations from few tokens, as a rare expert sees, are mostly chance: trust them less.
-    doubt = 0.1 * gram.shape[1] / tokens.clamp(min=1)
+    doubt = 2 * gram.shape[1] / tokens.clamp(min=1)
     median = energy.median(dim=1).values
     damping = torch.where(median > 0, median, energy.amax(dim=1).clamp(min=1)) * (_DAMPING + doubt)
     diagonal = gram.diagonal(dim1=1, dim2=2)

@@ -92,7 +92,7 @@ def _convert_projection(writer: Writer, projection: Projection) -> None:
     scale, width = row_scales(stored, projection)
     if scheme.weights == "channel" and width < projection.columns:
         weight = read_matrix(checkpoint, projection)
-        scale = channel_scales(weight, None, torch.float32)
+        scale = channel_scales(weight, torch.ones(projection.columns), torch.float32)
         writer.write_projection(projection, cast.to_fp8(weight / scale), scale)
     else:
         codes, height = read_finite(stored.weight), scheme.tile(projection.rows, projection.columns)[0]

@@ -15,7 +15,7 @@ def resolve_ignore(patterns: Sequence[str], layout: Layout, tensors: Sequence[st
     names = {name.rpartition(".")[0]: [name.rpartition(".")[0]] for name in tensors if layout.in_tower(name)}
     names |= {name: layout.spellings(name) for name in (*layout.norms, *(each.name for each in layout.unquantized))}
     for layer in layout.layers:
-        for group in (layer.qkv, layer.out, *layer.up, *layer.down):
+        for group in layer.groups:
             names |= {member.name: [*layout.spellings(member.name), group.name] for member in group.members}
 
     matched: dict[str, set[str]] = {}

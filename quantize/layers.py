@@ -14,26 +14,28 @@ from fp8_format.reader import read_finite
 from fp8_format.storage import torch_dtype
 from fp8_format.writer import Writer
 
-from .equalisation import Equalised
+from .equalisation import Equalised, norm_readers
 from .recipe import Recipe
 from .report import Measurement
 from .rounding import Rounded, output_error, round_groups_compensated, round_nearest
-from .statistics import InputStatistics
+from .statistics import InputStatistics, has_outliers
 
 if TYPE_CHECKING:
     from .calibration import Observed
 
 _SIDE_BY_SIDE = 1 << 25  # weights of several experts that are compensated together, at most
-_OUTLIER_ENERGY = 32  # times the median channel's
 
 
-def compensable(recipe: Recipe, layer: Layer) -> tuple[str, ...]:
-    """The roles whose input correlations are worth measuring.
-
-    Outlier channels live in the residual stream, and its correlations are cheap beside those of the wide MLP.
-    """
-    selective = ("qkv",) if layer.router else ("qkv", "up")
-    return {"nearest": (), "selective": selective, "compensated": tuple(layer.stacks)}[recipe.rounding]
+def empty_statistics(recipe: Recipe, layer: Layer, device: torch.device) -> dict[str, InputStatistics]:
+    """By group name. Each measures only what the recipe will use."""
+    # Outlier channels live in the residual stream, whose correlations are cheap beside those of the wide MLP.
+    normed = norm_readers(layer).values()
+    correlated = {"nearest": (), "selective": normed, "compensated": layer.groups}[recipe.rounding]
+    aligned = normed if recipe.equalise and recipe.activations == "static" else ()
+    return {
+        group.name: InputStatistics(group.columns, device, group in correlated, group in aligned)
+        for group in layer.groups
+    }
 
 
 class LayerQuantizer:
@@ -65,7 +67,7 @@ class LayerQuantizer:
         seen = self.inputs.get(stack[0].name)
         if seen is None or seen.gram is None:
             return False
-        return self.recipe.rounding == "compensated" or bool(seen.energy.max() > _OUTLIER_ENERGY * seen.energy.median())
+        return self.recipe.rounding == "compensated" or has_outliers(seen.energy)
 
     def _nearest(self, role: str, group: Group) -> list[tuple[float, float]]:
         weights, importance = [self.tensors.matrix(member) for member in group.members], self._importance(role, group)

@@ -16,8 +16,9 @@ from fp8_format.heap import release_heap
 from fp8_format.writer import write_checkpoint
 
 from .job import Job
-from .layers import LayerQuantizer, compensable
+from .layers import LayerQuantizer, empty_statistics
 from .progress import Progress, work_key
+from .recipe import Recipe
 from .report import Measurement, write_report
 
 if TYPE_CHECKING:
@@ -40,7 +41,9 @@ def run(job: Job) -> tuple[Job, list[Measurement]]:
         if progress.layers_done:
             logger.info("resuming after layer %d of %d", progress.layers_done, len(layers))
         for index in _shown(range(progress.layers_done, len(layers)), "Quantizing"):
-            observed = calibrator.observe(index, compensable(job.recipe, layers[index])) if calibrator else None
+            observed = None
+            if calibrator:
+                observed = calibrator.observe(index, empty_statistics(job.recipe, layers[index], device))
             progress.finish_layer(LayerQuantizer(writer, job.recipe, layers[index], observed).run(pool))
             del observed  # before the next layer's statistics are allocated
             release_heap()
@@ -60,7 +63,7 @@ def _keeping_worst(job: Job, device: torch.device) -> Job:
     calibrator, layers = _calibrator(job, device), plan.checkpoint.layout.layers
     damage = dict.fromkeys(units, 0.0)
     for index in _shown(range(len(layers)), "Ranking"):
-        for role, value in calibrator.observe(index).damage.items():
+        for role, value in calibrator.observe(index, empty_statistics(Recipe(), layers[index], device)).damage.items():
             if layers[index].unit_of(role) in damage:
                 damage[layers[index].unit_of(role)] += value**2
         release_heap()

@@ -13,7 +13,7 @@ from .compensation import factorise, round_compensated
 from .scale_search import channel_scales
 from .statistics import InputStatistics
 
-_CHUNK = 1 << 18  # weights rounded at a time: the temporaries stay in the cache, whatever the matrix
+_CHUNK = 1 << 19  # weights rounded at a time: the temporaries stay in the cache, whatever the matrix
 _SAMPLED_ROWS = 32
 
 
@@ -46,10 +46,8 @@ def round_groups_compensated(
         return cast.spread(scale, scheme.tile(*weight.shape), weight.shape).expand(len(weight), -1)
 
     fused = torch.stack([torch.cat(weights) for weights in groups]).to(gram)
-    fused_scales = torch.stack([torch.cat(list(map(spread, *pair))) for pair in zip(groups, scales, strict=True)]).to(
-        gram
-    )
-    codes, heights = round_compensated(fused, fused_scales, feedback).cpu(), [len(weight) for weight in groups[0]]
+    fused_scales = torch.stack([torch.cat(list(map(spread, *pair))) for pair in zip(groups, scales, strict=True)])
+    codes, heights = round_compensated(fused, fused_scales.to(gram), feedback).cpu(), list(map(len, groups[0]))
     return [list(map(Rounded, each.split(heights), grids)) for each, grids in zip(codes, scales, strict=True)]
 
 
@@ -71,10 +69,8 @@ def output_error(
     weight: Tensor, rounded: Rounded, scheme: Scheme, importance: Tensor | None, gram: Tensor | None
 ) -> tuple[float, float]:
     """The energy of the output's error, and of the output, on evenly spaced rows."""
-    rows, (height, width) = (
-        torch.arange(0, len(weight), max(len(weight) // _SAMPLED_ROWS, 1)),
-        scheme.tile(*weight.shape),
-    )
+    rows = torch.arange(0, len(weight), max(len(weight) // _SAMPLED_ROWS, 1))
+    height, width = scheme.tile(*weight.shape)
     codes = rounded.codes.view(torch.uint8)[rows].view(cast.FP8)
     exact = weight[rows].float()
     both = torch.stack([cast.dequantize(codes, rounded.scale[rows // height], (1, width)) - exact, exact])

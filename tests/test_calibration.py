@@ -20,6 +20,7 @@ from models import (
     BOS,
     FP8,
     SMALL,
+    TOKENS,
     assert_tight,
     config_of,
     dequantized,
@@ -181,6 +182,33 @@ def test_equalisation_tames_an_outlier_and_keeps_the_function(tiny, family, tmp_
         for index, recipe in enumerate(["static", tmp_path / "plain.yaml"])
     )
     assert distance(served_logits(equalised), original) < 0.7 * distance(served_logits(plain), original)
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3", "gpt2"])
+@torch.no_grad()
+def test_a_steady_outlier_lands_on_the_static_grid_and_the_function_is_kept(tiny, family, tmp_path):
+    """Channels 3 and 4 of the embedding are constant. The larger sets the scale, and the other falls between codes."""
+    source = tiny(family, dtype=torch.float32)
+    tensors = tensors_of(source)
+    norm, gemm = ("ln_1", "attn.c_attn") if family == "gpt2" else ("input_layernorm", "self_attn.q")
+    next(each for name, each in tensors.items() if "embed" in name or "wte" in name)[:, 3:5] = torch.tensor([50, -50])
+    next(each for name, each in tensors.items() if name.endswith(f".0.{norm}.weight"))[3:5] = torch.tensor([4.48, 2.72])
+    for name, tensor in tensors.items():
+        if name.endswith(f".0.{norm}.bias"):
+            tensor[3:5] = 0
+    source = rewrite(source, tmp_path / "source", tensors)
+    (tmp_path / "plain.yaml").write_text("weights: tensor\nactivations: static")
+
+    def rounding_error(recipe):
+        out = quantize(source, tmp_path / "out", recipe, **SMALL)
+        scale = next(each for name, each in tensors_of(out).items() if f".0.{gemm}" in name and "input_scale" in name)
+        model, seen = AutoModelForCausalLM.from_pretrained(dequantized(out, tmp_path / Path(recipe).stem)), []
+        module = next(each for name, each in model.named_modules() if name.endswith(f".0.{norm}"))
+        module.register_forward_hook(lambda _module, _args, output: seen.append(output[0, :, 3:5] / scale))
+        assert distance(model(torch.tensor([TOKENS])).logits[0], transformers_logits(source)) < 0.05
+        return (cast.snap(seen[0]) / seen[0] - 1).abs().max()
+
+    assert rounding_error("static") < 0.01 < 0.04 < rounding_error(tmp_path / "plain.yaml")
 
 
 @pytest.mark.parametrize("legacy", [False, True])

@@ -87,6 +87,12 @@ def test_the_accurate_recipe_is_the_most_accurate(smollm2):
     assert served(SMOLLM2, smollm2("accurate"))["kl"] < min(0.85 * served(SMOLLM2, smollm2("dynamic"))["kl"], 0.015)
 
 
+@pytest.mark.slow
+def test_keeping_the_worst_groups_in_16_bits_pays(smollm2, quantized):
+    kept = quantized(SMOLLM2, keep_worst=8, samples=16, max_length=256)
+    assert served(SMOLLM2, kept)["kl"] < 0.8 * served(SMOLLM2, smollm2("dynamic"))["kl"]
+
+
 def weight_bytes(checkpoint, rank, size):
     ops, partition = create_backend("reference", torch.device("cpu")), Partition(checkpoint.architecture, rank, size)
     decoder = Loader(checkpoint, ops, partition, False, 16).load()
