@@ -58,10 +58,10 @@ def main() -> None:
         calibration = Path(scratch) / "calibration.txt"  # without blank lines, as fp8kit reads it
         calibration.write_text("".join(itertools.islice(text_pieces(args.calibration), 2000)))
         ours, data = [sys.executable, "-m", "quantize", "--config"], ["--calibration", calibration]
-        commands: dict[str, list[object]] = {
-            name: [*ours, name, *[*data, "--samples", 32, "--max-length", 256] * load_recipe(name).calibrates]
-            for name in args.recipes
-        }
+        commands: dict[str, list[object]] = {name: [*ours, name] for name in args.recipes}
+        for name in args.recipes:
+            if load_recipe(name).calibrates:
+                commands[name] += [*data, "--samples", 32, "--max-length", 256]
         commands |= {f"{name}, built-in corpus": [*ours, name] for name in args.built_in}
         for name in args.peer_recipes if args.peer_python else ():
             commands[f"llm-compressor {name}"] = [

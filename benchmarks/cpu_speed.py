@@ -141,7 +141,7 @@ def main() -> None:
             "FP8": (partial(ours, LLM(out, backend="cpu")), offline),
             "llama.cpp Q8_0": (
                 partial(llama_cpp, args.llama_bench, args.gguf),
-                [DECODE, DEEP, PREFILL, STREAMS] * bool(args.gguf),
+                [DECODE, DEEP, PREFILL, STREAMS] if args.gguf else [],
             ),
             "--weight-only": (partial(ours, LLM(out, backend="cpu", weight_only=True)), [DECODE, PREFILL, STREAMS]),
             "transformers bf16": (partial(transformers, original), [DECODE, PREFILL]),

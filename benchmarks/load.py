@@ -121,7 +121,7 @@ async def measure(client: Client, process: psutil.Process, streams: int, waves: 
         resident.append(process.memory_info().rss / 1e6)
     await asyncio.sleep(1)
     left = await client.held()
-    faults = ["/health stopped answering"] * health.done()
+    health_stopped = health.done()
     health.cancel()
     rows = [
         *sorted((+client.outcomes).items()),
@@ -131,12 +131,15 @@ async def measure(client: Client, process: psutil.Process, streams: int, waves: 
         ("resident MB after each wave", " ".join(f"{each:.0f}" for each in resident)),
     ]
     print_table([f"{waves} x {streams} streams", ""], rows)
-    faults += [name for name in +client.outcomes if name.startswith("FAILED")]
-    faults += ["429s came only without overload, or not with it"] * (bool(client.outcomes["429"]) != overload)
-    faults += ["the streams were not all open at once: raise --tokens"] * (held[0] < streams and not overload)
-    faults += ["/health took over a second"] * (client.slowest_health > 1)
-    faults += ["the cache did not end empty"] * any(left)
-    return faults + ["memory grew by over 3% after the second wave"] * (resident[-1] > 1.03 * resident[:2][-1])
+    faults = {name: True for name in +client.outcomes if name.startswith("FAILED")} | {
+        "429s came only without overload, or not with it": bool(client.outcomes["429"]) != overload,
+        "the streams were not all open at once: raise --tokens": held[0] < streams and not overload,
+        "/health stopped answering": health_stopped,
+        "/health took over a second": client.slowest_health > 1,
+        "the cache did not end empty": any(left),
+        "memory grew by over 3% after the second wave": resident[-1] > 1.03 * resident[:2][-1],
+    }
+    return [fault for fault, happened in faults.items() if happened]
 
 
 def main() -> int:

@@ -20,6 +20,7 @@ from .text_files import read_json_object
 
 MANIFEST = "fp8kit.json"
 FORMAT_VERSION = 1
+NO_KV_SCALES = "the config asks for an FP8 KV cache, but has no scales for it"
 _BUFFERS = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")  # older files hold them; they are derived
 
 logger = logging.getLogger(__name__)
@@ -44,10 +45,9 @@ class Checkpoint:
         self.source = source
         self.architecture = parse_architecture(source.config)
         self.quant = dialects.read_quant_config(source)
-        if (path := source.folder / MANIFEST).is_file() and read_json_object(path).get(
-            "format_version"
-        ) != FORMAT_VERSION:
-            raise Fp8KitError(f"{path} is not in format version {FORMAT_VERSION}: upgrade fp8kit")
+        manifest = source.folder / MANIFEST
+        if manifest.is_file() and read_json_object(manifest).get("format_version") != FORMAT_VERSION:
+            raise Fp8KitError(f"{manifest} is not in format version {FORMAT_VERSION}: upgrade fp8kit")
         self.layout = layout = Layout(self.architecture, source.entries, source.config.get("model_type") in WRAPPERS)
         self.entries = unstack(source.entries, layout)
         self.stored: dict[str, Stored] = {}
@@ -213,7 +213,7 @@ class Checkpoint:
         elif k or v:
             self._faults.append(f"{layer.attention}.{'v' if k else 'k'}_scale: missing, though its twin is there")
         elif self.quant and self.quant.kv_cache:
-            self.disagreements["the config asks for an FP8 KV cache, but has no scales for it"].append(layer.attention)
+            self.disagreements[NO_KV_SCALES].append(layer.attention)
         for suffix in dialects.UNUSED_SCALES:
             if self._unclaimed.pop(name := f"{layer.attention}.{suffix}", None):
                 self.remarks["unused, since queries and probabilities are not quantized"].append(name)

@@ -117,7 +117,9 @@ class Plan:
         names = [layout.head.name, *(layer.router.name for layer in layout.layers if layer.router)]
         for unit, projections in layout.units.items():
             if projections[0].name in self.ignored:
-                names += [unit] * unit.endswith(".experts") + [each.name for each in projections]
+                if unit.endswith(".experts"):
+                    names.append(unit)
+                names += [each.name for each in projections]
         towers = [name for name, entry in self.copied.items() if layout.in_tower(name) and entry.dtype != E4M3]
         names += [name[:-7] for name in towers if name.endswith(".weight") and len(self.copied[name].shape) == 2]
         # transformers also renames modules inside towers, so each tower is named as a whole too.

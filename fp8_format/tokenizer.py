@@ -1,5 +1,6 @@
 """A model's tokenizer and chat template, applied alike in calibration and in serving."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,20 @@ class Tokenizer:
             raise Fp8KitError("the text is not valid Unicode: it holds a lone surrogate") from None
         ids: list[int] = self.backend.encode(text, add_special_tokens=special_tokens, verbose=False)
         return ids[1:] if special_tokens and ids[:2] == [self.backend.bos_token_id] * 2 else ids
+
+    def encode_start(self, pieces: Iterator[str], count: int) -> list[int]:
+        """The first `count` tokens of a running text, with no special tokens. It reads little more than it needs."""
+        text, ids = "", list[int]()
+        while len(ids) < count + 64:  # a margin, so that where reading stops changes no token
+            before = len(text)
+            for piece in pieces:
+                text += piece
+                if len(text) > max(2 * before, 4 * count):
+                    break
+            if len(text) == before:
+                break
+            ids = self.encode(text, special_tokens=False)
+        return ids[:count]
 
     def encode_chat(self, messages: list[dict[str, Any]], reply: bool = True, **variables: Any) -> list[int]:
         """The template writes every special token, so the tokenizer adds none."""

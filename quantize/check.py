@@ -21,7 +21,8 @@ def examine(checkpoint: Checkpoint) -> tuple[Rows, list[Finding]]:
     layout, stored = checkpoint.layout, checkpoint.stored
     schemes = Counter(str(stored[each.name].scheme) for each in layout.projections if stored[each.name].scheme)
     ignored = [name for name, unit in layout.units.items() if not all(stored[each.name].scheme for each in unit)]
-    ignored += [layout.head.name] * (not stored[layout.head.name].scheme)
+    if not stored[layout.head.name].scheme:
+        ignored.append(layout.head.name)
     rows = [
         ("Scheme", f"{scheme}: {count} of {len(layout.projections)} projections") for scheme, count in schemes.items()
     ]

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fp8_format.checkpoint import Checkpoint
+from fp8_format.checkpoint import NO_KV_SCALES, Checkpoint
 from fp8_format.dialects import COMPRESSED_TENSORS, FBGEMM, FP8_DIALECT, MODELOPT, QuantConfig
 from fp8_format.errors import some
 from fp8_format.layout import members
@@ -40,7 +40,9 @@ def dialect_findings(
             yield Finding("vllm transformers", "the fp8 dialect has no per-channel form there")
             yield Finding("sglang", "per-channel scales in the fp8 dialect are unverified", fatal=False)
         if "tensor" in weights and "weight_scale_inv" in scale_names:
-            yield Finding("tgi" + " vllm" * (model_type != "mistral3"), "it does not know per-tensor weight_scale_inv")
+            yield Finding(
+                "tgi" if model_type == "mistral3" else "tgi vllm", "it does not know per-tensor weight_scale_inv"
+            )
             yield Finding("sglang", "per-tensor weight_scale_inv is unverified", fatal=False)
             if "weight_block_size" not in quant.raw:
                 yield Finding("transformers", "with no weight_block_size key it assumes 128 x 128 blocks")
@@ -88,12 +90,12 @@ def findings(checkpoint: Checkpoint) -> list[Finding]:
 def _config_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Finding]:
     layout, stored = checkpoint.layout, checkpoint.stored
     for disagreement, names in checkpoint.disagreements.items():
-        if "KV cache" not in disagreement:  # a missing KV scale means 1.0 everywhere
+        if disagreement != NO_KV_SCALES:  # a missing KV scale means 1.0 everywhere
             yield Finding(
                 "vllm sglang transformers", f"it trusts the config, which the tensors contradict at {some(names, 1)}"
             )
     if quant.where.startswith("text_config"):
-        unaware = "sglang tgi transformers" + " vllm" * bool(checkpoint.source.text_model)
+        unaware = _ALL if checkpoint.source.text_model else "sglang tgi transformers"
         yield Finding(
             unaware,
             "it looks for the quantization config at the top level, so the scales raise a KeyError or are dropped",
@@ -121,7 +123,8 @@ def _config_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Fin
     if missed and quant.dialect != MODELOPT:
         yield Finding("vllm", f"it wants full names in the ignore list, and would run {some(missed, 1)} as FP8")
     if tensors and targets_all:
-        plain += [layout.head.name] * (not stored[layout.head.name].scheme)
+        if not stored[layout.head.name].scheme:
+            plain.append(layout.head.name)
         if missed := [name for name in plain if not listed(layout.spellings(name)[-1], True)]:
             yield Finding(
                 "transformers", f"its name for {some(missed, 1)} is not in the ignore list, so it outputs NaN"
@@ -139,9 +142,8 @@ def _scale_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Find
         if stored.sections:
             engines = _ALL
         elif kind != "tensor":
-            engines = "vllm transformers" * (
-                rank != ({"channel": 1, "block": 4}[kind] if quant.dialect == MODELOPT else 2)
-            )
+            wanted_rank = {"channel": 1, "block": 4}[kind] if quant.dialect == MODELOPT else 2
+            engines = "" if rank == wanted_rank else "vllm transformers"
         elif quant.dialect == COMPRESSED_TENSORS and rank != 1:
             engines = "transformers"
         if engines and engines not in seen:
@@ -156,7 +158,7 @@ def _block_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Find
 
     ragged: dict[str, str] = {}  # each engine's first obstacle
     for layer in checkpoint.layout.layers:
-        for group in (layer.qkv, layer.out, *layer.up, *layer.down):
+        for group in layer.groups:
             for member in (member for member in group.members if blocked(member.name)):
                 expert = ".experts." in member.name
                 if member.rows % BLOCK and len(group.members) > 1:
@@ -193,7 +195,7 @@ def _family_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Fin
     if model_type == "granitemoe" and schemes:
         if any(".experts.0." not in each.weight.name for each in experts if each.scheme):
             yield Finding(
-                "sglang" + " vllm" * ("input_linear" in experts[0].weight.name),
+                "sglang vllm" if "input_linear" in experts[0].weight.name else "sglang",
                 "it cannot map the scales of stacked experts",
             )
         yield Finding(

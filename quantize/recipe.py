@@ -54,14 +54,8 @@ class Recipe:
 
     @property
     def calibrates(self) -> bool:
-        asks = (
-            self.activations == "static",
-            self.rounding != "nearest",
-            self.equalise,
-            self.kv_cache,
-            self.keep_worst,
-        )
-        return any(asks)
+        needs_inputs = self.activations == "static" or self.rounding != "nearest" or self.equalise
+        return needs_inputs or self.kv_cache or self.keep_worst > 0
 
     def as_file(self) -> dict[str, Any]:
         """The keys of a recipe file that gives this recipe from any folder."""

@@ -51,23 +51,16 @@ def load_samples(recipe: Recipe, tokenizer: Tokenizer, architecture: Architectur
         raise Fp8KitError(f"the calibration data {name} holds no text")
     if max(map(max, samples)) >= architecture.vocab:
         raise Fp8KitError(f"the tokenizer gives ids beyond the model's vocabulary of {architecture.vocab}")
-    short = len(samples) < recipe.samples
-    return samples, [f"the calibration data gave {len(samples)} of the {recipe.samples} samples asked for"] * short
+    if len(samples) < recipe.samples:
+        return samples, [f"the calibration data gave {len(samples)} of the {recipe.samples} samples asked for"]
+    return samples, []
 
 
 def _windows(pieces: Iterator[str], tokenizer: Tokenizer, length: int, count: int) -> Iterator[list[int]]:
     """Running text, cut into windows that each start as a prompt would."""
     bos = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.backend.bos_token_id]
-    room, text, ids = length - len(bos), "", list[int]()
-    while len(ids) <= room * count + 64:  # a margin, so that where reading stops changes no token
-        before = len(text)
-        for piece in pieces:
-            text += piece
-            if len(text) > max(2 * before, 4 * room * count):
-                break
-        if len(text) == before:
-            break
-        ids = tokenizer.encode(text, special_tokens=False)
+    room = length - len(bos)
+    ids = tokenizer.encode_start(pieces, room * count)
     return (bos + ids[start : start + room] for start in range(0, len(ids), room))
 
 
@@ -139,8 +132,10 @@ def _cell(value: Any, chat: bool = False) -> str | Chat:
             raise Fp8KitError("the conversation is not valid JSON") from None
     if not chat and not isinstance(value, list):
         return _text(value)
+    if not value:
+        return ""
     turns = []
-    for turn in value if isinstance(value, list) else [value] * bool(value):
+    for turn in value if isinstance(value, list) else [value]:
         turn = {str(key).strip().lower(): part for key, part in turn.items()} if isinstance(turn, dict) else {}
         role = str(turn.get("role") or turn.get("from") or "").strip().lower()
         if not role:

@@ -24,7 +24,7 @@ def describe_plan(job: Job, whole: bool) -> str:
     ignored = job.ignored_units
     rows = [
         ("Model", f"{checkpoint.source.name} ({checkpoint.architecture.model_type}, {len(layout.layers)} layers)"),
-        ("Scheme", f"{plan.scheme}{', FP8 KV cache' * plan.kv_cache}"),
+        ("Scheme", f"{plan.scheme}, FP8 KV cache" if plan.kv_cache else str(plan.scheme)),
         ("Format", plan.dialect),
         ("FP8", f"{len(plan.quantized)} of {len(layout.projections)} projections"),
         (
@@ -60,5 +60,5 @@ def describe_verdicts(findings: list[Finding], engines: list[str]) -> str:
             "WILL NOT WORK" if any(finding.fatal for finding in own) else "may work" if own else "no known problem"
         )
         lines.append(f"  {ENGINES[engine]:<21}{verdict}")
-        lines += [printable(f"    {finding.problem}{f'; {finding.remedy}' * bool(finding.remedy)}") for finding in own]
+        lines += ["    " + printable("; ".join(filter(None, [each.problem, each.remedy]))) for each in own]
     return "\n".join(lines)

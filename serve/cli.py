@@ -107,10 +107,8 @@ def main() -> int:
 
     ranks = join_torchrun(settings) if world > 1 else None
     if ranks and not leads:
-        for number in (
-            signal.SIGTERM,
-            signal.SIGINT,
-        ):  # torchrun signals every rank, and the leader needs this one to drain
+        # torchrun signals every rank, and the leader needs this one while it drains.
+        for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: signal.alarm(30))
         follow(settings, ranks, quiet=False)
         return 0

@@ -25,11 +25,8 @@ from .settings import CHOICES, Settings
 
 def read_windows(path: Path, tokenizer: Tokenizer, count: int, length: int) -> list[list[int]]:
     """The first `count` windows of the text, with no special tokens."""
-    text, ids = "", list[int]()
     with open_text(path) as file:
-        while len(ids) < count * length + 64 and (more := file.read(max(len(text), 8 * count * length))):
-            text += more
-            ids = tokenizer.encode(text, special_tokens=False)
+        ids = tokenizer.encode_start(iter(lambda: file.read(1 << 16), ""), count * length)
     if len(ids) < count * length:
         raise Fp8KitError(f"{path} has {len(ids)} tokens, short of {count} windows of {length}: lower --windows")
     return [ids[start : start + length] for start in range(0, count * length, length)]

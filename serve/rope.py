@@ -12,6 +12,11 @@ def long_context_start(rope: dict[str, Any] | None) -> int | None:
     return int(rope["original_max_position_embeddings"]) if rope and rope["rope_type"] == "longrope" else None
 
 
+def stretched_context(rope: dict[str, Any] | None) -> float:
+    """What YaRN reaches, which a config may leave out of its own context length. Otherwise 0."""
+    return rope["factor"] * rope["original_max_position_embeddings"] if rope and rope["rope_type"] == "yarn" else 0
+
+
 def rotary_table(rope: dict[str, Any], length: int) -> Tensor:
     """[positions, dims]: cosines, then sines. LongRoPE's long table follows its short one."""
     base = 1.0 / rope["rope_theta"] ** (torch.arange(0, rope["dims"], 2, dtype=torch.float32) / rope["dims"])

@@ -26,7 +26,7 @@ from .parallel.launch import start_workers
 from .parallel.partition import Partition
 from .parallel.ranks import Ranks
 from .resources import usable_cpus
-from .rope import long_context_start
+from .rope import long_context_start, stretched_context
 from .sequence import Chunk
 from .settings import Settings
 
@@ -38,12 +38,7 @@ class Runner:
         """With a tensor-parallel size above 1 and no `ranks` to join, it starts workers of its own."""
         a = checkpoint.architecture
         length = settings.max_model_len or a.context
-        stretched = (
-            a.rope["factor"] * a.rope["original_max_position_embeddings"]
-            if a.rope and a.rope["rope_type"] == "yarn"
-            else 0
-        )
-        if length > max(a.context, stretched):
+        if length > max(a.context, stretched_context(a.rope)):
             raise Fp8KitError(f"--max-model-len {length} is beyond the model's context of {a.context} tokens")
         size = settings.tensor_parallel_size
         self._vocabulary = [len(Partition(a, rank, size).share(a.vocab)) for rank in range(size)]  # refuses a bad size

@@ -23,9 +23,8 @@ def sample(logits: Tensor, generations: list[Generation]) -> list[int | None]:
         highest = [float(row[token]) for row, token in zip(values, best, strict=True)]
     else:
         highest, best = (each.tolist() for each in logits.max(dim=1))
-    tokens = [
-        token if math.isfinite(value) else None for token, value in zip(best, highest, strict=True)
-    ]  # NaN is highest
+    # NaN counts as the highest value.
+    tokens = [token if math.isfinite(value) else None for token, value in zip(best, highest, strict=True)]
     warm = (row for row, each in enumerate(generations) if (each.params.temperature or 0) >= _GREEDY_BELOW)
     if rows := [row for row in warm if tokens[row] is not None]:
         chosen = logits if len(rows) == len(logits) else logits[rows]

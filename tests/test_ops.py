@@ -184,9 +184,8 @@ def test_rope_and_attention(pair, heads, kv_heads, head_dim, rotated, window, no
         copies = qkv, qkv.clone()
         for ops, copy, cache in zip(pair.both, copies, caches, strict=True):
             ops.rope_and_cache(copy, spec, cache, batch)
-            ops.rope_and_cache(
-                qkv.clone() + 1, spec, cache, replace(batch, slots=torch.full_like(batch.slots, -1))
-            )  # padding
+            padding = replace(batch, slots=torch.full_like(batch.slots, -1))
+            ops.rope_and_cache(qkv.clone() + 1, spec, cache, padding)
         assert_tight(*(copy[:, : heads * head_dim] for copy in copies), pair.tolerance)
         for actual, expected in zip(*caches, strict=True):
             written = ~expected.float().isnan()

@@ -64,7 +64,10 @@ def test_a_split_model_matches_the_whole(tiny, quantized, family, kind, size, tm
     assert not psutil.Process().children()
 
 
-def test_generation_with_batches_chunks_and_an_fp8_cache(tiny, quantized):
+def test_generation_with_batches_chunks_and_an_fp8_cache(tiny, quantized, tmp_path, monkeypatch):
+    (tmp_path / "serve.py").write_text("raise SystemExit('a script of the user, which no worker may import')")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [each for each in sys.path if each])
     out, params = quantized(tiny(), kv_cache=True), SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
     answers = []
     for size in (1, 2):

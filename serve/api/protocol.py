@@ -13,13 +13,8 @@ MAX_SEQUENCES = 1024  # prompts times n, in one request
 MAX_MESSAGES = 4096
 MAX_PROMPT_TOKENS = 1 << 22  # over all of a request's sequences; an echoed logprob counts as one more
 
-_LABELS = (
-    "user",
-    "metadata",
-    "safety_identifier",
-    "prompt_cache_key",
-    "parallel_tool_calls",
-)  # no effect on the answer
+# These have no effect on the answer.
+_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "parallel_tool_calls")
 _HARMLESS: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
     "functions": ([],),

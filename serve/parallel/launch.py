@@ -33,12 +33,13 @@ def start_workers(settings: Settings) -> Ranks:
     store = dist.TCPStore(
         "127.0.0.1", port, size, True, _START, wait_for_workers=False, master_listen_fd=listener.detach()
     )
+    # A worker imports what this process does, whatever lies in the working folder.
+    command = [sys.executable, "-P", "-m", "serve.parallel.worker"]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     workers: list[subprocess.Popen[bytes]] = []
     try:
         for rank in range(1, size):
             # In its own process group, a worker leaves Ctrl-C to the leader. It exits when its stdin closes.
-            command = [sys.executable, "-m", "serve.parallel.worker"]
-            env = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
             workers.append(subprocess.Popen(command, stdin=subprocess.PIPE, env=env, start_new_session=True, bufsize=0))
             assert workers[-1].stdin is not None
             workers[-1].stdin.write(json.dumps([rank, port, asdict(settings)]).encode() + b"\n")
@@ -69,9 +70,8 @@ def join_torchrun(settings: Settings) -> Ranks:
     if local_size == settings.tensor_parallel_size:
         _stay_on_loopback()
     store, rank, size = next(dist.rendezvous("env://", timeout=_START))
-    attempt = dist.PrefixStore(
-        f"fp8kit {os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store
-    )  # torchrun's store outlives us
+    # torchrun's store outlives a restart.
+    attempt = dist.PrefixStore(f"fp8kit {os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
     return Ranks(attempt, rank, size, local_size, gpu)
 
 

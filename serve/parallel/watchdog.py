@@ -71,13 +71,13 @@ class Watchdog:
     def _watch(self) -> None:
         exited = None
         while not self._stopped.wait(0.5):
-            now = time.monotonic()
-            silent = [
-                f"rank {peer} was silent for {self._limit:g} s"
-                for peer, at in self._heard.items()
-                if now - at > self._limit
-            ]
-            slow = [f"a step took over {10 * self._limit:g} s"] * (now - self.step_started > 10 * self._limit)
-            if reason := self._news or exited or next(iter(silent + slow), None):
+            if reason := self._news or exited or self._overdue():
                 return self._alarm(reason)
             exited = self._exited()  # acted on a turn later, so that the rank's own report can arrive first
+
+    def _overdue(self) -> str | None:
+        now = time.monotonic()
+        for peer, heard in self._heard.items():
+            if now - heard > self._limit:
+                return f"rank {peer} was silent for {self._limit:g} s"
+        return f"a step took over {10 * self._limit:g} s" if now - self.step_started > 10 * self._limit else None

@@ -154,16 +154,8 @@ class TritonBackend(Backend):
         self.launch(
             rope_and_cache_kernel,
             (len(qkv), ceil_div(spec.heads + 2 * spec.kv_heads, 8)),
-            *(
-                qkv,
-                *map(self._writable, cache),
-                batch.slots,
-                batch.angles,
-                spec.rotary,
-                *norms,
-                spec.k_scale,
-                spec.v_scale,
-            ),
+            *(qkv, *map(self._writable, cache), batch.slots, batch.angles, spec.rotary),
+            *(*norms, spec.k_scale, spec.v_scale),
             **_head_sizes(spec),
             HALF=0 if spec.rotary is None else spec.rotary.shape[1] // 2,
             BLOCK_H=8,
@@ -184,6 +176,7 @@ class TritonBackend(Backend):
         k_scale, v_scale = (
             scale * self.fp8_gain if cache.keys.itemsize == 1 else 1.0 for scale in (spec.k_scale, spec.v_scale)
         )
+        spills_with_four_warps = not decode and cache.keys.itemsize == 1 and self.target.name == "sm_80"
         self.launch(
             attention_kernel,
             (tokens * group // block_m + sequences, spec.kv_heads, splits),
@@ -194,9 +187,7 @@ class TritonBackend(Backend):
             BLOCK_M=block_m,
             BLOCK_N=64 if sizes["BLOCK_D"] * qkv.itemsize <= 256 and not self.target.operands_in_registers else 32,
             num_stages=2,
-            num_warps=8
-            if not decode and cache.keys.itemsize == 1 and self.target.name == "sm_80"
-            else 4,  # or it spills
+            num_warps=8 if spills_with_four_warps else 4,
             **({"maxnreg": 255} if self.target.capability else {}),  # or ptxas spills a little to gain occupancy
         )
         if splits > 1:
