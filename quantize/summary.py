@@ -29,7 +29,7 @@ def describe_plan(job: Job, whole: bool) -> str:
         ("FP8", f"{len(plan.quantized)} of {len(layout.projections)} projections"),
         (
             "Ignored",
-            some(ignored, len(ignored) if whole else 4) or "none; embeddings, norms, the head and routers never change",
+            some(ignored, len(ignored) if whole else 4) or "none; embeddings, norms, the head and routers are never quantized",
         ),
     ]
     if job.samples:

@@ -6,7 +6,6 @@
 #define WIDEN_FROM (3 * TILE_ROWS)  /* with more rows than this, a panel is widened once, not per tile */
 #define PREFETCH_BYTES 3072
 
-
 typedef struct {
     const char *x; /* [rows, columns], FP8 when there is a scale and float32 otherwise */
     i64 x_stride;
