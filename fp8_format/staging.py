@@ -4,9 +4,9 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import glob
 import logging
 import os
-import re
 import shutil
 import sys
 from collections.abc import Iterator
@@ -45,6 +45,16 @@ def check_destination(out: Path, source: Source, overwrite: bool) -> None:
         )
 
 
+def check_room(out: Path, needed_bytes: int) -> None:
+    """What interrupted runs left counts as free: it is either resumed or deleted."""
+    folder = next(parent for parent in out.parents if parent.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise Fp8KitError(f"could not write {out}: {folder} is not a folder that can be written")
+    taken = sum((each / name).stat().st_blocks * 512 for each in _partials(out) for name in _files(each))
+    if (free := shutil.disk_usage(folder).free + taken) < needed_bytes:
+        raise Fp8KitError(f"{folder} has {free / 1e9:.2f} GB free, and {needed_bytes / 1e9:.2f} GB are needed")
+
+
 @contextlib.contextmanager
 def staged(out: Path, key: str, needed_bytes: int) -> Iterator[Path]:
     """A locked folder beside `out`. It outlives a kill or Ctrl-C, for a run with the same key to resume."""
@@ -52,15 +62,11 @@ def staged(out: Path, key: str, needed_bytes: int) -> Iterator[Path]:
     try:
         partial.mkdir(parents=True, exist_ok=True)
         with _locked(partial, out), _discarded_on_error(partial):
-            for other in out.parent.iterdir():
-                if other != partial and re.fullmatch(rf"\.{re.escape(out.name)}\.partial-[0-9a-f]{{16}}", other.name):
+            for other in _partials(out):
+                if other != partial:
                     with _locked(other, out):
                         shutil.rmtree(other)
-            taken = sum((partial / name).stat().st_blocks * 512 for name in _files(partial))
-            if (free := shutil.disk_usage(partial).free + taken) < needed_bytes:
-                raise Fp8KitError(
-                    f"{out.parent} has {free / 1e9:.2f} GB free, and {needed_bytes / 1e9:.2f} GB are needed"
-                )
+            check_room(out, needed_bytes)
             yield partial
     except OSError as error:
         raise Fp8KitError(f"could not write {out}, which is unchanged: {error}") from None
@@ -108,6 +114,10 @@ def _exchange(first: Path, second: Path) -> bool:
     renameat2 = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
     at_cwd, exchange = -100, 2
     return renameat2 is not None and renameat2(at_cwd, bytes(first), at_cwd, bytes(second), exchange) == 0
+
+
+def _partials(out: Path) -> list[Path]:
+    return list(out.parent.glob(f".{glob.escape(out.name)}.partial-" + "[0-9a-f]" * 16))
 
 
 def _files(folder: Path) -> Iterator[str]:

@@ -17,14 +17,15 @@ from transformers.activations import ACT2FN
 
 from fp8_format import cast
 from fp8_format.architecture import text_config
-from fp8_format.checkpoint import Checkpoint
 from fp8_format.errors import Fp8KitError
 from fp8_format.layout import Layer, Projection, members
+from fp8_format.plan import Plan
 from fp8_format.reader import read_finite, read_matrix
 from fp8_format.scheme import Scheme
 from fp8_format.storage import torch_dtype
 
-from .damage import relative_change, rounded_linear
+from .damage import relative_change, rounded_linear, static_scales
+from .equalisation import equalisable
 from .statistics import InputStatistics
 
 _BATCH_TOKENS = 2048
@@ -51,9 +52,10 @@ def fast_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
 class Calibrator:
     """Holds the hidden states between layers, and the weights of no more than one."""
 
-    def __init__(self, checkpoint: Checkpoint, samples: list[list[int]], device: torch.device, scheme: Scheme) -> None:
-        """`scheme` is what the damage is measured for."""
-        self.checkpoint, self.device, self._scheme = checkpoint, device, scheme
+    def __init__(self, plan: Plan, samples: list[list[int]], device: torch.device, equalise: bool) -> None:
+        """Damage is measured for the plan's scheme, with or without equalisation."""
+        self.checkpoint = checkpoint = plan.checkpoint
+        self.device, self._plan, self._equalise = device, plan, equalise
         layout = checkpoint.layout
         embedding = checkpoint.stored[layout.embedding.name].weight
         self.dtype = fast_dtype(torch_dtype(embedding.dtype), device)
@@ -93,11 +95,14 @@ class Calibrator:
         """Each role's damage: the last batch runs once as it is, and once with each GEMM alone in FP8."""
         probe, damage = self.hidden[-1], {}
         exact = self._forward(index, probe)
-        for role, stack in self.checkpoint.layout.layers[index].stacks.items():
+        layer = self.checkpoint.layout.layers[index]
+        equalised = equalisable(self._plan, layer) if self._equalise else set()
+        for role, stack in layer.stacks.items():
+            scales = static_scales({group.name: inputs[group.name] for group in stack}, equalised)
             with contextlib.ExitStack() as hooks:
                 for group in stack:
                     for member in group.members:
-                        rounded = partial(_rounded_output, member, self._scheme, inputs[group.name].amax)
+                        rounded = partial(_rounded_output, member, self._plan.scheme, scales[group.name])
                         hooks.enter_context(linears[member.name].register_forward_hook(rounded))
                 damage[role] = relative_change(self._forward(index, probe), exact)
         probe.copy_(exact)
@@ -186,10 +191,10 @@ def _watch_input(seen: InputStatistics, _linear: nn.Module, args: tuple[Tensor])
 
 
 def _rounded_output(
-    projection: Projection, scheme: Scheme, amax: Tensor, linear: Any, args: tuple[Tensor], _output: Tensor
+    projection: Projection, scheme: Scheme, scale: Tensor, linear: Any, args: tuple[Tensor], _output: Tensor
 ) -> Tensor:
     return rounded_linear(
-        args[0], linear.weight.T if projection.transposed else linear.weight, linear.bias, scheme, amax
+        args[0], linear.weight.T if projection.transposed else linear.weight, linear.bias, scheme, scale
     )
 
 

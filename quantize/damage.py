@@ -1,5 +1,7 @@
 """A GEMM as FP8 would compute it, to find how much rounding that GEMM alone disturbs its layer."""
 
+from collections.abc import Collection
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,19 +9,29 @@ from torch import Tensor
 from fp8_format import cast
 from fp8_format.scheme import Scheme
 
+from .equalisation import shrinkage
+from .statistics import InputStatistics
+
 _ROWS = 1024  # of weights at a time; a multiple of the block height
 
 
-def rounded_linear(x: Tensor, weight: Tensor, bias: Tensor | None, scheme: Scheme, amax: Tensor) -> Tensor:
-    """`weight` is [out, in], and `amax` is what a static scale would cover."""
+def static_scales(seen: dict[str, InputStatistics], equalised: Collection[str]) -> dict[str, Tensor]:
+    """By group: [columns], the one scale of a stack as each of the original inputs will feel it."""
+    factors = {
+        name: shrinkage(each) if name in equalised else torch.ones_like(each.amax) for name, each in seen.items()
+    }
+    scale = cast.scale_for(torch.stack([each.amax / factors[name] for name, each in seen.items()]).max())
+    return {name: scale * each for name, each in factors.items()}
+
+
+def rounded_linear(x: Tensor, weight: Tensor, bias: Tensor | None, scheme: Scheme, static_scale: Tensor) -> Tensor:
+    """`weight` is [out, in]."""
     flat = x.flatten(0, -2)
-    if scheme.activations != "none":
-        tile = (1, scheme.activation_group or flat.shape[1])
-        flat = _rounded(
-            flat, tile, amax.max().view(1, 1) if scheme.activations == "static" else cast.absmax(flat, tile)
-        )
-    tiles = ((part, scheme.tile(*part.shape)) for part in weight.split(_ROWS))
-    y = torch.cat([F.linear(flat, _rounded(part, tile, cast.absmax(part, tile))) for part, tile in tiles], dim=1)
+    if scheme.activations == "static":
+        flat = _rounded(flat, static_scale)
+    elif scheme.activations == "dynamic":
+        flat = _fitted(flat, (1, scheme.activation_group or flat.shape[1]))
+    y = torch.cat([F.linear(flat, _fitted(part, scheme.tile(*part.shape))) for part in weight.split(_ROWS)], dim=1)
     return (y if bias is None else y + bias).unflatten(0, x.shape[:-1])
 
 
@@ -29,6 +41,9 @@ def relative_change(changed: Tensor, exact: Tensor) -> float:
     return float(((changed - exact).square().sum(dim=-1) / exact.square().sum(dim=-1).clamp(min=1e-30)).mean().sqrt())
 
 
-def _rounded(x: Tensor, tile: cast.Tile, amax: Tensor) -> Tensor:
-    scale = cast.spread(cast.scale_for(amax), tile, x.shape)
+def _fitted(x: Tensor, tile: cast.Tile) -> Tensor:
+    return _rounded(x, cast.spread(cast.scale_for(cast.absmax(x, tile)), tile, x.shape))
+
+
+def _rounded(x: Tensor, scale: Tensor) -> Tensor:
     return cast.snap(x.float() / scale).mul_(scale).to(x.dtype)

@@ -28,6 +28,22 @@ def norm_readers(layer: Layer) -> dict[str, Group]:
     return {layer.attention_norm: layer.qkv} | ({} if layer.router else {layer.mlp_norm: layer.up[0]})
 
 
+def equalisable(plan: Plan, layer: Layer) -> set[str]:
+    """The groups whose inputs can be divided where they are made. What is ignored stays exactly as it is."""
+    groups = {group.name for group in norm_readers(layer).values() if group.members[0].name not in plan.ignored}
+    if plan.checkpoint.architecture.family.gated:
+        pairs = zip(layer.up, layer.down, strict=True)
+        groups |= {down.name for up, down in pairs if plan.ignored.isdisjoint([up.members[-1].name, down.name])}
+    return groups
+
+
+def shrinkage(seen: InputStatistics) -> Tensor:
+    """The power of two that each column is divided by."""
+    typical = (seen.energy.median() / max(seen.tokens, 1)).sqrt()
+    ceiling = torch.maximum(_HEADROOM * typical, seen.amax.max() / _MOST)
+    return torch.where(seen.amax > ceiling, seen.amax / ceiling, 1).log2().ceil().exp2()
+
+
 class Equalised:
     """A layer's tensors after equalisation. `inputs` are changed to match; None changes nothing."""
 
@@ -38,11 +54,12 @@ class Equalised:
         self.vectors: dict[str, Tensor] = {}  # the norms and biases that changed
         if inputs is None:
             return
+        names = equalisable(plan, layer)
         for norm, group in norm_readers(layer).items():
-            if group.members[0].name not in plan.ignored:
+            if group.name in names:
                 self._fold_into_norm(norm, group, inputs[group.name])
         for up, down in zip(layer.up, layer.down, strict=True):
-            if plan.checkpoint.architecture.family.gated and plan.ignored.isdisjoint([up.members[-1].name, down.name]):
+            if down.name in names:
                 self._fold_into_rows(up.members[-1], down, inputs[down.name])
 
     def matrix(self, projection: Projection) -> Tensor:
@@ -86,9 +103,6 @@ class Equalised:
 
 
 def _shrink(seen: InputStatistics) -> Tensor:
-    """Each column's power of two, by which its `amax` is divided."""
-    typical = (seen.energy.median() / max(seen.tokens, 1)).sqrt()
-    ceiling = torch.maximum(_HEADROOM * typical, seen.amax.max() / _MOST)
-    factors = torch.where(seen.amax > ceiling, seen.amax / ceiling, 1).log2().ceil().exp2()
+    factors = shrinkage(seen)
     seen.amax /= factors
     return factors.cpu()

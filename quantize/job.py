@@ -31,6 +31,7 @@ class Job:
     device: str
     overwrite: bool
     notes: list[str]
+    kept: tuple[str, ...] = ()  # the units that --keep-worst chose
 
     @property
     def ignored_units(self) -> list[str]:

@@ -13,6 +13,7 @@ from rich.progress import track
 
 from fp8_format.errors import Fp8KitError, first_line, some
 from fp8_format.heap import release_heap
+from fp8_format.staging import check_room
 from fp8_format.writer import write_checkpoint
 
 from .job import Job
@@ -60,6 +61,7 @@ def _keeping_worst(job: Job, device: torch.device) -> Job:
     units = {name: unit for name, unit in plan.checkpoint.layout.units.items() if unit[0].name not in plan.ignored}
     if count >= len(units):
         raise Fp8KitError(f"--keep-worst {count} leaves nothing to quantize: there are {len(units)} fused groups")
+    check_room(job.out, plan.nbytes)
     calibrator, layers = _calibrator(job, device), plan.checkpoint.layout.layers
     damage = dict.fromkeys(units, 0.0)
     for index in _shown(range(len(layers)), "Ranking"):
@@ -69,20 +71,14 @@ def _keeping_worst(job: Job, device: torch.device) -> Job:
         release_heap()
     worst = sorted(damage, key=damage.__getitem__, reverse=True)[:count]
     ignored = plan.ignored | {member.name for name in worst for member in units[name]}
-    return replace(
-        job, plan=replace(plan, ignored=ignored), notes=[*job.notes, f"kept in 16 bits as the worst: {some(worst, 8)}"]
-    )
+    notes = [*job.notes, f"kept in 16 bits as the worst: {some(worst, 8)}"]
+    return replace(job, plan=replace(plan, ignored=ignored), notes=notes, kept=tuple(worst))
 
 
 def _calibrator(job: Job, device: torch.device) -> "Calibrator":
     from .calibration import Calibrator  # imports transformers' models, which takes seconds
 
-    # Equalisation gives static scales the range that dynamic ones have.
-    scheme = job.plan.scheme
-    probed = (
-        replace(scheme, activations="dynamic") if job.recipe.equalise and scheme.activations == "static" else scheme
-    )
-    return Calibrator(job.plan.checkpoint, job.samples, device, probed)
+    return Calibrator(job.plan, job.samples, device, job.recipe.equalise)
 
 
 @contextlib.contextmanager

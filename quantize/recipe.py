@@ -104,10 +104,10 @@ def load_recipe(config: str | os.PathLike[str], **overrides: Any) -> Recipe:
 def _read(path: Path) -> dict[str, Any]:
     if path.stat().st_size > _MAX_BYTES:
         raise Fp8KitError(f"{path} is over 1 MB, so it is not a recipe")
+    text = read_text(path).replace("\N{NO-BREAK SPACE}", " ").expandtabs(2)
     try:
-        text = read_text(path).replace("\N{NO-BREAK SPACE}", " ").expandtabs(2)
         document, root = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError, RecursionError) as error:  # an impossible date is a ValueError
         raise Fp8KitError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if root is None or not isinstance(document, dict):
         raise Fp8KitError(f"{path} must hold lines such as `weights: channel`")

@@ -6,14 +6,15 @@ import itertools
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
 from fp8_format.errors import Fp8KitError, first_line
 from fp8_format.text_files import open_text
 
-SUFFIXES = (".txt", ".jsonl", ".json", ".csv", ".tsv", ".parquet")
+_ROW_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
+SUFFIXES = (".txt", *_ROW_SUFFIXES)
 _PIECE = 1 << 16  # characters read at a time
 _MAX_ROW = 1 << 26  # characters
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
@@ -37,20 +38,36 @@ def file_rows(path: Path, known_columns: set[str]) -> Iterator[Any]:
                 yield from batch.to_pylist()
     elif suffix in SUFFIXES:
         with open_text(path) as file:
-            yield from _table_rows(file, path, known_columns) if suffix.endswith("sv") else _json_rows(file, path)
+            if suffix.endswith("sv"):
+                yield from _table_rows(file, path, known_columns)
+            else:
+                yield from itertools.chain.from_iterable(
+                    _unwrapped(each, known_columns) for each in _json_values(file, path)
+                )
     else:
         raise Fp8KitError(f"{path}: calibration files must end in {', '.join(SUFFIXES)}")
 
 
-def dataset_rows(name: str, config: str | None, split: str | None) -> Iterator[Any]:
+def dataset_rows(name: str, config: str | None, split: str | None, known_columns: set[str]) -> Iterator[Any]:
+    """`datasets` finds the split. A folder's tables and JSON are then read as files, which forgives more."""
     import datasets
 
+    def chosen(splits: Mapping[str, Any]) -> Any:
+        wanted = split or (next(iter(splits)) if len(splits) == 1 else "train")
+        if wanted not in splits:
+            raise Fp8KitError(f"{name} has no split {wanted!r}: give --calibration-split one of {', '.join(splits)}")
+        return splits[wanted]
+
     with _library_errors(f"{name} is not a file, and cannot be loaded as a dataset"):
-        splits = datasets.load_dataset(name, config, streaming=True)
-        split = split or (next(iter(splits)) if len(splits) == 1 else "train")
-        if split not in splits:
-            raise Fp8KitError(f"{name} has no split {split!r}: give --calibration-split one of {', '.join(splits)}")
-        yield from splits[split]
+        if Path(name, "state.json").is_file():  # from Dataset.save_to_disk
+            yield from datasets.load_from_disk(name)
+            return
+        if Path(name).is_dir():
+            files = [Path(file) for file in chosen(datasets.load_dataset_builder(name, config).config.data_files)]
+            if all(file.suffix.lower() in _ROW_SUFFIXES for file in files):
+                yield from itertools.chain.from_iterable(file_rows(file, known_columns) for file in files)
+                return
+        yield from chosen(datasets.load_dataset(name, config, streaming=True))
 
 
 @contextlib.contextmanager
@@ -63,8 +80,30 @@ def _library_errors(context: str) -> Iterator[None]:
         raise Fp8KitError(f"{context}: {first_line(error)}") from None
 
 
-def _json_rows(file: TextIO, path: Path) -> Iterator[Any]:
-    """One array, or values one after another, decoded as they are needed."""
+def _unwrapped(value: Any, known_columns: set[str]) -> Iterable[Any]:
+    """A JSON value is usually one row, but may be a whole table: wrapped, or in one of pandas' layouts."""
+    if isinstance(value, list):
+        chat = any(isinstance(each, dict) and {"role", "from"} & {*each} for each in value)
+        return [value] if chat else value
+    if not isinstance(value, dict) or not value:
+        return [value]
+    for key in ("data", "rows", "train"):
+        if key not in known_columns and isinstance(rows := value.get(key), list):
+            header = value.get("columns")
+            named = isinstance(header, list) and all(isinstance(row, list) for row in rows)
+            return [dict(zip(map(str, header or ()), row, strict=False)) for row in rows] if named else rows
+    columns = list(value.values())
+    if all(isinstance(column, dict) and all(map(str.isdecimal, column)) for column in columns):
+        return [{name: column.get(index) for name, column in value.items()} for index in columns[0]]
+    if all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns) and any(
+        isinstance(cell, str) for column in columns for cell in column
+    ):
+        return [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
+    return [value]
+
+
+def _json_values(file: TextIO, path: Path) -> Iterator[Any]:
+    """Arrays, or values one after another, decoded as they are needed."""
     decoder, text, line = json.JSONDecoder(strict=False), "", 1
     in_array = None
     while True:
@@ -76,7 +115,8 @@ def _json_rows(file: TextIO, path: Path) -> Iterator[Any]:
             text = text[in_array:]
             continue
         if in_array and text.startswith("]"):
-            return
+            text, in_array = text[1:], None
+            continue
         try:
             value, end = decoder.raw_decode(text)
         except json.JSONDecodeError as error:
@@ -125,6 +165,9 @@ def _table_rows(file: TextIO, path: Path, known_columns: set[str]) -> Iterator[d
                 raise Fp8KitError(
                     f"{path}, line {line}: more cells than the header has; quote text that holds {separator!r}"
                 )
-            yield dict(zip(header, row, strict=False))
+            yield dict.fromkeys(header, "") | dict(zip(header, row, strict=False))
     except csv.Error as error:
-        raise Fp8KitError(f"{path}, line {start + 1 + reader.line_num}: {error}; check the quotes") from None
+        raise Fp8KitError(
+            f"{path}, line {start + 1 + reader.line_num}: {error}; check the quotes: "
+            "a cell that starts with one must end with one, and double those inside"
+        ) from None

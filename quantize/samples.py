@@ -2,7 +2,9 @@
 
 import itertools
 import json
+import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ _CHATS = ("messages", "conversations", "conversation")
 _TEXTS = ("text", "content", "article", "document", "sentence")
 _PROMPTS = ("prompt", "instruction", "question", "input")
 _RESPONSES = ("response", "completion", "output", "answer")
+_CHAT_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value)"')
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 _CHARACTERS_PER_TOKEN = 32  # more than any tokenizer averages: longer text is cut before tokenizing
 
@@ -40,12 +43,12 @@ def load_samples(recipe: Recipe, tokenizer: Tokenizer, architecture: Architectur
         encoded = _windows(text_pieces(path), tokenizer, length, recipe.samples)
     else:
         known = {column} if column else {*_CHATS, *_TEXTS, *_PROMPTS, *_RESPONSES}
-        rows = (
-            file_rows(path, known)
-            if path.is_file()
-            else dataset_rows(name, recipe.calibration_config, recipe.calibration_split)
-        )
-        encoded = _encode_rows(rows, column, tokenizer, length, name)
+        if path.is_file():
+            rows = file_rows(path, known)
+        else:
+            dataset = str(path) if path.is_dir() else name
+            rows = dataset_rows(dataset, recipe.calibration_config, recipe.calibration_split, known)
+        encoded = _encode_rows(_blanking_bare(rows, known), column, tokenizer, length, name)
     samples = list(itertools.islice(encoded, recipe.samples))
     if not samples:
         raise Fp8KitError(f"the calibration data {name} holds no text")
@@ -68,7 +71,7 @@ def _encode_rows(
     rows: Iterator[Any], column: str | None, tokenizer: Tokenizer, length: int, name: str
 ) -> Iterator[list[int]]:
     most = length * _CHARACTERS_PER_TOKEN
-    for number, row in enumerate(_unwrapped(rows, column), 1):
+    for number, row in enumerate(rows, 1):
         try:
             content = _content(row, column)
             if isinstance(content, list) and content and tokenizer.has_chat_template:
@@ -81,26 +84,27 @@ def _encode_rows(
             raise Fp8KitError(f"{name}, row {number}: {error}") from None
 
 
-def _unwrapped(rows: Iterator[Any], column: str | None) -> Iterator[Any]:
-    """A JSON file often holds its rows as {"data": [...]}, and a .jsonl file may really be one array."""
+def _blanking_bare(rows: Iterator[Any], known: set[str]) -> Iterator[Any]:
+    """Lower-cases the keys. After a row with a known column, one without any has merely left out an empty cell."""
+    recognised = False
     for row in rows:
         if isinstance(row, dict):
-            inner = (value for key, value in row.items() if key in ("data", "rows") and key != column)
-            yield from next((value for value in inner if isinstance(value, list)), [row])
-        elif isinstance(row, list) and not any(isinstance(each, dict) and {"role", "from"} & {*each} for each in row):
-            yield from row
-        else:
-            yield row
+            row = {str(key).strip().lower(): value for key, value in row.items()}
+            if not known.isdisjoint(row):
+                recognised = True
+            elif recognised:
+                row = {}
+        yield row
 
 
 def _content(row: Any, column: str | None) -> str | Chat:
     """A row's text or conversation; empty if it has none."""
     if not isinstance(row, dict):
         return _cell(row, chat=isinstance(row, list))
-    row = {str(key).strip().lower(): value for key, value in row.items()}
-    filled = {key: value for key, value in row.items() if (value.strip() if isinstance(value, str) else value)}
+    filled = {key: value for key, value in row.items() if not _empty(value)}
     if column in row or not filled:
-        return _cell(filled.get(column or ""), chat=column in _CHATS)
+        value = filled.get(column or "")
+        return _cell(value, chat=column in _CHATS or bool(isinstance(value, str) and _CHAT_AS_JSON.match(value)))
     if column:
         raise Fp8KitError(f"there is no column {column!r}; the columns are {', '.join(row)}")
     if chat := next((key for key in _CHATS if key in filled), None):
@@ -118,7 +122,8 @@ def _content(row: Any, column: str | None) -> str | Chat:
         )
     if not texts and any(key in row for key in (*_CHATS, *_PROMPTS)):
         return ""
-    candidates = texts or [key for key, value in row.items() if isinstance(value, str) and len(row) == 1]
+    # A lone column needs no known name, unless that name is a whole header that was not split.
+    candidates = texts or [key for key in row if len(row) == 1 and isinstance(row[key], str) and not {*key} & {*";\t|"}]
     if len(candidates) != 1 and "text" not in row:
         raise Fp8KitError(f"it is not clear which column holds the text: give --text-column one of {', '.join(row)}")
     return _cell(filled.get(candidates[0]))
@@ -134,13 +139,17 @@ def _cell(value: Any, chat: bool = False) -> str | Chat:
         return _text(value)
     if not value:
         return ""
+    if not chat and not any(isinstance(each, dict) for each in value):
+        raise Fp8KitError(
+            "expected text or a conversation, but found a list: token ids and lists of lines are not read"
+        )
     turns = []
     for turn in value if isinstance(value, list) else [value]:
         turn = {str(key).strip().lower(): part for key, part in turn.items()} if isinstance(turn, dict) else {}
         role = str(turn.get("role") or turn.get("from") or "").strip().lower()
         if not role:
             raise Fp8KitError("each message needs a role and content, or from and value")
-        turns.append({"role": _ROLES.get(role, role), "content": _text(turn.get("content") or turn.get("value"))})
+        turns.append({"role": _ROLES.get(role, role), "content": _text(turn.get("content", turn.get("value")))})
     return turns if any(turn["content"] for turn in turns) else ""
 
 
@@ -149,4 +158,11 @@ def _text(value: Any) -> str:
         return "\n".join(_text(part.get("text")) for part in value if isinstance(part, dict) and part.get("text"))
     if isinstance(value, dict | bytes):
         raise Fp8KitError(f"expected text, but found a {type(value).__name__}")
-    return "" if value is None else str(value).replace("\r\n", "\n").replace("\r", "\n").strip()
+    return "" if _empty(value) else str(value).replace("\r\n", "\n").replace("\r", "\n").strip()
+
+
+def _empty(value: Any) -> bool:
+    """pandas saves an empty cell as NaN."""
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))

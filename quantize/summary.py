@@ -29,7 +29,8 @@ def describe_plan(job: Job, whole: bool) -> str:
         ("FP8", f"{len(plan.quantized)} of {len(layout.projections)} projections"),
         (
             "Ignored",
-            some(ignored, len(ignored) if whole else 4) or "none; embeddings, norms, the head and routers are never quantized",
+            some(ignored, len(ignored) if whole else 4)
+            or "none; embeddings, norms, the head and routers are never quantized",
         ),
     ]
     if job.samples:
@@ -43,12 +44,14 @@ def describe_measurements(job: Job, measurements: list[Measurement]) -> str:
     worst = worst_units(measurements)
     lines = ["", f"The worst groups, by {'the change in their layer output' if job.samples else 'weight error'}:"]
     lines += [f"  {value:6.2%}  {unit}" for unit, value in worst.items()]
-    lines += ["To leave them in 16 bits:", f"  --ignore {shlex.join([*job.recipe.ignore, *worst])}"]
+    lines += ["To leave them in 16 bits:", f"  --ignore {shlex.join([*job.recipe.ignore, *job.kept, *worst])}"]
     unreached = [
         f"{each.unit}.{expert}" for each in measurements if each.role == "up" for expert in each.unreached_experts
     ]
     if unreached:
-        lines.append(f"Calibration never reached {some(unreached)}: each takes the largest input scale of its layer.")
+        static = job.plan.scheme.activations == "static"
+        policy = "takes the largest input scale of its layer" if static else "is rounded as without data"
+        lines.append(f"Calibration never reached {some(unreached)}: each {policy}.")
     return "\n".join(map(printable, [*lines, f"Report: {job.out / REPORT}.html"]))
 
 

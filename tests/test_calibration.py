@@ -268,9 +268,22 @@ def test_keep_worst_finds_a_planted_weak_spot_and_the_report_reproduces_the_run(
     assert sum(tensor.dtype == FP8 for tensor in tensors_of(kept).values()) == 11
     renamed = {"DIR": tmp_path / "again", "fp8kit-recipe.yaml": kept / "fp8kit-recipe.yaml"}
     again = run(*(renamed.get(word, word) for word in shlex.split(report_of(kept)["command"])[2:]))
-    assert shard_bytes(tmp_path / "again") == shard_bytes(kept) and "--ignore model.layers." in again.stdout
+    assert shard_bytes(tmp_path / "again") == shard_bytes(kept)
+    assert "--ignore model.layers.1.self_attn.qkv_proj model.layers." in again.stdout
     with pytest.raises(Fp8KitError, match="there are 8 fused groups"):
         quantize(source, tmp_path / "none", keep_worst=8, **SMALL)
+
+
+@pytest.mark.parametrize(("ignore", "damaged"), [([], False), (["gate_up_proj"], True)])
+def test_damage_counts_a_static_scale_only_where_equalisation_cannot_mend_it(tiny, tmp_path, ignore, damaged):
+    """One input of a down projection is huge, and has no effect."""
+    tensors = tensors_of(tiny())
+    tensors["model.layers.0.mlp.up_proj.weight"][3] *= 2.0**16
+    tensors["model.layers.0.mlp.down_proj.weight"][:, 3] = 0
+    out = quantize(rewrite(tiny(), tmp_path / "source", tensors), tmp_path / "out", "static", ignore=ignore, **SMALL)
+    damage = next(each["damage"] for each in report_of(out)["measurements"] if each["role"] == "down")
+    assert (damage > 0.05) == damaged, damage
+    assert (next(iter(report_of(out)["worst"])) == "model.layers.0.mlp.down_proj") == damaged
 
 
 @pytest.mark.parametrize("recipe", ["dynamic", "accurate-static"])

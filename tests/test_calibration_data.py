@@ -56,6 +56,13 @@ FILES = {
     "array.jsonl": json.dumps(ROWS),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
     "strings.json": json.dumps(TEXTS),
+    "bare.jsonl": LINES.replace("}\n", '}\n{"id": "row-9"}\n{"id": 9}\n{"id": 9, "text": NaN}\n'),
+    "arrays.json": json.dumps(ROWS[:1]) + "\n" + json.dumps(ROWS[1:]),
+    "split.json": json.dumps({"train": ROWS}),
+    "lists.json": json.dumps({"id": [0, 1, 2], "text": TEXTS}),
+    "pandas.json": json.dumps({"id": dict(enumerate(range(3))), "text": dict(enumerate(TEXTS))}),
+    "pandas-split.json": json.dumps({"columns": ["id", "text"], "index": [0, 1, 2], "data": list(enumerate(TEXTS))}),
+    "short-rows.csv": table().replace("text\n", "text\nrow-9\n"),
     "a.csv": table(),
     "semicolons.csv": "sep=;\n" + table(";", ("ID", " TEXT ")),
     "title.csv": "Exported on Monday\n\n" + table() + ",\n7,\n\n",
@@ -92,6 +99,16 @@ def test_parquet_and_a_dataset_with_configs_and_splits(load):
         load("set", calibration_config="second", calibration_split="test")
 
 
+def test_a_folder_reads_as_its_files_do(load):
+    from datasets import Dataset, DatasetDict
+
+    (load.folder / "tables").mkdir()
+    (load.folder / "tables/train.csv").write_bytes(table(";", ("id", "Text")).encode("utf-16"))
+    Dataset.from_list(ROWS).save_to_disk(load.folder / "saved")
+    DatasetDict(train=Dataset.from_list(ROWS)).save_to_disk(load.folder / "saved-splits")
+    assert load("tables") == load("saved") == load("saved-splits") == EXPECTED
+
+
 @pytest.mark.parametrize(
     "row",
     [
@@ -116,6 +133,9 @@ def test_context_joins_the_question_and_a_column_can_be_named(load):
     (sample,) = load("dolly.jsonl", json.dumps({"instruction": "Q", "context": "C", "response": "R"}))
     assert bytes(sample[1:]) == b"[user]Q\n\nC\n[assistant]R\n"
     assert load("named.csv", table(header=("id", "Body")), text_column="body") == EXPECTED
+    as_json = load("dialog.jsonl", json.dumps({"dialog": json.dumps(CHAT)}), text_column="dialog")
+    assert as_json == load("chat.jsonl", json.dumps({"messages": CHAT}))
+    assert load("zero.jsonl", '{"question": "1-1", "answer": 0}') == [[BOS, *b"[user]1-1\n[assistant]0\n"]]
 
 
 @pytest.mark.parametrize(
@@ -130,6 +150,8 @@ def test_context_joins_the_question_and_a_column_can_be_named(load):
         ("cut.json", json.dumps(ROWS)[:-1], "not valid JSON"),
         ("two.jsonl", '{"title": "a", "body": "b"}', "--text-column one of title, body"),
         ("ids.jsonl", '{"id": "abc", "input_ids": [1, 2]}', "--text-column"),
+        ("tokens.jsonl", '{"text": [1, 2]}', "token ids"),
+        ("unsplit.jsonl", '{"id;text": "1;a"}', "--text-column"),
         ("headless.csv", "First sentence\nSecond sentence\n", "no header"),
         ("comma.csv", "id,text\n1,a, b\n", "line 2: more cells"),
         ("quote.csv", 'id,text\n1,"open\n2,b\n', "check the quotes"),

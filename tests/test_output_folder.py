@@ -95,10 +95,12 @@ def test_a_failure_leaves_the_old_output_or_nothing(tiny, tmp_path, monkeypatch,
     assert sorted(path.name for path in tmp_path.iterdir()) == ["new", "old"]  # the next run cleans up
 
 
-def test_disk_space_is_checked_first(tiny, tmp_path, monkeypatch):
+@pytest.mark.parametrize("options", [{}, {"keep_worst": 1}])
+def test_disk_space_is_checked_first(tiny, tmp_path, monkeypatch, options):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1000))
+    monkeypatch.setattr("quantize.pipeline._calibrator", lambda *_: pytest.fail("calibration began"))
     with pytest.raises(Fp8KitError, match="GB free"):
-        quantize(tiny(), tmp_path / "out")
+        quantize(tiny(), tmp_path / "out", **options)
     assert not list(tmp_path.iterdir())
 
 

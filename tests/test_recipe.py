@@ -43,6 +43,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, saved):
         ("weights: tensor\nweights: block", "twice"),
         ("activations: null", "did you mean none"),
         ("weights: [", "not valid YAML"),
+        ("calibration: 2024-13-45", "not valid YAML: month"),
         ("", "must hold lines"),
         ("activations: static\nsamples: 0", "at least 1"),
         ("kv_cache: maybe", "true or false"),
