@@ -149,7 +149,9 @@ def _cell(value: Any, chat: bool = False) -> str | Chat:
         role = str(turn.get("role") or turn.get("from") or "").strip().lower()
         if not role:
             raise Fp8KitError("each message needs a role and content, or from and value")
-        turns.append({"role": _ROLES.get(role, role), "content": _text(turn.get("content", turn.get("value")))})
+        turns.append(
+            {"role": _ROLES.get(role, role), "content": _text(turn.get("content")) or _text(turn.get("value"))}
+        )
     return turns if any(turn["content"] for turn in turns) else ""
 
 

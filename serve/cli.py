@@ -98,20 +98,22 @@ def main() -> int:
     given.setdefault("tensor_parallel_size", world)
     settings = Settings(**given)
     params = SamplingParams(temperature=0, max_tokens=256 if args.max_tokens is None else args.max_tokens)
-    leads = world == 1 or os.environ["RANK"] == "0"
-    listener = reserve_port(args.host, args.port) if leads and args.prompt is None else None
+    ranks = None
+    if world > 1:  # before anything that can fail, so that the other ranks notice if it does
+        from .parallel.launch import join_torchrun
+        from .parallel.worker import follow
+
+        ranks = join_torchrun(settings)
+        if ranks.rank:
+            # torchrun signals every rank, and the leader needs this one while it drains.
+            for number in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(number, lambda *_: signal.alarm(30))
+            follow(settings, ranks, quiet=False)
+            return 0
+    listener = reserve_port(args.host, args.port) if args.prompt is None else None
 
     from .engine import Engine  # torch is imported only now that the flags are known to be sound
-    from .parallel.launch import join_torchrun
-    from .parallel.worker import follow
 
-    ranks = join_torchrun(settings) if world > 1 else None
-    if ranks and not leads:
-        # torchrun signals every rank, and the leader needs this one while it drains.
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: signal.alarm(30))
-        follow(settings, ranks, quiet=False)
-        return 0
     engine = Engine(settings, ranks)
     if listener is None:
         print_answer(engine, args.prompt, params)

@@ -22,6 +22,7 @@ from .cache_size import affordable_blocks, block_bytes, fitting_length
 from .graphs import DecodeGraphs, bucket_sizes
 from .kernel_check import check_kernels
 from .loader import Loader
+from .parallel.fingerprint import fingerprint
 from .parallel.launch import start_workers
 from .parallel.partition import Partition
 from .parallel.ranks import Ranks
@@ -51,6 +52,8 @@ class Runner:
             closing.callback(ranks.close)
         try:
             with ranks.together(timed=False) if ranks else contextlib.nullcontext():
+                if ranks and not ranks.agree(fingerprint(checkpoint, settings)):
+                    raise Fp8KitError("the ranks have different checkpoints or engine flags: give each node the same")
                 self._load(checkpoint, settings, length)
                 self._allocate(checkpoint, settings, length)
             closing.callback(self.graphs.release)  # first: NCCL will not shut down while a graph holds its collectives

@@ -12,16 +12,27 @@ import pytest
 import torch
 
 from benchmarks.harness import server, wait_for_port
-from conftest import ROOT, assert_one_line_error, run
+from conftest import ROOT, assert_one_line_error, command, run
 from foreign import BLOCKS, dialect, foreign
 from fp8_format.checkpoint import open_checkpoint
 from fp8_format.reader import read_linear, read_matrix
 from fp8_kernels.backends import create_backend
 from fp8_kernels.operands import Activations
 from live import Live, eventually
-from models import FP8, TOKENS, assert_tight, distance, rewrite, served_logits, tensors_of, transformers_logits
+from models import (
+    FP8,
+    TOKENS,
+    assert_tight,
+    distance,
+    rewrite,
+    runner_for,
+    served_logits,
+    tensors_of,
+    transformers_logits,
+)
 from serve import LLM, SamplingParams
 from serve.parallel.partition import Partition
+from serve.sequence import Chunk
 
 # Blocks straddle the ranks: 96 or 48 attention columns each, and an MLP that does not divide.
 SHAPE = {"hidden_size": 192, "intermediate_size": 173, "vocab_size": 515}
@@ -67,6 +78,7 @@ def test_a_split_model_matches_the_whole(tiny, quantized, family, kind, size, tm
 def test_generation_with_batches_chunks_and_an_fp8_cache(tiny, quantized, tmp_path, monkeypatch):
     (tmp_path / "serve.py").write_text("raise SystemExit('a script of the user, which no worker may import')")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
     monkeypatch.setattr(sys, "path", [each for each in sys.path if each])
     out, params = quantized(tiny(), kv_cache=True), SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
     answers = []
@@ -74,9 +86,20 @@ def test_generation_with_batches_chunks_and_an_fp8_cache(tiny, quantized, tmp_pa
         llm = LLM(out, tensor_parallel_size=size, weight_only=True, max_num_batched_tokens=16, backend="cpu")
         answers.append([result.outputs[0].token_ids for result in llm.generate([TOKENS, TOKENS[:3]], params)])
         llm.close()
-    assert answers[0] == answers[1] and not psutil.Process().children()
+    assert answers[0] == answers[1] and not psutil.Process().children() and "GLOO_SOCKET_IFNAME" not in os.environ
     with pytest.raises(RuntimeError, match="closed"):
         llm.generate("a")
+
+
+@pytest.mark.slow
+def test_on_a_cpu_no_request_changes_anothers_logits_and_a_stalled_worker_cannot_block_closing(tiny, quantized):
+    runner = runner_for(quantized(shaped(tiny, "llama")), tensor_parallel_size=4, backend="cpu")
+    chunks = [Chunk(TOKENS[start : start + 9], 0, [start], 9) for start in range(4)]
+    alone = runner.run(chunks[2:3]).clone()
+    assert torch.equal(runner.run(chunks)[18:27], alone)
+    psutil.Process().children()[0].suspend()
+    runner.close()
+    assert not psutil.Process().children()
 
 
 @pytest.mark.parametrize("backend", ["cpu", "triton"])
@@ -148,41 +171,70 @@ def test_a_worker_that_dies_or_stalls_in_mid_stream(tiny, monkeypatch, number, r
         assert process.wait(30) == 1 and gone([worker])
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
-def test_no_worker_outlives_the_leader(tiny, number):
+@pytest.mark.parametrize("stalled", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_no_worker_outlives_a_killed_leader(tiny, stalled):
     with server(tiny(), "--tensor-parallel-size", 2, *FLAGS) as (process, _):
-        workers = psutil.Process(process.pid).children()
-        process.send_signal(number)
-        assert len(workers) == 1 and process.wait(30) == (0 if number == signal.SIGTERM else -number)
-        eventually(lambda: gone(workers))
+        (worker,) = psutil.Process(process.pid).children()
+        if stalled:
+            worker.suspend()
+            eventually(lambda: worker.status() == psutil.STATUS_STOPPED)
+        process.kill()
+        eventually(lambda: gone([worker]))
 
 
-def test_two_torchrun_nodes_serve_one_model_until_a_worker_is_killed(tiny):
-    folder = tiny(max_position_embeddings=32768)
+@pytest.mark.slow
+def test_sigterm_to_every_process_drains(tiny):
+    with server(tiny(max_position_embeddings=1024), "--tensor-parallel-size", 2, *FLAGS) as (process, port):
+        (worker,) = psutil.Process(process.pid).children()
+        request = {"model": "tiny", "prompt": "a", "max_tokens": 300, "extra_body": {"ignore_eos": True}}
+        stream = Live(port).openai.completions.create(stream=True, **request)
+        next(stream)
+        worker.terminate()
+        process.terminate()
+        assert list(stream)[-1].choices[0].finish_reason == "length"
+        assert process.wait(30) == 0 and gone([worker])
+
+
+@contextlib.contextmanager
+def two_nodes(*flags_by_node):
+    """torchrun agents. The first one's log can be read."""
     with socket.create_server(("127.0.0.1", 0)) as free:
-        rendezvous = [
-            "--nnodes",
-            "2",
-            "--nproc-per-node",
-            "1",
-            "--master-addr",
-            "127.0.0.1",
-            "--master-port",
-            str(free.getsockname()[1]),
-        ]
+        rendezvous = f"--nnodes 2 --nproc-per-node 1 --master-addr 127.0.0.1 --master-port {free.getsockname()[1]}"
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "FP8KIT_STALL_SECONDS": "5"}
-    program = ["-m", "serve", "--model", str(folder), "--port", "0", *FLAGS]
     nodes = [
         subprocess.Popen(
-            [sys.executable, "-m", "torch.distributed.run", *rendezvous, "--node-rank", str(node), *program],
+            command("torch.distributed.run", *rendezvous.split(), "--node-rank", node, "-m", "serve", *flags, *FLAGS),
             cwd=ROOT,
             env=env,
             stderr=subprocess.DEVNULL if node else subprocess.PIPE,
             text=True,
         )
-        for node in (0, 1)
+        for node, flags in enumerate(flags_by_node)
     ]
     try:
+        yield nodes
+    finally:
+        for node in nodes:
+            node.terminate()
+            node.wait(60)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["different checkpoints", "cannot listen"])
+def test_a_fault_at_start_up_ends_both_nodes(tiny, tmp_path, fault):
+    tensors = tensors_of(tiny())
+    tensors["model.layers.1.mlp.down_proj.weight"] *= 2
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1] if fault == "cannot listen" else 0
+        models = tiny(), tiny() if port else rewrite(tiny(), tmp_path, tensors)
+        with two_nodes(*(["--model", model, "--port", port] for model in models)) as nodes:
+            assert fault in nodes[0].communicate(timeout=120)[1]
+            assert nodes[0].returncode and nodes[1].wait(60)
+
+
+def test_two_torchrun_nodes_serve_one_model_until_a_worker_is_killed(tiny):
+    folder = tiny(max_position_embeddings=32768)
+    with two_nodes(*[["--model", folder, "--port", 0]] * 2) as nodes:
         live = Live(wait_for_port(nodes[0]))
         ranks = [psutil.Process(node.pid).children()[0] for node in nodes]
         (expected,) = (
@@ -191,8 +243,5 @@ def test_two_torchrun_nodes_serve_one_model_until_a_worker_is_killed(tiny):
         assert (
             live.openai.completions.create(model="tiny", prompt="Hello", temperature=0).choices[0].text == expected.text
         )
-        interrupted_stream(live, ranks[1].kill)
+        assert "gloo" not in interrupted_stream(live, ranks[1].kill)
         assert [node.wait(60) != 0 for node in nodes] == [True, True] and gone(ranks)
-    finally:
-        for node in nodes:
-            node.terminate()

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from datetime import timedelta
 
@@ -16,6 +17,7 @@ from fp8_format.errors import Fp8KitError
 
 from ..settings import Settings
 from .ranks import RankError, Ranks
+from .watchdog import stall_seconds
 
 _START = timedelta(minutes=10)
 
@@ -27,7 +29,8 @@ def start_workers(settings: Settings) -> Ranks:
             "this process already has a torch.distributed group: close the other tensor-parallel model first"
         )
     gpu = _gpu(settings, 0, size)
-    _stay_on_loopback()
+    stall_seconds()  # refuses a bad value before any worker does
+    restore_interfaces = _stay_on_loopback()
     listener = socket.create_server(("127.0.0.1", 0))  # left to itself, the store would listen on every interface
     port = listener.getsockname()[1]
     store = dist.TCPStore(
@@ -48,8 +51,11 @@ def start_workers(settings: Settings) -> Ranks:
             if any(worker.poll() is not None for worker in workers) or time.monotonic() > deadline:
                 raise RankError("a worker exited or stalled while it was starting")
             time.sleep(0.05)
-        return Ranks(store, 0, size, size, gpu, workers)
+        ranks = Ranks(store, 0, size, size, gpu, workers)
+        ranks.on_close = restore_interfaces
+        return ranks
     except BaseException:
+        restore_interfaces()
         for worker in workers:
             worker.kill()
             worker.wait()
@@ -85,6 +91,16 @@ def _gpu(settings: Settings, local_rank: int, local_size: int) -> int | None:
     return local_rank
 
 
-def _stay_on_loopback() -> None:
+def _stay_on_loopback() -> Callable[[], None]:
+    """The backends take their interface only from the environment. Returns what undoes the change."""
     name = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    os.environ.update(GLOO_SOCKET_IFNAME=name, NCCL_SOCKET_IFNAME=name)
+    before = {key: os.environ.get(key) for key in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
+    os.environ.update(dict.fromkeys(before, name))
+
+    def restore() -> None:
+        for key, value in before.items():
+            os.environ.pop(key, None)
+            if value is not None:
+                os.environ[key] = value
+
+    return restore

@@ -1,6 +1,7 @@
 """The processes that share one model, and all that passes between them."""
 
 import contextlib
+import functools
 import json
 import math
 import threading
@@ -20,6 +21,7 @@ from ..sequence import Chunk
 from .watchdog import Watchdog
 
 _NEVER = timedelta(days=3650)  # a worker waits for the next step however long; the watchdog keeps time
+_FAREWELL = timedelta(seconds=3)
 
 
 class RankError(Fp8KitError, RuntimeError):
@@ -40,6 +42,7 @@ class Ranks:
         self.rank, self.size, self.local_size, self._workers = rank, size, local_size, workers
         self.failure: str | None = None
         self.on_failure: Callable[[str], None] = lambda _reason: None
+        self.on_close: Callable[[], None] = lambda: None
         self._failed, self._on_gpu = threading.Event(), gpu is not None
         if gpu is not None:
             torch.cuda.set_device(gpu)
@@ -51,15 +54,25 @@ class Ranks:
         self.watchdog = Watchdog(own, rank, [0] if rank else range(1, size), self._exited, self._fail)
 
     def sum(self, partial: Tensor) -> Tensor:
-        if partial.numel():
+        if not partial.numel():
+            return partial
+        if self._on_gpu or self.size == 2:
             dist.all_reduce(partial)
-        return partial
+            return partial
+        # A ring adds in an order that depends on the row, so one request's numbers would depend on the others.
+        parts = [torch.empty_like(partial) for _ in range(self.size)]
+        dist.all_gather(parts, partial)
+        return partial.copy_(functools.reduce(torch.add, parts))
 
     def least(self, value: int) -> int:
         """For decisions that every rank must take alike."""
         values = torch.tensor([value])
         dist.all_reduce(values, dist.ReduceOp.MIN, self._control)
         return int(values)
+
+    def agree(self, digest: bytes) -> bool:
+        number = int.from_bytes(digest[:7])
+        return self.least(number) == -self.least(-number)
 
     def join_columns(self, part: Tensor, widths: list[int]) -> Tensor:
         """The leader gets every rank's columns side by side. The others keep their own."""
@@ -94,7 +107,7 @@ class Ranks:
         try:
             yield
         except BaseException as error:
-            reason = first_line(error)
+            reason = _reason(error)
             if self.rank:
                 self.watchdog.report(reason)
             elif isinstance(error, RuntimeError):
@@ -110,13 +123,17 @@ class Ranks:
         self.watchdog.stop()
         healthy, self.failure = not self.failure, self.failure or "the model has been closed"
         if healthy and not self.rank:
-            with contextlib.suppress(RuntimeError):
+            try:
+                self._control.set_timeout(_FAREWELL)
                 self.announce([])
+            except RuntimeError:  # a worker has stalled or gone since the last step
+                healthy = False
         if not healthy:
             self._end_workers()
         if healthy or not self._on_gpu:  # NCCL would wait for lost peers
             dist.destroy_process_group()
         self._end_workers()
+        self.on_close()
 
     def _exited(self) -> str | None:
         codes = ((rank, worker.poll()) for rank, worker in enumerate(self._workers, 1))
@@ -133,3 +150,11 @@ class Ranks:
         for worker in self._workers:
             worker.kill()
             worker.wait()
+
+
+def _reason(error: BaseException) -> str:
+    if isinstance(error, KeyboardInterrupt):
+        return "an interrupt left the ranks out of step: load the model again"
+    if isinstance(error, RuntimeError) and "/gloo/" in str(error):  # its text is source paths and private addresses
+        return "the connection to another rank was lost"
+    return first_line(error)

@@ -1,8 +1,10 @@
 """Any rank but the first: it computes its share of each step that the leader announces."""
 
+import ctypes
 import json
 import logging
 import os
+import signal
 import sys
 import threading
 from typing import TYPE_CHECKING, NoReturn
@@ -13,6 +15,8 @@ from ..settings import Settings
 
 if TYPE_CHECKING:
     from .ranks import Ranks
+
+_PR_SET_PDEATHSIG = 1
 
 
 def follow(settings: Settings, ranks: "Ranks", quiet: bool) -> None:
@@ -41,6 +45,10 @@ def main() -> None:
             pass
         os._exit(1)
 
+    for number in (signal.SIGTERM, signal.SIGINT):  # a supervisor may signal every process, and the leader must drain
+        signal.signal(number, signal.SIG_IGN)
+    if sys.platform == "linux":  # a stopped worker is woken by the leader's death, and so sees its stdin close
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
     rank, port, values = json.loads(sys.stdin.readline() or sys.exit(1))
     threading.Thread(target=exit_with_the_leader, daemon=True).start()
     from .launch import join_leader

@@ -1,0 +1,25 @@
+"""What every rank must have in common. One stale copy of a model would otherwise give fluent garbage."""
+
+import hashlib
+import json
+from dataclasses import asdict
+
+import torch
+
+from fp8_format.checkpoint import Checkpoint
+
+from ..settings import Settings
+
+_PER_NODE = ("model", "revision", "chat_template", "kv_cache_memory_bytes", "gpu_memory_utilization")
+
+
+def fingerprint(checkpoint: Checkpoint, settings: Settings) -> bytes:
+    """Of the flags, the config, the list of tensors, and one row of each layer's GEMMs."""
+    flags = {name: value for name, value in asdict(settings).items() if name not in _PER_NODE}
+    tensors = {name: str(entry) for name, entry in checkpoint.entries.items()}
+    digest = hashlib.sha256(json.dumps([flags, checkpoint.source.config, tensors], sort_keys=True).encode())
+    for layer in checkpoint.layout.layers:
+        for stack in layer.stacks.values():
+            weight = checkpoint.stored[stack[0].members[0].name].weight
+            digest.update(weight.rows(0, 1).tensor().view(torch.uint8).numpy().data)
+    return digest.digest()
