@@ -18,6 +18,7 @@ import triton
 from triton.testing import do_bench_cudagraph
 
 from fp8_format.architecture import parse_architecture
+from fp8_format.errors import first_line
 from fp8_format.layout import Layout
 from fp8_kernels.gpu.backend import TritonBackend
 from fp8_kernels.gpu.verify import difference
@@ -90,7 +91,11 @@ def gemm_rows(ops: TritonBackend, n: int, k: int, counts: list[int]) -> Iterator
         if fault := difference(ops.scaled_mm(x, fp8[0]), Backend.scaled_mm(ops, x, fp8[0]), ops.dtype):
             raise SystemExit(f"scaled_mm is wrong at {m} x {n} x {k}: {fault}")
         ours = milliseconds(partial(ops.scaled_mm, x), fp8)
-        theirs = f"{milliseconds(partial(torch_fp8, x), fp8) / ours:.2f}x" if ops.fp8_arithmetic else "none"
+        try:
+            theirs = f"{milliseconds(partial(torch_fp8, x), fp8) / ours:.2f}x" if ops.fp8_arithmetic else "none"
+        except RuntimeError as error:  # not every build of torch has per-row scales for every device
+            print(f"torch._scaled_mm refused {m} x {n} x {k}: {first_line(error)}")
+            theirs = "refused"
         versus_bf16 = milliseconds(partial(torch_bf16, plain), bf16) / ours
         traffic = n * k + m * k * x.values.itemsize + 2 * m * n
         yield [

@@ -152,7 +152,9 @@ def test_fp8_and_ignored_experts_on_every_backend(tiny, quantized, family, backe
 )
 def test_transformers_reads_what_the_verdict_says_it_can(tiny, quantized, family, ignore):
     out = quantized(tiny(family), ignore=ignore)
-    assert distance(transformers_logits(out, kind=AutoModelForCausalLM), transformers_logits(tiny(family))) < 0.2
+    with torch.no_grad():  # in the checkpoint's own dtype: transformers 5.17 would leave the routers in it anyway
+        logits = AutoModelForCausalLM.from_pretrained(out)(torch.tensor([TOKENS])).logits[0].float()
+    assert distance(logits, transformers_logits(tiny(family))) < 0.2
 
 
 @pytest.mark.parametrize(
