@@ -193,9 +193,8 @@ def _watch_input(seen: InputStatistics, _linear: nn.Module, args: tuple[Tensor])
 def _rounded_output(
     projection: Projection, scheme: Scheme, scale: Tensor, linear: Any, args: tuple[Tensor], _output: Tensor
 ) -> Tensor:
-    return rounded_linear(
-        args[0], linear.weight.T if projection.transposed else linear.weight, linear.bias, scheme, scale
-    )
+    weight = linear.weight.T if projection.transposed else linear.weight
+    return rounded_linear(args[0], weight, linear.bias, scheme, scale)
 
 
 def _observed_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:

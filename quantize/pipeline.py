@@ -65,7 +65,8 @@ def _keeping_worst(job: Job, device: torch.device) -> Job:
     calibrator, layers = _calibrator(job, device), plan.checkpoint.layout.layers
     damage = dict.fromkeys(units, 0.0)
     for index in _shown(range(len(layers)), "Ranking"):
-        for role, value in calibrator.observe(index, empty_statistics(Recipe(), layers[index], device)).damage.items():
+        ranges_only = empty_statistics(Recipe(), layers[index], device)
+        for role, value in calibrator.observe(index, ranges_only).damage.items():
             if layers[index].unit_of(role) in damage:
                 damage[layers[index].unit_of(role)] += value**2
         release_heap()
