@@ -22,7 +22,7 @@ from fp8_format.errors import first_line
 from fp8_format.layout import Layout
 from fp8_kernels.gpu.backend import TritonBackend
 from fp8_kernels.gpu.verify import difference
-from fp8_kernels.operands import FP8, Activations, Quantizer, Weight
+from fp8_kernels.operands import FP8, Activations, Quantizer, Weight, ceil_div
 from fp8_kernels.reference import Backend
 from quantize import quantize
 from serve import LLM, SamplingParams
@@ -82,7 +82,7 @@ def torch_bf16(x: torch.Tensor, weight: Weight) -> torch.Tensor:
 
 
 def gemm_rows(ops: TritonBackend, n: int, k: int, counts: list[int]) -> Iterator[list[str]]:
-    copies = -(-COLD_BYTES // (n * k)) if ops.device.type == "cuda" else 1
+    copies = ceil_div(COLD_BYTES, n * k) if ops.device.type == "cuda" else 1
     matrix, scale = torch.randn(1, n, k, device=ops.device), torch.rand(1, n, 1) + 0.5
     fp8, bf16 = ([ops.pack(matrix.to(dtype), scale) for _ in range(copies)] for dtype in (FP8, torch.bfloat16))
     for m in counts:

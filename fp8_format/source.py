@@ -57,6 +57,10 @@ class Source:
             entries |= {f"language_model.{name}": entry for name, entry in self.text_model.entries.items()}
         return entries
 
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.nbytes for entry in self.entries.values())
+
     def find(self, filename: str) -> Path | None:
         if (self.folder / filename).is_file():
             return self.folder / filename

@@ -74,7 +74,7 @@ def main() -> int:
     rows = [
         ("Model", f"{source.name} ({model_type})"),
         ("Dialect", f"{quant.dialect}, from {quant.where}" if quant else "none: it has no quantization config"),
-        ("Size", f"{size(sum(entry.nbytes for entry in entries))}, of which {size(fp8_bytes)} in FP8"),
+        ("Size", f"{size(source.nbytes)}, of which {size(fp8_bytes)} in FP8"),
     ]
     print(table(rows), flush=True)
     checkpoint = Checkpoint(source) if model_type in FAMILIES or quant is None else None

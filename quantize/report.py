@@ -55,7 +55,7 @@ def write_report(folder: Path, job: Job, measurements: list[Measurement]) -> Non
         "model": source.name,
         "scheme": str(job.plan.scheme),
         "format": job.plan.dialect,
-        "source_bytes": sum(entry.nbytes for entry in source.entries.values()),
+        "source_bytes": source.nbytes,
         "output_bytes": job.plan.nbytes,
         "calibration_tokens": sum(map(len, job.samples)),
         "ignored": job.ignored_units,

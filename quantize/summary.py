@@ -20,7 +20,6 @@ def table(rows: list[tuple[str, str]]) -> str:
 def describe_plan(job: Job, whole: bool) -> str:
     plan, checkpoint = job.plan, job.plan.checkpoint
     layout = checkpoint.layout
-    before = sum(entry.nbytes for entry in checkpoint.source.entries.values())
     ignored = job.ignored_units
     rows = [
         ("Model", f"{checkpoint.source.name} ({checkpoint.architecture.model_type}, {len(layout.layers)} layers)"),
@@ -36,7 +35,7 @@ def describe_plan(job: Job, whole: bool) -> str:
     if job.samples:
         data = job.recipe.calibration or "the built-in corpus"
         rows.append(("Calibration", f"{len(job.samples)} samples, {sum(map(len, job.samples)):,} tokens, from {data}"))
-    rows += [("Size", f"{size(before)} -> {size(plan.nbytes)}"), ("Output", str(job.out))]
+    rows += [("Size", f"{size(checkpoint.source.nbytes)} -> {size(plan.nbytes)}"), ("Output", str(job.out))]
     return table(rows + [("Note", note) for note in job.notes])
 
 

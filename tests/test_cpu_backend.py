@@ -22,9 +22,7 @@ RAGGED = {"hidden_size": 160, "intermediate_size": 173}
 @pytest.fixture(params=usable_isas())
 def isa(request, monkeypatch):
     monkeypatch.setenv("FP8KIT_CPU_ISA", request.param)
-    threads = torch.get_num_threads()
-    yield request.param
-    torch.set_num_threads(threads)
+    return request.param
 
 
 @pytest.mark.parametrize(

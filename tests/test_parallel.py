@@ -42,13 +42,6 @@ CASES = [(family, kind, size) for family in ("llama", "mixtral", "gpt_bigcode") 
 CASES += [("gpt2", "channel", 2), ("phi3", "block", 2), ("granitemoe", "channel", 4)]
 
 
-@pytest.fixture(autouse=True)
-def _keep_threads():
-    threads = torch.get_num_threads()
-    yield
-    torch.set_num_threads(threads)
-
-
 def shaped(tiny, family):
     return tiny(
         family,

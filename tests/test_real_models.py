@@ -108,9 +108,8 @@ def weight_bytes(checkpoint, rank, size):
 @pytest.mark.slow
 @pytest.mark.parametrize(("model", "size"), [(SMOLLM2, 3), (GRANITE, 2)])
 def test_a_split_model_keeps_its_accuracy_in_its_share_of_the_memory(quantized, model, size):
-    out, threads = quantized(download(model)), torch.get_num_threads()
+    out = quantized(download(model))
     whole, split = (served(model, out, tensor_parallel_size=each, backend="cpu")["kl"] for each in (1, size))
-    torch.set_num_threads(threads)
     checkpoint = open_checkpoint(out)
     share = max(weight_bytes(checkpoint, rank, size) for rank in range(size)) / weight_bytes(checkpoint, 0, 1)
     print(f"{model}: KL {whole:.4f} whole and {split:.4f} split; the largest rank holds {share:.1%} of the weights")
