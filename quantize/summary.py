@@ -49,7 +49,7 @@ def describe_measurements(job: Job, measurements: list[Measurement]) -> str:
     ]
     if unreached:
         static = job.plan.scheme.activations == "static"
-        policy = "takes the largest input scale of its layer" if static else "is rounded as without data"
+        policy = "takes the largest input scale of its layer" if static else "has its weights rounded to nearest"
         lines.append(f"Calibration never reached {some(unreached)}: each {policy}.")
     return "\n".join(map(printable, [*lines, f"Report: {job.out / REPORT}.html"]))
 
