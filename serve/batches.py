@@ -40,7 +40,8 @@ def make_batch(chunks: list[Chunk], long_offset: int, device: torch.device) -> t
     # Rows start on 16 bytes, as Triton compiles a kernel again for a pointer that does not.
     tokens, positions, angles, slots = token_table(chunks, long_offset, round_up(count, 4)).to(device)[:, :count]
     tables = block_table(chunks).to(device)
-    batch = Batch(tokens, positions, angles, slots, torch.from_numpy(starts).to(device), tables, max(lengths))
+    rows = torch.arange(len(chunks), dtype=torch.int32, device=device)
+    batch = Batch(tokens, positions, angles, slots, torch.from_numpy(starts).to(device), rows, tables, max(lengths))
     wanted = [
         row for chunk, end in zip(chunks, starts[1:].tolist(), strict=True) for row in range(end - chunk.logits, end)
     ]

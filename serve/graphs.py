@@ -75,7 +75,7 @@ class DecodeGraphs:
 
     def _batch(self, size: int) -> Batch:
         tokens, positions, angles, slots = self._tokens[:, :size]
-        return Batch(tokens, positions, angles, slots, self._starts[: size + 1], self._tables[:size], 1)
+        return Batch(tokens, positions, angles, slots, self._starts[: size + 1], self._starts[:size], self._tables, 1)
 
     def _record(self, size: int) -> None:
         batch = self._batch(size)

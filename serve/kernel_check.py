@@ -3,7 +3,8 @@
 import torch
 
 from fp8_format.errors import Fp8KitError, first_line
-from fp8_kernels.operands import PAGE, ceil_div
+from fp8_kernels.operands import PAGE, SAMPLING_BLOCK, ceil_div, round_up
+from fp8_kernels.reference import Backend
 
 from .batches import make_batch
 from .decoder import Decoder
@@ -42,8 +43,17 @@ def check_kernels(decoder: Decoder, fp8_cache: bool, length: int) -> list[str]:
             for chunks in steps:
                 batch, wanted = make_batch(chunks, 0, ops.device)
                 decoder.forward(batch, [cache] * len(decoder.blocks), wanted)
+            _check_sampling(ops, a.vocab, generator)
     except torch.OutOfMemoryError:
         raise Fp8KitError("the weights leave this GPU no memory to work in: raise --tensor-parallel-size") from None
     except ValueError as error:
         raise Fp8KitError(first_line(error)) from error
     return retired
+
+
+def _check_sampling(ops: Backend, vocabulary: int, generator: torch.Generator) -> None:
+    logits = 3 * torch.randn(2, round_up(vocabulary, SAMPLING_BLOCK), generator=generator).to(ops.device)
+    counts = torch.randint(6, (2, vocabulary), generator=generator, dtype=torch.int32).to(ops.device)
+    rows = torch.tensor([1, 0], dtype=torch.int32, device=ops.device)
+    ops.penalise(logits[:, :vocabulary].contiguous(), counts, rows, logits.new_tensor([[1.5, 1, 0.5], [1, 0, 0]]))
+    ops.cutoff(logits.softmax(dim=1), logits.new_tensor([[0, 0.5, 0], [20, 0.9, 0.01]]))

@@ -97,6 +97,8 @@ def compile_the_rest(ops):
     ops.activate(empty(4, 2 * 53248), "silu", True, quantizer)
     ops.activate(empty(4, 3072), "gelu", False, quantizer and Quantizer(scale=torch.ones(1)))
     ops.combine(empty(32, 2048), ops.route(empty(4, 128), 8, False))
+    logits, rows = torch.empty(4, 128256), torch.zeros(4, dtype=torch.int32)
+    ops.cutoff(ops.penalise(logits, logits.int(), rows, torch.ones(4, 3)), torch.ones(4, 3))
     norm = Norm(torch.ones(128), None, 1e-6)
     for fp8, spec in (
         (False, Attention(32, 8, 128, 0.1, 0, torch.ones(64, 128))),

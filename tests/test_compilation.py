@@ -30,7 +30,7 @@ def test_kernels_compile_as_intended(target):
     result = subprocess.run([sys.executable, ROOT / "tests/compile_kernels.py", target], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     kernels, (fp8_instruction, shared_kib) = list(map(json.loads, result.stdout.splitlines())), TARGETS[target]
-    assert len({kernel["kernel"] for kernel in kernels}) == 10
+    assert len({kernel["kernel"] for kernel in kernels}) == 12
     gemms = [kernel for kernel in kernels if kernel["kernel"] == "scaled_mm_kernel"]
     assert len(gemms) == len(TABLE) * (5 if fp8_instruction else 3)
     for kernel in kernels:

@@ -11,6 +11,7 @@ FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 MIN_AMAX = 1e-20  # keeps the scale of an all-zero row positive and normal
 PAGE = 16  # tokens in one block of the KV cache
+SAMPLING_BLOCK = 64  # tokens of the vocabulary that a draw sums together
 ACTIVATIONS = ("silu", "gelu_tanh", "gelu", "relu")
 
 
@@ -94,12 +95,17 @@ class KVCache(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """The new tokens of S sequences, one run after another. All tensors are int32."""
+    """The new tokens of S sequences, one run after another. All tensors are int32.
+
+    A graph has fixed shapes, so the last runs may be empty, and tokens may follow the last run.
+    Those are padding: they write no cache, and their results mean nothing.
+    """
 
     tokens: Tensor  # [T]
     positions: Tensor  # [T]
     angles: Tensor  # [T] rows of the rotary table
-    slots: Tensor  # [T] block * PAGE + offset in the cache; -1 marks padding
+    slots: Tensor  # [T] block * PAGE + offset in the cache; negative for padding
     starts: Tensor  # [S + 1] each sequence's run of tokens
-    tables: Tensor  # [S, width] each sequence's cache blocks
-    longest_run: int
+    table_rows: Tensor  # [S] each sequence's row of `tables`
+    tables: Tensor  # [rows, width] cache blocks
+    longest_run: int  # an upper bound; 1 marks a decode step

@@ -11,6 +11,7 @@ from .operands import (
     FP8_MAX,
     MIN_AMAX,
     PAGE,
+    SAMPLING_BLOCK,
     Activations,
     Attention,
     Batch,
@@ -79,17 +80,25 @@ class Backend:
         return self._finish(x, quantizer)
 
     def scaled_mm(
-        self, x: Activations, weight: Weight, routing: Routing | None = None, dtype: torch.dtype | None = None
+        self,
+        x: Activations,
+        weight: Weight,
+        routing: Routing | None = None,
+        dtype: torch.dtype | None = None,
+        out: Tensor | None = None,
     ) -> Tensor:
         """(x . W^T) * x_scale * w_scale + bias, with the scales applied per group of columns.
 
         With `routing`, row p of the result is pair p through its expert; `x` holds one row per
-        token or one per pair.
+        token or one per pair. A contiguous float32 `out` receives the result.
         """
         values = x.values[:, : weight.columns].float()
+        if out is None:
+            out = values.new_empty(len(values if routing is None else routing.order), weight.rows)
+        else:
+            dtype = out.dtype
         if routing is None:
-            return _product(values, x.scale, x.group, weight, 0).to(dtype or self.dtype)
-        out = values.new_empty(len(routing.order), weight.rows)
+            return out.copy_(_product(values, x.scale, x.group, weight, 0)).to(dtype or self.dtype)
         starts = routing.starts.tolist()
         for expert in range(weight.experts):
             pairs = routing.order[starts[expert] : starts[expert + 1]].long()
@@ -131,12 +140,14 @@ class Backend:
     def attention(self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Tensor:
         """Causal attention of the queries in `qkv` over the cache: [T, heads * head_dim]."""
         queries = qkv[:, : spec.heads * spec.head_dim].float().unflatten(1, (spec.heads, spec.head_dim))
-        out = torch.empty_like(queries)
+        out = torch.zeros_like(queries)
         starts = batch.starts.tolist()
-        for table, start, end in zip(batch.tables, starts, starts[1:], strict=False):
+        for row, start, end in zip(batch.table_rows.tolist(), starts, starts[1:], strict=False):
+            if start == end:
+                continue
             positions = batch.positions[start:end, None]
             length = int(positions[-1]) + 1
-            blocks = table[: ceil_div(length, PAGE)].long()
+            blocks = batch.tables[row, : ceil_div(length, PAGE)].long()
             k = self._read_cache(cache.keys, blocks, spec.k_scale)[:, :length]
             v = self._read_cache(cache.values, blocks, spec.v_scale)[:, :length]
             distance = positions - torch.arange(length, device=qkv.device)
@@ -160,6 +171,39 @@ class Backend:
         """Each token's weighted sum of its experts' rows."""
         rows = pairs.float().unflatten(0, routing.weights.shape)
         return (rows * routing.weights[..., None]).sum(dim=1).to(self.dtype)
+
+    def penalise(self, logits: Tensor, counts: Tensor, count_rows: Tensor, penalties: Tensor) -> Tensor:
+        """New logits, after each row's repetition, presence and frequency `penalties` [M, 3].
+
+        Row m reads `counts[count_rows[m]]`: twice the times that a token was generated, plus 1 if the prompt has it.
+        """
+        seen = counts[count_rows]
+        row, token = seen.nonzero(as_tuple=True)
+        repetition, presence, frequency = penalties[row].unbind(1)
+        scores, generated = logits[row, token], seen[row, token] >> 1
+        scores = torch.where(scores > 0, scores / repetition, scores * repetition)
+        return logits.index_put((row, token), scores - (presence * (generated > 0) + frequency * generated))
+
+    def cutoff(self, probabilities: Tensor, filters: Tensor) -> Tensor:
+        """[M, 1]: the least probability that survives `filters` [M, 3]: top-k, top-p of what is left, then min-p.
+
+        The values 0, 1 and 0 keep everything. The width is a multiple of SAMPLING_BLOCK.
+        """
+        top_k, top_p, min_p = filters.split(1, dim=1)
+        last_k = (top_k.long() - 1).clamp(min=0)
+        count = max(int(top_k.max()), 64)  # most nuclei are small, and a full sort costs more than the step
+        while True:
+            leading = _largest(probabilities, count)
+            mass = leading.cumsum(dim=1)
+            needed = top_p * torch.where(top_k > 0, mass.gather(1, last_k), 1)
+            by_min_p = min_p * leading[:, :1]
+            settled = (mass[:, -1:] >= needed) | (top_p == 1) | (leading[:, -1:] < by_min_p)
+            if count >= probabilities.shape[1] or settled.all():
+                break
+            count *= 16
+        last_p = torch.searchsorted(mass, needed).clamp(max=leading.shape[1] - 1)
+        by_top_p = leading.gather(1, last_p) * (top_p < 1)
+        return torch.maximum(torch.maximum(leading.gather(1, last_k) * (top_k > 0), by_top_p), by_min_p)
 
     def _finish(self, x: Tensor, quantizer: Quantizer | None) -> Activations:
         if quantizer is None:
@@ -197,6 +241,13 @@ def _product(x: Tensor, x_scale: Tensor | None, x_group: int, weight: Weight, ex
             scale = scale * x_scale[:, index if x_group else 0, None]
         out += (left @ right.T) * scale
     return out if weight.bias is None else out + weight.bias
+
+
+def _largest(x: Tensor, count: int) -> Tensor:
+    """Each row's `count` largest values, in order. They lie in the `count` blocks with the highest peaks."""
+    blocks = x.unflatten(1, (-1, SAMPLING_BLOCK))
+    best = blocks.amax(dim=2).topk(min(count, blocks.shape[1]), dim=1, sorted=False).indices
+    return blocks.gather(1, best[..., None].expand(-1, -1, SAMPLING_BLOCK)).flatten(1).topk(min(count, x.shape[1]))[0]
 
 
 def _normalise(x: Tensor, norm: Norm | None) -> Tensor:

@@ -70,7 +70,7 @@ void rope_and_cache(const Rope *r, Team team) {
 typedef struct {
     Layer layer;
     i64 sequences;
-    const int32_t *starts, *tables;
+    const int32_t *starts, *table_rows, *tables;
     i64 table_stride, window;
     double scale;
     float *out;
@@ -160,7 +160,7 @@ INLINE i64 first_visible(const Attend *a, i64 position) { return a->window ? MAX
 INLINE void attend(int fp8, int R, const Attend *a, i64 sequence, i64 kv_head, i64 first_row) {
     const Layer *l = &a->layer;
     const i64 group = l->heads / l->kv_heads;
-    Rows rows = {.table = a->tables + sequence * a->table_stride, .kv_head = kv_head};
+    Rows rows = {.table = a->tables + a->table_rows[sequence] * a->table_stride, .kv_head = kv_head};
     i64 position[QUERIES];
     for (int r = 0; r < R; r++) {
         const i64 token = a->starts[sequence] + (first_row + r) / group, head = kv_head * group + (first_row + r) % group;

@@ -89,11 +89,16 @@ class CpuBackend(Backend):
         return Activations(x) if quantizer is None else self._row_op("quantize", rows, width, quantizer, (x,))
 
     def scaled_mm(
-        self, x: Activations, weight: Weight, routing: Routing | None = None, dtype: torch.dtype | None = None
+        self,
+        x: Activations,
+        weight: Weight,
+        routing: Routing | None = None,
+        dtype: torch.dtype | None = None,
+        out: Tensor | None = None,
     ) -> Tensor:
         rows = x.values.shape[0]
         pairs = rows if routing is None else routing.order.shape[0]
-        out = self._buffer("scaled_mm", pairs, weight.rows)
+        out = self._buffer("scaled_mm", pairs, weight.rows) if out is None else out
         self._call(
             "scaled_mm",
             *(x.values, x.values.stride(0) * x.values.itemsize, x.scale, 1 if x.scale is None else x.scale.shape[1]),
@@ -124,7 +129,7 @@ class CpuBackend(Backend):
 
     def attention(self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Tensor:
         out = self._buffer("attention", qkv.shape[0], spec.heads * spec.head_dim)
-        sequences = (batch.tables.shape[0], batch.starts, batch.tables, batch.tables.stride(0))
+        sequences = (batch.table_rows.shape[0], batch.starts, batch.table_rows, batch.tables, batch.tables.stride(0))
         self._call("attention", *_layer(qkv, spec, cache, batch), *sequences, spec.window, float(spec.scale), out)
         return out
 

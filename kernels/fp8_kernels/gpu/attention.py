@@ -80,6 +80,7 @@ def attention_kernel(
     values: tl.tensor,
     positions: tl.tensor,
     starts: tl.tensor,
+    table_rows: tl.tensor,
     tables: tl.tensor,
     out: tl.tensor,  # [tokens, HEADS, splits, DIM]
     log_sums: tl.tensor,  # [tokens, HEADS, splits], or None when the context is not split
@@ -121,7 +122,7 @@ def attention_kernel(
     low += split * span
     high = tl.minimum(low + span, high)
 
-    table = tables + sequence.to(tl.int64) * table_stride
+    table = tables + tl.load(table_rows + sequence).to(tl.int64) * table_stride
     top = tl.full((BLOCK_M,), -1e30, tl.float32)
     total = tl.zeros((BLOCK_M,), tl.float32)
     acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)

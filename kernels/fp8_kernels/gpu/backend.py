@@ -1,6 +1,5 @@
 """The ops of `reference.Backend` as Triton launches: on a GPU, or interpreted on a CPU."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,6 @@ from triton import next_power_of_2
 
 from ..operands import (
     FP8,
-    PAGE,
     Activations,
     Attention,
     Batch,
@@ -24,15 +22,14 @@ from ..operands import (
     round_up,
 )
 from ..reference import Backend
-from . import interpreter, tiles, tuning
-from .attention import attention_kernel, merge_splits_kernel, rope_and_cache_kernel
+from . import attention_launch, interpreter, tiles, tuning
 from .gemm import scaled_mm_kernel
 from .routing import choose_experts_kernel, combine_kernel, embed_kernel, sort_pairs_kernel
 from .rows import activate_kernel, add_norm_kernel
+from .sampling import cutoff_kernel, penalise_kernel
 from .target import Target
 
 _ALIGNMENT = 16  # columns: with any other row length, loads go byte by byte and registers spill
-_BUSY_PROGRAMS = 256  # about two for each multiprocessor of a large card
 
 
 class TritonBackend(Backend):
@@ -83,7 +80,7 @@ class TritonBackend(Backend):
         return replay
 
     def embed(self, ids: Tensor, table: Weight, multiplier: float = 1.0, first: int = 0) -> Tensor:
-        out = self._empty(len(ids), table.columns)
+        out = self.empty(len(ids), table.columns)
         sizes = (first, table.rows, table.columns, table.data.stride(1))
         self.launch(
             embed_kernel,
@@ -103,11 +100,16 @@ class TritonBackend(Backend):
         return self._activate(x, "identity", False, quantizer)
 
     def scaled_mm(
-        self, x: Activations, weight: Weight, routing: Routing | None = None, dtype: torch.dtype | None = None
+        self,
+        x: Activations,
+        weight: Weight,
+        routing: Routing | None = None,
+        dtype: torch.dtype | None = None,
+        out: Tensor | None = None,
     ) -> Tensor:
         rows, width = x.values.shape
         pairs = rows if routing is None else len(routing.order)
-        out = self._empty(pairs, weight.rows, dtype=dtype)
+        out = self.empty(pairs, weight.rows, dtype=dtype) if out is None else out
         group = x.group or weight.group
         key, regime = tiles.problem(x, weight, routing)
         tile = self.tuned.get(key, tiles.TABLE[regime][1])
@@ -119,7 +121,7 @@ class TritonBackend(Backend):
         self.launch(
             scaled_mm_kernel,
             (row_tiles * ceil_div(weight.rows, tile.n),),
-            *(x.values, x.scale, self._readable(weight.data), weight.scale, weight.bias, out),
+            *(x.values, x.scale, self.readable(weight.data), weight.scale, weight.bias, out),
             *((None, None) if routing is None else (routing.order, routing.starts)),
             *(pairs, row_tiles, weight.rows, columns, stride, weight.data.stride(1)),
             PAIRS_PER_ROW=pairs // max(rows, 1),
@@ -146,60 +148,16 @@ class TritonBackend(Backend):
         return self._activate(x, function, gated, quantizer)
 
     def rope_and_cache(self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> None:
-        norms = (
-            (spec.q_norm.weight, spec.k_norm.weight, spec.q_norm.eps)
-            if spec.q_norm and spec.k_norm
-            else (None, None, 0.0)
-        )
-        self.launch(
-            rope_and_cache_kernel,
-            (len(qkv), ceil_div(spec.heads + 2 * spec.kv_heads, 8)),
-            *(qkv, *map(self._writable, cache), batch.slots, batch.angles, spec.rotary),
-            *(*norms, spec.k_scale, spec.v_scale),
-            **_head_sizes(spec),
-            HALF=0 if spec.rotary is None else spec.rotary.shape[1] // 2,
-            BLOCK_H=8,
-        )
+        attention_launch.rope_and_cache(self, qkv, spec, cache, batch)
 
     def attention(self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Tensor:
-        tokens, sequences, group, sizes = len(qkv), len(batch.tables), spec.heads // spec.kv_heads, _head_sizes(spec)
-        decode = batch.longest_run == 1
-        # A few sequences cannot fill the card, so their contexts are split. The batch's shape alone decides.
-        splits = min(next_power_of_2(ceil_div(_BUSY_PROGRAMS, sequences * spec.kv_heads)), 16) if decode else 1
-        splits = min(splits, 4) if self.interpreted else splits
-        block_m = 16 if decode or qkv.itemsize == 4 else 64
-        out = parts = self._empty(tokens, spec.heads * spec.head_dim)
-        log_sums = None
-        if splits > 1:
-            parts = self._empty(tokens * spec.heads * splits, spec.head_dim, dtype=torch.float32)
-            log_sums = self._empty(tokens * spec.heads * splits, dtype=torch.float32)
-        k_scale, v_scale = (
-            scale * self.fp8_gain if cache.keys.itemsize == 1 else 1.0 for scale in (spec.k_scale, spec.v_scale)
-        )
-        spills_with_four_warps = not decode and cache.keys.itemsize == 1 and self.target.name == "sm_80"
-        self.launch(
-            attention_kernel,
-            (tokens * group // block_m + sequences, spec.kv_heads, splits),
-            *(qkv, *map(self._readable, cache), batch.positions, batch.starts, batch.tables, parts, log_sums),
-            *(sequences, batch.tables.stride(0), spec.scale * k_scale * math.log2(math.e), v_scale),
-            **sizes,
-            WINDOW=spec.window,
-            BLOCK_M=block_m,
-            BLOCK_N=64 if sizes["BLOCK_D"] * qkv.itemsize <= 256 and not self.target.operands_in_registers else 32,
-            num_stages=2,
-            num_warps=8 if spills_with_four_warps else 4,
-            **({"maxnreg": 255} if self.target.capability else {}),  # or ptxas spills a little to gain occupancy
-        )
-        if splits > 1:
-            merging = {"SPLITS": splits, "DIM": spec.head_dim, "BLOCK_D": sizes["BLOCK_D"]}
-            self.launch(merge_splits_kernel, (tokens * spec.heads,), parts, log_sums, out, **merging)
-        return out
+        return attention_launch.attention(self, qkv, spec, cache, batch)
 
     def route(self, logits: Tensor, top_k: int, renormalise: bool) -> Routing:
         tokens, experts = logits.shape
-        weights = self._empty(tokens, top_k, dtype=torch.float32)
+        weights = self.empty(tokens, top_k, dtype=torch.float32)
         chosen, order, starts = (
-            self._empty(size, dtype=torch.int32) for size in (tokens * top_k, tokens * top_k, experts + 1)
+            self.empty(size, dtype=torch.int32) for size in (tokens * top_k, tokens * top_k, experts + 1)
         )
         choosing = {"EXPERTS": experts, "TOP_K": top_k, "RENORMALISE": renormalise, "BLOCK": next_power_of_2(experts)}
         self.launch(choose_experts_kernel, (tokens,), logits, weights, chosen, **choosing, num_warps=1)
@@ -208,13 +166,25 @@ class TritonBackend(Backend):
 
     def combine(self, pairs: Tensor, routing: Routing) -> Tensor:
         (tokens, top_k), width = routing.weights.shape, pairs.shape[1]
-        out = self._empty(tokens, width)
+        out = self.empty(tokens, width)
         self.launch(
             combine_kernel, (tokens, ceil_div(width, 1024)), pairs, routing.weights, out, width, TOP_K=top_k, BLOCK=1024
         )
         return out
 
-    def _empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    def penalise(self, logits: Tensor, counts: Tensor, count_rows: Tensor, penalties: Tensor) -> Tensor:
+        (rows, width), out = logits.shape, torch.empty_like(logits)
+        operands = (logits, counts, count_rows, penalties, out, width)
+        self.launch(penalise_kernel, (rows, ceil_div(width, 2048)), *operands, BLOCK=2048)
+        return out
+
+    def cutoff(self, probabilities: Tensor, filters: Tensor) -> Tensor:
+        rows, width = probabilities.shape
+        out = self.empty(rows, 1, dtype=torch.float32)
+        self.launch(cutoff_kernel, (rows,), probabilities, filters, out, width, BLOCK=2048, num_warps=16)
+        return out
+
+    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
 
     def _activate(self, x: Tensor, function: str, gated: bool, quantizer: Quantizer | None) -> Activations:
@@ -234,26 +204,21 @@ class TritonBackend(Backend):
         **options: object,
     ) -> Activations:
         padded = round_up(width, _ALIGNMENT)
-        out = self._empty(rows, padded, dtype=self.fp8 if quantizer else None)
+        out = self.empty(rows, padded, dtype=self.fp8 if quantizer else None)
         scale = out.new_empty(rows, quantizer.groups(width), dtype=torch.float32) if quantizer else None
         quantizer = quantizer or Quantizer()
         block = max(block, _ALIGNMENT, quantizer.group)
         limit = min(quantizer.limit, torch.finfo(torch.float32).max)
-        sink = (self._writable(out), scale, quantizer.scale, limit, width, padded)
+        sink = (self.writable(out), scale, quantizer.scale, limit, width, padded)
         warps = min(max(block // 512, 1), 16)
         self.launch(kernel, (rows,), *inputs, *sink, GROUP=quantizer.group, BLOCK=block, num_warps=warps, **options)
         return Activations(out[:, :width], scale, quantizer.group, padded=True)
 
-    def _readable(self, tensor: Tensor) -> Tensor:
+    def readable(self, tensor: Tensor) -> Tensor:
         return tensor.view(torch.uint8) if tensor.dtype == FP8 and not self.fp8_arithmetic else tensor
 
-    def _writable(self, tensor: Tensor) -> Tensor:
+    def writable(self, tensor: Tensor) -> Tensor:
         return tensor.view(torch.uint8) if tensor.dtype == FP8 and not self.target.exact_fp8_cast else tensor
-
-
-def _head_sizes(spec: Attention) -> dict[str, int]:
-    sizes = {"HEADS": spec.heads, "KV_HEADS": spec.kv_heads, "DIM": spec.head_dim, "PAGE": PAGE}
-    return sizes | {"BLOCK_D": max(next_power_of_2(spec.head_dim), 16)}
 
 
 def to_fnuz(codes: Tensor) -> Tensor:

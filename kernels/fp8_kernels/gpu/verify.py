@@ -13,7 +13,19 @@ from torch import Tensor
 from ..operands import Activations, KVCache
 from ..reference import Backend
 
-OPS = ("embed", "quantize", "scaled_mm", "add_norm", "activate", "rope_and_cache", "attention", "route", "combine")
+OPS = (
+    "embed",
+    "quantize",
+    "scaled_mm",
+    "add_norm",
+    "activate",
+    "rope_and_cache",
+    "attention",
+    "route",
+    "combine",
+    "penalise",
+    "cutoff",
+)
 
 logger = logging.getLogger(__name__)
 
