@@ -1,5 +1,6 @@
 """GEMM tile sizes, by row count."""
 
+import itertools
 from dataclasses import dataclass, replace
 
 from ..operands import Activations, Routing, Weight, ceil_div
@@ -37,6 +38,14 @@ def problem(x: Activations, weight: Weight, routing: Routing | None) -> tuple[st
     regime = next(index for index, (most, _) in enumerate(TABLE) if rows <= most)
     shape = f"{weight.experts}x{weight.rows}x{weight.columns}"
     return f"{regime} {shape} group {x.group or weight.group} bytes {x.values.itemsize} {weight.data.itemsize}", regime
+
+
+def candidates(x: Activations, weight: Weight, routing: Routing | None, target: Target) -> list[Tile]:
+    """The tiles that only a timing can choose between. The first is the default."""
+    tile = TABLE[problem(x, weight, routing)[1]][1]
+    widths, depths = (64, 128, 256)[: 2 + (tile.m >= 128)], (128, 256)[: 1 + (tile.m <= 64)]
+    others = (replace(tile, n=n, k=k, stages=stages) for n, k, stages in itertools.product(widths, depths, (3, 5)))
+    return [tile, *others]
 
 
 def shared_memory_limit(target: Target) -> int:
