@@ -8,6 +8,7 @@ There is one device and one stream. Nothing here shows speed, or a race inside a
 import contextlib
 import copy
 import threading
+import time
 import weakref
 from functools import cache, partial
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from unittest import mock
 
 import torch
 import torch._dynamo  # it probes CUDA when first imported, which a dispatch mode would cause inside the simulation
+import triton
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -254,7 +256,10 @@ class _Event:
         self.gpu, self.after = gpu, 0
 
     def record(self, stream=None):
-        self.after = self.gpu.issued
+        self.after, self.seconds = self.gpu.issued, time.perf_counter()
+
+    def elapsed_time(self, end):
+        return 1e3 * (end.seconds - self.seconds)
 
     def synchronize(self):
         self.gpu.synchronize(until=self.after)
@@ -451,6 +456,8 @@ def simulated_cuda(capability=(9, 0), memory=80 << 30):
         mock.patch.multiple(torch.cuda, **cuda),
         mock.patch.object(JITFunction, "run", lambda *args, **kwargs: gpu.launch(*args, **kwargs)),
         mock.patch.object(threading.Thread, "start", start_observed),
+        triton.knobs.build.scope(),
         _observed(gpu),
     ):
+        triton.knobs.build.impl = lambda *_: None  # no launcher is built, so the host needs no C compiler
         yield gpu

@@ -35,5 +35,8 @@ def create_backend(name: str, device: torch.device, dtype: torch.dtype = torch.f
     if not has_triton:
         raise ValueError("Triton is not installed (it exists for Linux only): choose the cpu backend")
     from .gpu.backend import TritonBackend
+    from .gpu.toolchain import require_toolchain
 
+    if device.type != "cpu":
+        require_toolchain()
     return TritonBackend(device, dtype)
