@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from fp8_format.checkpoint import open_checkpoint
+from fp8_kernels.gpu.target import Target
 from serve.evaluate import window_logits
 from serve.runner import Runner
 from serve.settings import Settings
@@ -19,6 +20,7 @@ FP8 = torch.float8_e4m3fn
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # FP8 tensor cores sum 128 products in about 14 bits. A CPU and the interpreter sum in float32.
 FP8_GEMM_TOLERANCE = 2e-3 if DEVICE.type == "cuda" else 2e-5
+FP8_ARITHMETIC = DEVICE.type == "cpu" or Target.of(DEVICE).fp8_arithmetic  # sm_80 and sm_86 serve weight-only
 BOS, EOS = 256, 257
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"
@@ -152,6 +154,10 @@ def runner_for(folder, **settings):
 
 def served_logits(folder, tokens=TOKENS, **settings):
     return window_logits(runner_for(folder, **settings), tokens)
+
+
+def quantizes_activations(backend="auto"):
+    return FP8_ARITHMETIC or backend in ("cpu", "reference")
 
 
 def distance(actual, expected):

@@ -15,6 +15,7 @@ from models import (
     config_of,
     dequantized,
     distance,
+    quantizes_activations,
     randomise,
     rewrite,
     save_tokenizer,
@@ -59,7 +60,8 @@ def test_the_round_trip(tiny, quantized, family, recipe, tmp_path):
     exact = transformers_logits(dequantized(out, tmp_path))
     assert_tight(served_logits(out, weight_only=True), exact)
     logits = served_logits(out)
-    assert distance(logits, transformers_logits(tiny(family))) < 0.2 and distance(logits, exact) > 0.005
+    assert distance(logits, transformers_logits(tiny(family))) < 0.2
+    assert distance(logits, exact) > 0.005 if quantizes_activations() else distance(logits, exact) < 2e-5
 
 
 @pytest.mark.parametrize(
@@ -144,7 +146,8 @@ def test_fp8_and_ignored_experts_on_every_backend(tiny, quantized, family, backe
     assert not any(tensor.dtype == FP8 for name, tensor in tensors_of(out).items() if "layers.0.block" in name)
     exact = transformers_logits(dequantized(out, tmp_path), TOKENS[:12])
     assert_tight(served_logits(out, TOKENS[:12], backend=backend, weight_only=True), exact)
-    assert 0.005 < distance(served_logits(out, TOKENS[:12], backend=backend), exact) < 0.2
+    apart = distance(served_logits(out, TOKENS[:12], backend=backend), exact)
+    assert 0.005 < apart < 0.2 if quantizes_activations(backend) else apart < 2e-5
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from models import (
     config_of,
     dequantized,
     distance,
+    quantizes_activations,
     rewrite,
     runner_for,
     served_logits,
@@ -54,7 +55,7 @@ def test_whole_models(case, backend, tmp_path):
     assert_tight(served_logits(out, TOKENS, backend=backend, weight_only=True), exact)
     logits = served_logits(out, TOKENS, backend=backend)
     assert 0.02 < distance(logits, transformers_logits(source, TOKENS)) < 0.2
-    if recipe == "weight-only":
+    if recipe == "weight-only" or not quantizes_activations(backend):
         assert_tight(logits, exact)
     else:
         assert distance(logits, exact) > 0.02  # fails if activations are not quantized
@@ -74,7 +75,7 @@ def test_each_gemm_matches_float64(case, backend, tmp_path):
         names = [f"model.layers.0.{name}" for name in names]
         weight, bias = (torch.cat([plain[f"{name}.{part}"] for name in names]).double() for part in ("weight", "bias"))
         rounded = x = torch.randn(5, weight.shape[1])
-        if recipe != "weight-only" and stored[f"{names[0]}.weight"].dtype == FP8:
+        if recipe != "weight-only" and quantizes_activations(backend) and stored[f"{names[0]}.weight"].dtype == FP8:
             tile = (1, 128 if recipe == "block" else x.shape[1])
             scale = (
                 stored[f"{names[0]}.input_scale"].float().view(1, 1)
@@ -92,7 +93,8 @@ def test_changing_an_input_scale_changes_the_output(tiny, quantized, backend, tm
     tensors = tensors_of(out)
     tensors["model.layers.1.mlp.down_proj.input_scale"] /= 100
     changed = served_logits(rewrite(out, tmp_path, tensors), TOKENS, backend=backend)
-    assert distance(changed, served_logits(out, TOKENS, backend=backend)) > 0.1
+    moved = distance(changed, served_logits(out, TOKENS, backend=backend))
+    assert moved > 0.1 if quantizes_activations(backend) else moved == 0
 
 
 @pytest.mark.parametrize(
