@@ -8,36 +8,42 @@ from fp8_kernels.reference import Backend
 
 from .batches import make_batch
 from .decoder import Decoder
+from .scheduler import SCORED_ROWS
 from .sequence import Chunk
 
+_LONGEST_RUN = 512  # tokens: the reference holds a whole matrix of scores
 
-def check_kernels(decoder: Decoder, fp8_cache: bool, length: int) -> list[str]:
-    """Returns the ops that fell back to the reference. It also compiles the kernels before the first request."""
-    from fp8_kernels.gpu.tiles import TABLE
+
+def check_kernels(
+    decoder: Decoder, fp8_cache: bool, length: int, step_tokens: int = 4096, sequences: int = 256
+) -> list[str]:
+    """Returns the ops that fell back to the reference.
+
+    It compiles, before the first request, the kernels that a step within these limits can launch, and no others.
+    """
     from fp8_kernels.gpu.verify import verifying
 
-    ops, a = decoder.ops, decoder.architecture
-    # Just past each threshold of the tile table, so the rows are ragged; for experts too.
-    counts = {2, *(most + 3 for most, _ in TABLE[:-1])}
-    counts |= {ceil_div(count * max(a.experts), a.top_k) for count in counts if a.top_k}
-    run = min(length, max(counts), 512)  # the reference holds a whole matrix of scores
+    ops, a, counts = decoder.ops, decoder.architecture, _token_counts(decoder, step_tokens)
+    run = min(length, counts[-1], _LONGEST_RUN)
     pages = ceil_div(run, PAGE)
     # One cache serves every layer: a step's keys are still written before they are read.
-    cache = ops.new_cache(pages * ceil_div(max(counts), run), decoder.blocks[0].attention, fp8_cache)
+    cache = ops.new_cache(pages * (ceil_div(counts[-1], run) + 1), decoder.blocks[0].attention, fp8_cache)
     for half in cache:
         half.view(torch.uint8).zero_()
     generator = torch.Generator().manual_seed(0)
 
-    def chunk(sequence: int, start: int, count: int, logits: int = 1) -> Chunk:
+    def chunk(sequence: int, start: int, count: int, logits: int) -> Chunk:
         tokens = torch.randint(a.vocab, (count,), generator=generator).tolist()
-        return Chunk(tokens, start, list(range(sequence * pages, (sequence + 1) * pages)), logits)
+        blocks = list(range(sequence * pages, (sequence + 1) * pages))
+        return Chunk(tokens, start, blocks, min(max(logits, 0), count))
 
+    logits = sequences + SCORED_ROWS  # the most rows that the head is given
     steps = [
-        [chunk(done // run, 0, min(run, count - done)) for done in range(0, count, run)] for count in sorted(counts)
+        [chunk(done // run, 0, min(run, count - done), logits - done) for done in range(0, count, run)]
+        for count in counts
     ]
-    steps += [[chunk(0, 0, min(run, most + 3), min(run, most + 3))] for most, _ in TABLE[:-1]]  # the head's tiles
-    decode = chunk(0, run - 1, 1)  # alone its context is split, and in a crowd it is not; copies write the same values
-    steps += [[decode], [decode] * (TABLE[-2][0] + 1)]
+    # A context that is long enough to be split: beside another decoding sequence, and beside a prompt.
+    steps += [[chunk(0, run - 1, 1, 1), chunk(1, 0, min(run, count), 1)] for count in (1, 2)]
     try:
         with verifying(ops) as retired:
             for chunks in steps:
@@ -49,6 +55,15 @@ def check_kernels(decoder: Decoder, fp8_cache: bool, length: int) -> list[str]:
     except ValueError as error:
         raise Fp8KitError(first_line(error)) from error
     return retired
+
+
+def _token_counts(decoder: Decoder, step_tokens: int) -> list[int]:
+    """Just past each threshold of the tile table, so that the rows are ragged; for experts too."""
+    from fp8_kernels.gpu.tiles import TABLE
+
+    a, counts = decoder.architecture, {3, *(most + 3 for most, _ in TABLE[:-1])}
+    counts |= {ceil_div(count * max(a.experts), a.top_k) for count in counts if a.top_k}
+    return sorted({min(count, step_tokens) for count in counts})
 
 
 def _check_sampling(ops: Backend, vocabulary: int, generator: torch.Generator) -> None:

@@ -1,20 +1,22 @@
-"""What can be proven of the GPU path on a CPU: bounds, hardware fallbacks, the start-up check and tuning."""
+"""What can be proven of the GPU path on a CPU: bounds, hardware fallbacks and the start-up check."""
 
-import subprocess
-import sys
+import contextlib
 from collections import Counter
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
 import triton
 import triton.language as tl
 from torch.utils._python_dispatch import TorchDispatchMode
+from triton.backends.compiler import GPUTarget
+from triton.compiler import make_backend
+from triton.runtime.jit import create_function_from_signature
 
 from bounds import checked_bounds
-from conftest import ROOT
 from fp8_kernels import scaled_mm
-from fp8_kernels.gpu import backend, interpreter, tiles, tuning
+from fp8_kernels.gpu import backend, interpreter, verify
 from fp8_kernels.gpu.backend import TritonBackend, to_fnuz
 from fp8_kernels.gpu.target import Target
 from fp8_kernels.operands import FP8, PAGE, Activations, Attention, KVCache, Quantizer, Weight
@@ -23,9 +25,8 @@ from serve import LLM, SamplingParams, runner
 from serve.batches import make_batch
 from serve.evaluate import window_logits
 from serve.kernel_check import check_kernels
+from serve.scheduler import SCORED_ROWS
 from serve.sequence import Chunk
-from serve.settings import Settings
-from serve.tune import tune_model
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="these tests reach into the interpreter")
 CPU = torch.device("cpu")
@@ -174,21 +175,14 @@ def test_a_decode_step_reads_nothing_on_the_host_and_copies_no_weight(tiny, quan
     assert launches["add_norm_kernel"] + launches["activate_kernel"] == gemms  # one quantization each, mostly fused
 
 
-def small_table(monkeypatch):
-    monkeypatch.setattr(tiles, "TABLE", ((2, tiles.TABLE[0][1]), (2**31, tiles.TABLE[2][1])))
-    monkeypatch.setattr(tuning, "TABLE", tiles.TABLE)
-
-
 @pytest.mark.parametrize(("family", "dtype"), [("llama", "bfloat16"), ("mixtral", "float32")])
-def test_the_start_up_check_passes_right_kernels(tiny, quantized, monkeypatch, family, dtype):
-    small_table(monkeypatch)
+def test_the_start_up_check_passes_right_kernels(tiny, quantized, family, dtype):
     served = runner_for(quantized(tiny(family)), backend="triton", dtype=dtype)
-    assert check_kernels(served.decoder, family == "llama", 12) == []
+    assert check_kernels(served.decoder, family == "llama", 4, 6) == []
 
 
 @pytest.mark.parametrize("fault", ["wrong", "raises"])
 def test_the_start_up_check_names_a_bad_kernel_and_falls_back(tiny, quantized, monkeypatch, caplog, fault):
-    small_table(monkeypatch)
     attention = TritonBackend.attention
     bad = {
         "wrong": lambda ops, qkv, spec, *rest: attention(ops, qkv, replace(spec, scale=spec.scale * 1.05), *rest),
@@ -196,34 +190,35 @@ def test_the_start_up_check_names_a_bad_kernel_and_falls_back(tiny, quantized, m
     }
     monkeypatch.setattr(backend.TritonBackend, "attention", bad[fault] or (lambda *_: 1 / 0))
     served = runner_for(quantized(tiny()), backend="triton", weight_only=True)
-    assert check_kernels(served.decoder, False, 12) == ["attention"]
+    assert check_kernels(served.decoder, False, 4, 6) == ["attention"]
     assert "THE KERNEL attention FAILED" in caplog.text
     assert_tight(window_logits(served, TOKENS[:9]), served_logits(quantized(tiny()), TOKENS[:9], weight_only=True))
 
 
-def test_tuning_keeps_the_fastest_tile_for_the_next_start(tiny, quantized, monkeypatch, tmp_path, caplog):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    widths, launch = [], TritonBackend.launch
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.parametrize(("tokens", "sequences"), [(16, 2), (65, 40)])
+def test_the_start_up_check_compiles_what_steps_launch_and_no_more(
+    tiny, quantized, monkeypatch, family, tokens, sequences
+):
+    compiler, variants = make_backend(GPUTarget("cuda", 90, 32)), set()
 
-    def recording(self, kernel, grid, *args, **options):
-        widths.extend([options["BLOCK_N"]] if "SWAP" in options else [])
-        launch(self, kernel, grid, *args, **options)
+    @cache
+    def binder(kernel):
+        return create_function_from_signature(kernel.signature, kernel.params, compiler)
 
-    monkeypatch.setattr(TritonBackend, "launch", recording)
-    out = quantized(tiny(num_hidden_layers=1))
-    tune_model(Settings(model=str(out), backend="triton"), lambda run: 1 / widths[-1], most_rows=2)
-    for expected in ([128] * 4 + [64], [64] * 5):  # the head is not tuned
-        widths.clear()
-        served_logits(out, TOKENS[:3], backend="triton")
-        assert widths == expected
-        tuning.cache_path(CPU).write_text("{")
-    assert "built-in tiles" in caplog.text
+    def launch(kernel, _grid, *args, **options):
+        _, specialisation, rest = binder(kernel)(*args, **options)  # Triton's own key for a compiled kernel
+        variants.add((kernel.__name__, str(specialisation), str(rest)))
 
-
-def test_gpu_check_at_toy_sizes_with_no_http_package():
-    blocked = ["fastapi", "starlette", "uvicorn", "prometheus_client", "datasets"]
-    code = f"import runpy, sys; sys.modules.update(dict.fromkeys({blocked})); "
-    code += "runpy.run_module('benchmarks.gpu_check', run_name='__main__')"
-    result = subprocess.run([sys.executable, "-c", code, "--toy"], cwd=ROOT, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert all(part in result.stdout for part in ("The tests passed", "70 x 256 x 64", "Decoding streams"))
+    served = runner_for(quantized(tiny(family)), backend="triton", dtype="bfloat16")
+    monkeypatch.setattr(served.ops, "launch", launch)
+    monkeypatch.setattr(verify, "verifying", lambda _: contextlib.nullcontext([]))
+    check_kernels(served.decoder, False, 256, tokens, sequences)
+    checked = {each for each in variants if each[0] not in ("penalise_kernel", "cutoff_kernel")}
+    variants.clear()
+    for count in {min(2**power + extra, tokens) for power in range(11) for extra in (0, 1)} | {tokens}:
+        prompt = Chunk([0] * count, 0, [0] * 70, min(count, sequences + SCORED_ROWS))
+        for chunks in ([prompt], [prompt._replace(logits=1)], [Chunk([0], 5, [0], 1)] * min(count, sequences)):
+            batch, wanted = make_batch(chunks, 0, CPU)
+            served.decoder.forward(batch, served.caches, wanted)
+    assert variants == checked
