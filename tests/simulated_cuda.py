@@ -72,7 +72,6 @@ class Gpu:
     def __init__(self, memory):
         self.memory = memory
         self.compute = True  # if false, a Triton launch only zeroes the uninitialised tensors that it is given
-        self.execute = interpreter.launch  # what serves a Triton launch
         self.allocated = self.peak = 0  # bytes of live tensors
         self.pools = weakref.WeakSet()
         self.capturing = None
@@ -142,7 +141,7 @@ class Gpu:
 
     def _run(self, kernel, grid, *args, **options):
         if self.compute:
-            return self.execute(kernel, grid, *args, **options)
+            return interpreter.launch(kernel, grid, *args, **options)
         for tensor in _tensors((args, options)):
             if vars(tensor.untyped_storage()).pop("blank", False):
                 tensor.untyped_storage().fill_(0)
@@ -200,8 +199,7 @@ class _Address:
 
 
 class _Graph:
-    def __init__(self, gpu):
-        self.gpu, self.steps = gpu, None
+    gpu = None  # set by each simulation's own subclass
 
     def capture_begin(self, pool=None, capture_error_mode="global"):
         self.gpu.refuse_in_capture("a second capture")
@@ -252,8 +250,10 @@ def _capture(graph, pool=None, stream=None, capture_error_mode="global"):
 
 
 class _Event:
-    def __init__(self, gpu, **_options):
-        self.gpu, self.after = gpu, 0
+    gpu = None  # likewise
+
+    def __init__(self, **_options):
+        self.after = 0
 
     def record(self, stream=None):
         self.after, self.seconds = self.gpu.issued, time.perf_counter()
@@ -447,8 +447,8 @@ def simulated_cuda(capability=(9, 0), memory=80 << 30):
         "empty_cache": lambda: None,
         "synchronize": lambda _=None: gpu.synchronize(),
         "is_current_stream_capturing": lambda: gpu.capturing is not None,
-        "Event": partial(_Event, gpu),
-        "CUDAGraph": partial(_Graph, gpu),
+        "Event": type("Event", (_Event,), {"gpu": gpu}),
+        "CUDAGraph": type("CUDAGraph", (_Graph,), {"gpu": gpu}),
         "graph": _capture,
         "graph_pool_handle": _Pool,
     }
