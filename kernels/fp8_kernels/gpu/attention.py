@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from .attention_splits import JOBS, PARTS, SPLITS, owner, planned
 from .codes import encode, widen
 
 
@@ -73,7 +74,19 @@ def rope_and_cache_kernel(
     _store_cache(values, at, x, v_scale, real & is_v & (slot >= 0))
 
 
-@triton.jit(do_not_specialize=["sequences", "table_stride"])
+@triton.jit
+def _as_float16(q: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Rows of bfloat16 as float16, and the power of two that each was divided by so as to fit."""
+    q = q.to(tl.float32)
+    peak = tl.maximum(tl.max(tl.abs(q), 1), 1e-20) * (1 / 256)
+    unit = (peak.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    return (q * (1 / unit)[:, None]).to(tl.float16), unit
+
+
+@triton.jit(
+    do_not_specialize=["sequences", "table_stride"],
+    do_not_specialize_on_alignment=["positions", "starts", "table_rows", "tables"],
+)
 def attention_kernel(
     qkv: tl.tensor,
     keys: tl.tensor,
@@ -82,8 +95,10 @@ def attention_kernel(
     starts: tl.tensor,
     table_rows: tl.tensor,
     tables: tl.tensor,
-    out: tl.tensor,  # [tokens, HEADS, splits, DIM]
-    log_sums: tl.tensor,  # [tokens, HEADS, splits], or None when the context is not split
+    plan: tl.tensor,
+    out: tl.tensor,  # [tokens, HEADS, DIM]
+    parts: tl.tensor,  # [parts, HEADS, DIM] float32: takes the place of `out` where the context is split
+    log_sums: tl.tensor,  # [parts, HEADS]
     sequences: int,
     table_stride: int,
     scale: float,  # of q . k, in base 2 and with the keys' scale
@@ -98,29 +113,28 @@ def attention_kernel(
     BLOCK_D: tl.constexpr,
 ) -> None:
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    tile, kv_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    # Sequence s owns the tiles from starts[s] * GROUP // BLOCK_M + s on, which leaves it enough.
-    sequence, beyond = tile * 0, sequences + tile * 0
-    while beyond - sequence > 1:
-        middle = (sequence + beyond) // 2
-        owns = tl.load(starts + middle) * GROUP // BLOCK_M + middle <= tile
-        sequence, beyond = tl.where(owns, middle, sequence), tl.where(owns, beyond, middle)
-    start = tl.load(starts + sequence)
-    rows = (tl.load(starts + sequence + 1) - start) * GROUP
-    first_row = (tile - start * GROUP // BLOCK_M - sequence) * BLOCK_M
-    if first_row >= rows:
+    job, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    if job >= planned(plan, sequences, JOBS, sequences):
         return
+    sequence = owner(plan, sequences, JOBS, job)
+    job = planned(plan, sequences, JOBS, sequence + 1) - 1 - job  # a run's last tiles take longest, so they start first
+    splits, start = planned(plan, sequences, SPLITS, sequence), tl.load(starts + sequence)
+    first_row, split = job // splits * BLOCK_M, job % splits
+    rows = (tl.load(starts + sequence + 1) - start) * GROUP
 
     row = tl.minimum(first_row + tl.arange(0, BLOCK_M), rows - 1)  # spare rows repeat the last, and are not stored
     token, head = (start + row // GROUP).to(tl.int64), kv_head * GROUP + row % GROUP
     dim = tl.arange(0, BLOCK_D)[None, :]
     q = tl.load(qkv + ((token * (HEADS + 2 * KV_HEADS) + head) * DIM)[:, None] + dim, mask=dim < DIM, other=0.0)
+    if q.dtype == tl.bfloat16 and keys.dtype.element_ty.primitive_bitwidth == 8:
+        q, unit = _as_float16(q)  # two codes become float16 in one instruction, and bfloat16 in four
+        scale = scale * unit[:, None]
     position = tl.load(positions + token)
-    low = tl.maximum(tl.min(position) - WINDOW + 1, 0) if WINDOW else tile * 0
-    high = tl.max(position) + 1
-    span = tl.cdiv(tl.cdiv(high - low, splits), BLOCK_N) * BLOCK_N
-    low += split * span
-    high = tl.minimum(low + span, high)
+    oldest = tl.maximum(tl.min(position) - WINDOW + 1, 0) if WINDOW else job * 0
+    end = tl.max(position) + 1
+    steps = tl.cdiv(end - oldest, BLOCK_N)
+    low = oldest + split * steps // splits * BLOCK_N
+    high = tl.minimum(oldest + (split + 1) * steps // splits * BLOCK_N, end)
 
     table = tables + tl.load(table_rows + sequence).to(tl.int64) * table_stride
     top = tl.full((BLOCK_M,), -1e30, tl.float32)
@@ -133,10 +147,9 @@ def attention_kernel(
         written = (seen < high)[:, None] & (dim < DIM)  # other slots may hold anything, NaN included
         k = widen(tl.load(keys + at, mask=written, other=0.0), q.dtype)
         v = widen(tl.load(values + at, mask=written, other=0.0), q.dtype)
-        distance = position[:, None] - seen[None, :]
-        visible = (distance >= 0) & (seen < high)[None, :]
+        visible = seen[None, :] <= position[:, None]
         if WINDOW:
-            visible &= distance < WINDOW
+            visible &= seen[None, :] > (position - WINDOW)[:, None]
         scores = tl.where(visible, tl.dot(q, tl.trans(k), input_precision="ieee") * scale, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
@@ -144,28 +157,13 @@ def attention_kernel(
         acc = tl.dot(weights.to(q.dtype), v, acc * decay[:, None], input_precision="ieee")
         top = new_top
 
-    total = tl.maximum(total, 1e-30)  # a split may see nothing
-    real = first_row + tl.arange(0, BLOCK_M) < rows
-    part = (token * HEADS + head) * splits + split
+    total = tl.maximum(total, 1e-30)  # a row may see nothing in this split
     mixed = acc * (v_scale / total)[:, None]
-    tl.store(out + part[:, None] * DIM + dim, mixed.to(out.dtype.element_ty), mask=real[:, None] & (dim < DIM))
-    if log_sums is not None:
+    real = first_row + tl.arange(0, BLOCK_M) < rows
+    stored = real[:, None] & (dim < DIM)
+    if splits == 1:
+        tl.store(out + ((token * HEADS + head) * DIM)[:, None] + dim, mixed.to(out.dtype.element_ty), mask=stored)
+    else:
+        part = (planned(plan, sequences, PARTS, sequence) + row // GROUP * splits + split) * HEADS + head
+        tl.store(parts + part[:, None] * DIM + dim, mixed, mask=stored)
         tl.store(log_sums + part, top + tl.log2(total), mask=real)
-
-
-@triton.jit
-def merge_splits_kernel(
-    parts: tl.tensor,
-    log_sums: tl.tensor,
-    out: tl.tensor,
-    SPLITS: tl.constexpr,
-    DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    part, dim = row * SPLITS + tl.arange(0, SPLITS), tl.arange(0, BLOCK_D)
-    logs = tl.load(log_sums + part)
-    weights = tl.exp2(logs - tl.max(logs))
-    mixed = tl.load(parts + part[:, None] * DIM + dim[None, :], mask=dim[None, :] < DIM, other=0.0)
-    merged = tl.sum(mixed * weights[:, None], 0) / tl.sum(weights)
-    tl.store(out + row * DIM + dim, merged.to(out.dtype.element_ty), mask=dim < DIM)

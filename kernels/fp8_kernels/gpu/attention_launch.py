@@ -1,4 +1,4 @@
-"""Launches RoPE and attention: their grids, tiles and context splits."""
+"""Launches RoPE and attention. Grids and scratch depend on shapes alone, so a graph can replay them."""
 
 import math
 from typing import TYPE_CHECKING
@@ -8,12 +8,14 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from ..operands import PAGE, Attention, Batch, KVCache, ceil_div
-from .attention import attention_kernel, merge_splits_kernel, rope_and_cache_kernel
+from . import attention_tiles
+from .attention import attention_kernel, rope_and_cache_kernel
+from .attention_splits import merge_splits_kernel, plan_splits_kernel
 
 if TYPE_CHECKING:
     from .backend import TritonBackend
 
-_BUSY_PROGRAMS = 256  # about two for each multiprocessor of a large card
+_MERGE_PROGRAMS = 1024  # about as many as a large card runs at once
 
 
 def rope_and_cache(ops: "TritonBackend", qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> None:
@@ -33,45 +35,47 @@ def rope_and_cache(ops: "TritonBackend", qkv: Tensor, spec: Attention, cache: KV
 
 def attention(ops: "TritonBackend", qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Tensor:
     tokens, sequences, group, sizes = len(qkv), len(batch.table_rows), spec.heads // spec.kv_heads, _head_sizes(spec)
-    decode = batch.longest_run == 1
-    # A few sequences cannot fill the card, so their contexts are split. The batch's shape alone decides.
-    splits = min(next_power_of_2(ceil_div(_BUSY_PROGRAMS, sequences * spec.kv_heads)), 16) if decode else 1
-    splits = min(splits, 4) if ops.interpreted else splits
-    block_m = 16 if decode or qkv.itemsize == 4 else 64
-    out = parts = ops.empty(tokens, spec.heads * spec.head_dim)
-    log_sums = None
-    if splits > 1:
-        parts = ops.empty(tokens * spec.heads * splits, spec.head_dim, dtype=torch.float32)
-        log_sums = ops.empty(tokens * spec.heads * splits, dtype=torch.float32)
+    problem = attention_tiles.problem(qkv, spec, cache, batch)
+    tile = ops.tuned.get(problem.key) or attention_tiles.default(problem, ops.target)
+    # The most that the plan can ask for. Each run may end in a part-filled tile, and a split is at least one step.
+    tiles = min((tokens * group + sequences * (tile.m - 1)) // tile.m, tokens * ceil_div(group, tile.m))
+    splits = max(min(batch.tables.shape[1] * PAGE, spec.window or 2**31) // tile.n, 1)
+    split_jobs = ceil_div(tile.programs, spec.kv_heads)
+    jobs = min(tiles * splits, tiles + split_jobs)
+    part_count = min(tokens * splits, ceil_div(split_jobs * tile.m, group))
+
+    plan = ops.empty(4, sequences + 1, dtype=torch.int32)
+    out = ops.empty(tokens, spec.heads * spec.head_dim)
+    parts = ops.empty(part_count, spec.heads, spec.head_dim, dtype=torch.float32)
+    log_sums = ops.empty(part_count, spec.heads, dtype=torch.float32)
     k_scale, v_scale = (
         scale * ops.fp8_gain if cache.keys.itemsize == 1 else 1.0 for scale in (spec.k_scale, spec.v_scale)
     )
-    spills_with_four_warps = not decode and cache.keys.itemsize == 1 and ops.target.name == "sm_80"
+    planning = (sequences, split_jobs, spec.window, group, tile.m, tile.n)
+    ops.launch(plan_splits_kernel, (1,), batch.positions, batch.starts, plan, *planning)
     ops.launch(
         attention_kernel,
-        (tokens * group // block_m + sequences, spec.kv_heads, splits),
-        *(
-            qkv,
-            *map(ops.readable, cache),
-            batch.positions,
-            batch.starts,
-            batch.table_rows,
-            batch.tables,
-            parts,
-            log_sums,
-        ),
+        (jobs * spec.kv_heads,),
+        *(qkv, *map(ops.readable, cache), batch.positions, batch.starts, batch.table_rows, batch.tables),
+        *(plan, out, parts, log_sums),
         *(sequences, batch.tables.stride(0), spec.scale * k_scale * math.log2(math.e), v_scale),
         **sizes,
         WINDOW=spec.window,
-        BLOCK_M=block_m,
-        BLOCK_N=64 if sizes["BLOCK_D"] * qkv.itemsize <= 256 and not ops.target.operands_in_registers else 32,
-        num_stages=2,
-        num_warps=8 if spills_with_four_warps else 4,
+        BLOCK_M=tile.m,
+        BLOCK_N=tile.n,
+        num_stages=tile.stages,
+        num_warps=tile.warps,
         **({"maxnreg": 255} if ops.target.capability else {}),  # or ptxas spills a little to gain occupancy
     )
-    if splits > 1:
-        merging = {"SPLITS": splits, "DIM": spec.head_dim, "BLOCK_D": sizes["BLOCK_D"]}
-        ops.launch(merge_splits_kernel, (tokens * spec.heads,), parts, log_sums, out, **merging)
+    ops.launch(
+        merge_splits_kernel,
+        (min(tokens * spec.heads, 3 if ops.interpreted else _MERGE_PROGRAMS),),  # each loops over its share
+        *(plan, batch.starts, parts, log_sums, out, sequences, tokens),
+        HEADS=spec.heads,
+        DIM=spec.head_dim,
+        BLOCK_S=32,
+        BLOCK_D=sizes["BLOCK_D"],
+    )
     return out
 
 

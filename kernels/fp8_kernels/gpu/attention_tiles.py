@@ -1,0 +1,65 @@
+"""Attention tile sizes: the built-in choice, and the others that the tuner times."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..operands import Attention, Batch, KVCache
+from .target import Target
+
+KEY_PREFIX = "attention "
+
+
+@dataclass(frozen=True)
+class AttentionTile:
+    m: int  # (token, head) rows
+    n: int  # cached tokens in one step of the loop
+    warps: int
+    stages: int  # shared between the page lookup and the copy that needs it: two buffers take 5
+    programs: int = 256  # that split contexts are shared over: about two for each multiprocessor of a large card
+
+
+class Problem(NamedTuple):
+    decode: bool
+    heads: int
+    kv_heads: int
+    head_dim: int
+    window: int
+    query_bytes: int
+    cache_bytes: int
+
+    @property
+    def key(self) -> str:
+        """Among tuned tiles."""
+        shape = f"{self.heads}x{self.kv_heads}x{self.head_dim} window {self.window}"
+        return f"{KEY_PREFIX}{'decode' if self.decode else 'mixed'} {shape} bytes {self.query_bytes} {self.cache_bytes}"
+
+
+def problem(qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Problem:
+    sizes = spec.heads, spec.kv_heads, spec.head_dim, spec.window
+    return Problem(batch.longest_run == 1, *sizes, qkv.itemsize, cache.keys.itemsize)
+
+
+def default(problem: Problem, target: Target) -> AttentionTile:
+    """The largest tile that neither spills nor outgrows shared memory."""
+    wide, stages = problem.head_dim > 128, 5 if target.capability else 2
+    if problem.query_bytes == 4:
+        return AttentionTile(16, 16 if wide else 32 if problem.head_dim > 64 else 64, 8, stages)
+    unaligned = problem.head_dim % 16 != 0  # such rows are copied in small pieces, each with its own address
+    n = 32 if wide or unaligned or target.operands_in_registers else 64
+    if problem.decode and problem.heads <= 16 * problem.kv_heads:
+        return AttentionTile(16, n, 4, stages)
+    return AttentionTile(32 if wide and target.operands_in_registers else 64, n, 8 if wide else 4, stages)
+
+
+def candidates(problem: Problem, target: Target) -> list[AttentionTile]:
+    """The default, then its neighbours. Some may not fit the card."""
+    tile = default(problem, target)
+    others = [replace(tile, programs=programs) for programs in (128, 512, 1024)]
+    if problem.query_bytes == 2:  # larger float32 tiles spill, and take minutes to compile
+        others += [replace(tile, n=n) for n in (tile.n // 2, tile.n * 2)]
+        others += [replace(tile, stages=stages) for stages in ((3, 7) if target.capability else (1,))]
+        others += [replace(tile, warps=8 if tile.warps == 4 else 4)]
+        others += [] if problem.decode else [replace(tile, m=128, n=n, warps=8) for n in (tile.n, tile.n * 2)]
+    return [tile, *others]
