@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+_STAGES = tl.constexpr(4)  # one program walks a row alone, and would otherwise wait for each block in turn
+
 
 @triton.jit
 def penalise_kernel(
@@ -35,7 +37,7 @@ def _highest_level(row: tl.tensor, width: int, needed: tl.tensor, MASS: tl.const
         shift = 27 - 3 * turn
         levels = (level + (digit << shift)).to(tl.float32, bitcast=True)
         totals = tl.zeros((8, BLOCK), tl.float32)
-        for first in range(0, width, BLOCK):
+        for first in tl.range(0, width, BLOCK, num_stages=_STAGES):
             token = first + tl.arange(0, BLOCK)[None, :]
             p = tl.load(row + token, mask=token < width, other=-1.0)
             totals += tl.where(p >= levels[:, None], p if MASS else 1.0, 0.0)
@@ -58,7 +60,7 @@ def cutoff_kernel(
     if top_k > 0:
         floor = _highest_level(row, width, top_k, False, BLOCK)
     peaks, excess = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
-    for first in range(0, width, BLOCK):
+    for first in tl.range(0, width, BLOCK, num_stages=_STAGES):
         token = first + tl.arange(0, BLOCK)
         p = tl.load(row + token, mask=token < width, other=0.0)
         peaks, excess = tl.maximum(peaks, p), excess + tl.maximum(p - floor, 0.0)
