@@ -1,28 +1,53 @@
-"""Refines the tile table for one card and one model's shapes, and keeps the result in the user's cache."""
+"""Refines the built-in tiles for one card and one model's shapes, and keeps the result in the user's cache."""
 
-import itertools
 import json
 import logging
+import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import triton
+from torch import Tensor
 
-from ..operands import Activations, Routing, Weight
+from ..operands import Activations, Attention, Batch, KVCache, Routing, Weight, ceil_div
 from ..reference import Backend
-from .tiles import TABLE, Tile, problem
+from . import attention_tiles, tiles
+from .attention_tiles import KEY_PREFIX, AttentionTile
+from .tiles import Tile
 from .verify import difference
 
 if TYPE_CHECKING:
     from .backend import TritonBackend
 
+Timer = Callable[[Callable[[], object]], float]  # milliseconds that one call keeps the card busy
+
+_COLD_BYTES = 2**28  # several times the L2 cache of an H100
+_MOST_COPIES = 128
+
 logger = logging.getLogger(__name__)
+
+
+class Outcome(NamedTuple):
+    tile: Tile | AttentionTile
+    before: float  # milliseconds with the built-in tile; infinite if that is wrong
+    after: float
+
+
+class _Trial(NamedTuple):
+    """One op's calls, each on its own copy of the weight or cache. A server never finds those in the L2 cache."""
+
+    calls: list[Callable[[], Tensor]]
+    expected: Tensor
+
+    def run(self) -> None:
+        for call in self.calls:
+            call()
 
 
 def cache_path(device: torch.device) -> Path:
@@ -31,10 +56,14 @@ def cache_path(device: torch.device) -> Path:
     return folder / (re.sub(r"[^\w.]+", "-", f"tiles {card} triton {triton.__version__}") + ".json")
 
 
-def load(device: torch.device) -> dict[str, Tile]:
+def load(device: torch.device) -> dict[str, Any]:
+    """A Tile for each GEMM's key, and an AttentionTile for each attention's."""
     path = cache_path(device)
     try:
-        return {key: Tile(*map(int, sizes)) for key, sizes in json.loads(path.read_text()).items()}
+        return {
+            key: (AttentionTile if key.startswith(KEY_PREFIX) else Tile)(*map(int, sizes))
+            for key, sizes in json.loads(path.read_text()).items()
+        }
     except FileNotFoundError:
         return {}
     except (OSError, ValueError, TypeError, AttributeError):
@@ -50,31 +79,54 @@ def save(ops: "TritonBackend") -> Path:
     return draft.replace(path)
 
 
-def neighbours(tile: Tile) -> list[Tile]:
-    widths, depths = (64, 128, 256)[: 2 + (tile.m >= 128)], (128, 256)[: 1 + (tile.m <= 64)]
-    others = (replace(tile, n=n, k=k, stages=stages) for n, k, stages in itertools.product(widths, depths, (3, 5)))
-    return [tile, *others]
+def tune_gemm(ops: "TritonBackend", x: Activations, weight: Weight, routing: Routing | None, timer: Timer) -> Outcome:
+    weights = [weight, *(replace(weight, data=weight.data.clone()) for _ in range(_spare_copies(weight.data.nbytes)))]
+    trial = _Trial(
+        [partial(ops.scaled_mm, x, copy, routing) for copy in weights], Backend.scaled_mm(ops, x, weight, routing)
+    )
+    key, _ = tiles.problem(x, weight, routing)
+    return _adopt_fastest(ops, key, tiles.candidates(x, weight, routing, ops.target), [trial], timer)
 
 
-def tune(
-    ops: "TritonBackend",
-    x: Activations,
-    weight: Weight,
-    routing: Routing | None,
-    timer: Callable[[Callable[[], object]], float],
-) -> tuple[float, float]:
-    """Adopt the fastest tile that is right and beats the table by 2%. Returns the table's time and its own."""
-    key, regime = problem(x, weight, routing)
-    run, expected = partial(ops.scaled_mm, x, weight, routing), Backend.scaled_mm(ops, x, weight, routing)
-    table, *others = candidates = neighbours(TABLE[regime][1])
-    times = dict.fromkeys(candidates, float("inf"))
-    for tile in candidates:
+def tune_attention(
+    ops: "TritonBackend", spec: Attention, steps: Sequence[tuple[Tensor, KVCache, Batch]], timer: Timer
+) -> Outcome:
+    """One tile serves all `steps` (qkv, cache, batch), which must all be decode steps or all be mixed."""
+    trials = []
+    for qkv, cache, batch in steps:
+        spares = range(_spare_copies(2 * cache.keys.nbytes))
+        caches = [cache, *(KVCache(cache.keys.clone(), cache.values.clone()) for _ in spares)]
+        calls: list[Callable[[], Tensor]] = [partial(ops.attention, qkv, spec, copy, batch) for copy in caches]
+        trials.append(_Trial(calls, Backend.attention(ops, qkv, spec, cache, batch)))
+    (problem,) = {attention_tiles.problem(qkv, spec, cache, batch) for qkv, cache, batch in steps}
+    return _adopt_fastest(ops, problem.key, attention_tiles.candidates(problem, ops.target), trials, timer)
+
+
+def _spare_copies(size: int) -> int:
+    return min(ceil_div(_COLD_BYTES, size), _MOST_COPIES) - 1
+
+
+def _adopt_fastest(
+    ops: "TritonBackend", key: str, candidates: Sequence[Tile | AttentionTile], trials: list[_Trial], timer: Timer
+) -> Outcome:
+    """The first candidate is the built-in tile. Another must be right, and beat it by 2%."""
+    times = {}
+    for tile in dict.fromkeys(candidates):
         ops.tuned[key] = tile
-        try:
-            if difference(run(), expected, ops.dtype) is None:
-                times[tile] = timer(run)
-        except triton.TritonError:  # too large for this card
-            continue
-    best = min(others, key=times.__getitem__)
-    ops.tuned[key] = best if times[best] < 0.98 * times[table] else table
-    return times[table], times[ops.tuned[key]]
+        times[tile] = _time(ops, trials, timer)
+    default, best = candidates[0], min(times, key=times.__getitem__)
+    ops.tuned[key] = best = best if times[best] < 0.98 * times[default] else default
+    return Outcome(best, times[default], times[best])
+
+
+def _time(ops: "TritonBackend", trials: list[_Trial], timer: Timer) -> float:
+    """The geometric mean, so that small steps count as much as large ones. Infinite if the tile is wrong."""
+    try:
+        if any(difference(trial.calls[0](), trial.expected, ops.dtype) for trial in trials):
+            return math.inf
+    except torch.AcceleratorError:  # nothing more can run on this device
+        raise
+    except (triton.TritonError, RuntimeError) as error:  # too large for this card, or beyond its compiler
+        logger.debug("a tile was passed over: %s", error)
+        return math.inf
+    return math.prod(timer(trial.run) / len(trial.calls) for trial in trials) ** (1 / len(trials))
