@@ -1,4 +1,4 @@
-"""Makes Triton's interpreter refuse any load or store that is not an element of one of the launch's tensors."""
+"""Makes Triton's interpreter refuse any load, store or atomic that is not an element of one of the launch's tensors."""
 
 import contextlib
 from unittest import mock
@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 import torch
 from triton.runtime import interpreter
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 
 def owned(tensor, addresses):
@@ -28,14 +29,17 @@ def owned(tensor, addresses):
 @contextlib.contextmanager
 def checked_bounds():
     tensors, builder = [], interpreter.InterpreterBuilder
-    prepare, load, store = (
+    prepare, load, store, atomic = (
         interpreter.GridExecutor._init_args_hst,
         builder.create_masked_load,
         builder.create_masked_store,
+        builder.create_atomic_rmw,
     )
 
     def remember(self, args, kwargs):
-        tensors[:] = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
+        # The interpreter turns a descriptor's load into a masked one, so it is checked against the base tensor.
+        operands = (each.base if isinstance(each, TensorDescriptor) else each for each in (*args, *kwargs.values()))
+        tensors[:] = [each for each in operands if isinstance(each, torch.Tensor)]
         return prepare(self, args, kwargs)
 
     def check(pointers, mask):
@@ -55,8 +59,13 @@ def checked_bounds():
         check(pointers, mask)
         return store(self, pointers, value, mask, *args, **kwargs)
 
+    def checked_atomic(self, operation, pointers, value, mask, *args, **kwargs):
+        check(pointers, mask)
+        return atomic(self, operation, pointers, value, mask, *args, **kwargs)
+
     with (
         mock.patch.object(interpreter.GridExecutor, "_init_args_hst", remember),
         mock.patch.multiple(builder, create_masked_load=checked_load, create_masked_store=checked_store),
+        mock.patch.object(builder, "create_atomic_rmw", checked_atomic),
     ):
         yield

@@ -1,6 +1,6 @@
 """The public ops: they check their arguments, and return tensors that the caller owns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
@@ -64,7 +64,8 @@ def pack_weight(
         scale, group = weight_scale.repeat_interleave(_GROUP, 0)[:rows], _GROUP
     _require(bias is None or bias.shape == (rows,), f"bias must have shape {[rows]}")
     ops = _backend(backend, weight.device)
-    return PackedWeight(ops, ops.pack(weight[None], scale[None], bias, group))
+    packed = ops.pack(weight[None], scale[None], bias, group)
+    return PackedWeight(ops, replace(packed, counters=None))  # a caller may use several streams at once
 
 
 def scaled_mm(

@@ -47,12 +47,14 @@ class Weight:
     """A stack of [rows, columns] matrices, laid out by the backend that packed it."""
 
     data: Tensor
-    scale: Tensor  # float32, one per expert, row and group of columns
+    scale: Tensor  # float32, one per expert, run of `scale_rows` rows and group of columns
     bias: Tensor | None  # float32
     experts: int  # 1 for a dense layer
     rows: int
     columns: int
     group: int  # columns per scale; 0 is the whole row
+    scale_rows: int = 1
+    counters: Tensor | None = None  # int32 zeros that a GPU's GEMMs borrow, so no two may run at once
 
 
 @dataclass(frozen=True)

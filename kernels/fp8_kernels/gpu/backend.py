@@ -22,14 +22,13 @@ from ..operands import (
     round_up,
 )
 from ..reference import Backend
-from . import attention_launch, interpreter, tiles, tuning
-from .gemm import scaled_mm_kernel
+from . import attention_launch, gemm_launch, interpreter, tiles, tuning
 from .routing import choose_experts_kernel, combine_kernel, embed_kernel, sort_pairs_kernel
 from .rows import activate_kernel, add_norm_kernel
 from .sampling import cutoff_kernel, penalise_kernel
 from .target import Target
 
-_ALIGNMENT = 16  # columns: with any other row length, loads go byte by byte and registers spill
+_BLOCK_ROWS = 128  # of the usual block scale
 
 
 class TritonBackend(Backend):
@@ -45,6 +44,7 @@ class TritonBackend(Backend):
         self.fp8_arithmetic = self.target.fp8_arithmetic
         self.graphs = not self.interpreted
         self.tuned = tuning.load(device)
+        self._counters = torch.zeros(tiles.MOST_FILL, dtype=torch.int32, device=device)
         self._pool = None if self.interpreted else torch.cuda.graph_pool_handle()
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: object, **options: object) -> None:
@@ -59,12 +59,13 @@ class TritonBackend(Backend):
     def pack(self, data: Tensor, scale: Tensor, bias: Tensor | None = None, group: int = 0) -> Weight:
         experts, rows, columns = data.shape
         data = data.to(self.device).contiguous()
-        if missing := -columns % _ALIGNMENT:
+        if missing := -columns % tiles.ALIGNMENT:
             data = F.pad(data.view(torch.uint8), (0, missing * data.itemsize)).view(data.dtype)
         if data.dtype == FP8 and self.fp8 != FP8:
             data, scale = to_fnuz(data), scale * self.fp8_gain
-        packed = super().pack(data, scale, bias, group)
-        return Weight(packed.data, packed.scale, packed.bias, experts, rows, columns, group)
+        scale_rows = _BLOCK_ROWS if group and _in_blocks(scale) else 1
+        packed = super().pack(data, scale[:, ::scale_rows], bias, group)
+        return Weight(packed.data, packed.scale, packed.bias, experts, rows, columns, group, scale_rows, self._counters)
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """A CUDA graph. All share one memory pool, since only one runs at a time."""
@@ -95,7 +96,7 @@ class TritonBackend(Backend):
         return out
 
     def quantize(self, x: Tensor, quantizer: Quantizer | None) -> Activations:
-        if quantizer is None and x.shape[1] % _ALIGNMENT == 0:
+        if quantizer is None and x.shape[1] % tiles.ALIGNMENT == 0:
             return Activations(x)
         return self._activate(x, "identity", False, quantizer)
 
@@ -107,36 +108,9 @@ class TritonBackend(Backend):
         dtype: torch.dtype | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
-        rows, width = x.values.shape
-        pairs = rows if routing is None else len(routing.order)
-        out = self.empty(pairs, weight.rows, dtype=dtype) if out is None else out
-        group = x.group or weight.group
-        key, regime = tiles.problem(x, weight, routing)
-        tile = self.tuned.get(key, tiles.TABLE[regime][1])
-        tile = tiles.fit(tile, self.target, group, x.values.itemsize, weight.data.itemsize)
-        # Routing stays on the device, so the grid covers the worst case: a part-filled tile per expert.
-        row_tiles = min(ceil_div(pairs, tile.m) + weight.experts - 1, pairs)
-        stride = x.values.stride(0)
-        columns = round_up(width, _ALIGNMENT) if x.padded else width
-        self.launch(
-            scaled_mm_kernel,
-            (row_tiles * ceil_div(weight.rows, tile.n),),
-            *(x.values, x.scale, self.readable(weight.data), weight.scale, weight.bias, out),
-            *((None, None) if routing is None else (routing.order, routing.starts)),
-            *(pairs, row_tiles, weight.rows, columns, stride, weight.data.stride(1)),
-            PAIRS_PER_ROW=pairs // max(rows, 1),
-            EXPERTS=weight.experts,
-            EXPERT_SLOTS=next_power_of_2(weight.experts),
-            GROUP=group,
-            X_GROUPS=1 if x.scale is None else x.scale.shape[1],
-            W_GROUPS=weight.scale.shape[2],
-            BLOCK_M=tile.m,
-            BLOCK_N=tile.n,
-            BLOCK_K=tile.k,
-            SWAP=tile.swap,
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-        )
+        if out is None:
+            out = self.empty(len(x.values if routing is None else routing.order), weight.rows, dtype=dtype)
+        gemm_launch.scaled_mm(self, x, weight, routing, out)
         return out
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm, quantizer: Quantizer | None) -> Activations:
@@ -203,11 +177,11 @@ class TritonBackend(Backend):
         quantizer: Quantizer | None,
         **options: object,
     ) -> Activations:
-        padded = round_up(width, _ALIGNMENT)
+        padded = round_up(width, tiles.ALIGNMENT)
         out = self.empty(rows, padded, dtype=self.fp8 if quantizer else None)
         scale = out.new_empty(rows, quantizer.groups(width), dtype=torch.float32) if quantizer else None
         quantizer = quantizer or Quantizer()
-        block = max(block, _ALIGNMENT, quantizer.group)
+        block = max(block, tiles.ALIGNMENT, quantizer.group)
         limit = min(quantizer.limit, torch.finfo(torch.float32).max)
         sink = (self.writable(out), scale, quantizer.scale, limit, width, padded)
         warps = min(max(block // 512, 1), 16)
@@ -219,6 +193,11 @@ class TritonBackend(Backend):
 
     def writable(self, tensor: Tensor) -> Tensor:
         return tensor.view(torch.uint8) if tensor.dtype == FP8 and not self.target.exact_fp8_cast else tensor
+
+
+def _in_blocks(scale: Tensor) -> bool:
+    """Whether each block of rows has one scale. Not so if a fused member or a rank's slice starts inside a block."""
+    return torch.equal(scale[:, ::_BLOCK_ROWS].repeat_interleave(_BLOCK_ROWS, 1)[:, : scale.shape[1]], scale)
 
 
 def to_fnuz(codes: Tensor) -> Tensor:

@@ -36,3 +36,9 @@ def widen(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     else:
         result = x.to(tl.float32).to(dtype)
     return result
+
+
+@triton.jit
+def pin(x: tl.tensor) -> tl.tensor:
+    """The same float32 values, which LLVM must have computed by this point. NVIDIA only."""
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], tl.float32, is_pure=False, pack=1)

@@ -18,6 +18,8 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
+from .codes import pin
+
 _TORCH_TYPES = {
     tl.float8e4nv: torch.float8_e4m3fn,
     tl.float8e4b8: torch.float8_e4m3fnuz,
@@ -64,6 +66,8 @@ def _mended() -> Iterator[None]:
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))  # Triton 3.6 on NumPy 2.4
 
     def call(function: JITFunction, *args: object, **kwargs: object) -> object:
+        if function is pin:  # an identity in assembly, which cannot be interpreted
+            return args[0]
         # Triton binds its own helpers to the compiler at import, unless TRITON_INTERPRET is set.
         return _interpreted(function.fn)(*args, **kwargs)
 

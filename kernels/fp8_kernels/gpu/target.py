@@ -36,6 +36,10 @@ class Target:
         return self.capability not in range(90, 110)
 
     @property
+    def tma(self) -> bool:
+        return self.capability >= 90
+
+    @property
     def exact_fp8_cast(self) -> bool:
         """On sm_89, Triton 3.6 casts to FP8 through a truncated float16, which misrounds near ties."""
         return self.fp8_arithmetic and self.capability != 89
