@@ -23,19 +23,86 @@ TARGETS = {
 }
 
 
-@pytest.mark.parametrize(
-    "target", [pytest.param(name, marks=[] if name == "sm_90" else [pytest.mark.slow]) for name in TARGETS]
-)
-def test_kernels_compile_as_intended(target):
-    result = subprocess.run([sys.executable, ROOT / "tests/compile_kernels.py", target], capture_output=True, text=True)
+def compiled(target, *parts):
+    command = [sys.executable, ROOT / "tests/compile_kernels.py", target, *parts]
+    result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
-    kernels, (fp8_instruction, shared_kib) = list(map(json.loads, result.stdout.splitlines())), TARGETS[target]
-    assert len({kernel["kernel"] for kernel in kernels}) == 12
-    gemms = [kernel for kernel in kernels if kernel["kernel"] == "scaled_mm_kernel"]
-    assert len(gemms) == len(TABLE) * (5 if fp8_instruction else 3)
+    return list(map(json.loads, result.stdout.splitlines()))
+
+
+def gemms_of(kernels):
+    return [kernel for kernel in kernels if kernel["kernel"] == "scaled_mm_kernel"]
+
+
+def assert_as_intended(kernels, target):
+    fp8_instruction, shared_kib = TARGETS[target]
+    assert kernels
+    assert [kernel for kernel in kernels if kernel["spills"] or kernel["shared"] > shared_kib * 1024] == []
     for kernel in kernels:
-        assert kernel["spills"] == 0 and kernel["shared"] <= shared_kib * 1024, kernel
-        if kernel in gemms or kernel["kernel"] == "attention_kernel":
-            wanted = fp8_instruction if kernel["case"].startswith("fp8") else r"bf16|kind::f16"
+        case = kernel["case"]
+        if kernel["kernel"] in ("scaled_mm_kernel", "attention_kernel") and not case.startswith("float32"):
+            wanted = fp8_instruction if case.startswith("fp8") else "f16" if "float16" in case else "bf16|kind::f16"
             assert kernel["instructions"] and all(re.search(wanted, each) for each in kernel["instructions"]), kernel
-            assert kernel["async"] or not target.startswith("sm"), kernel
+            # Groups of 8 start at no multiple of 16 bytes, which an asynchronous copy needs.
+            assert kernel["async"] or not target.startswith("sm") or case.endswith("groups of 8"), kernel
+
+
+@pytest.fixture(scope="module")
+def hopper():
+    return compiled("sm_90", "llama", "tight", "step")
+
+
+@pytest.fixture(scope="module")
+def llama(hopper):
+    """Llama-3-8B's GEMMs, by scheme, projection and rows."""
+    found = {tuple(gemm["case"].split("/")): gemm for gemm in gemms_of(hopper) if "/" in gemm["case"]}
+    assert len(found) == 2 * 4 * (len(TABLE) + 1)
+    return {(scheme, projection, int(rows)): gemm for (scheme, projection, rows), gemm in found.items()}
+
+
+def test_sm_90_compiles_as_intended(hopper):
+    assert len({kernel["kernel"] for kernel in hopper}) == 12
+    assert_as_intended(hopper, "sm_90")
+
+
+def test_few_rows_fill_the_card(llama):
+    assert min(gemm["programs"] for (_, _, rows), gemm in llama.items() if rows <= 64) >= 128
+
+
+def test_projections_share_their_kernels(llama):
+    assert len({gemm["variant"] for gemm in llama.values()}) == 2 * len(TABLE)
+
+
+def test_many_rows_load_through_tma(llama):
+    assert all(gemm["tma"] for (_, _, rows), gemm in llama.items() if rows > 64)
+
+
+def test_no_scale_is_loaded_between_a_wait_and_its_scaling(hopper):
+    loops = [gemm["loop"] for gemm in gemms_of(hopper) if "block" in gemm["case"]]
+    assert loops
+    for loop in loops:
+        assert 0 < loop.count("L") <= 8, loop  # one scale per block, not one per row of it
+        assert not re.search("W.*L.*A", loop), loop
+
+
+def test_the_largest_tile_promotes_while_a_dot_is_in_flight(llama):
+    """A thread holds 64 sums of each of a turn's two dots. ptxas starts a few of the second 64 early."""
+    for loop in (gemm["loop"] for (_, _, rows), gemm in llama.items() if rows > 256):
+        assert loop.count("A") == 128, loop  # both dots are promoted to float32
+        assert loop.count("W") == 1, loop
+        assert re.search("WA*(M.*)", loop) and re.search("WA*(M.*)", loop)[1].count("A") >= 48, loop
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", ["common", "rare", "candidates", "rows"])
+def test_every_case_compiles_as_intended_for_sm_90(part):
+    assert_as_intended(compiled("sm_90", part), "sm_90")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [name for name in TARGETS if name != "sm_90"])
+def test_other_targets_compile_as_intended(target):
+    kernels = compiled(target, "common", "step")
+    assert len({kernel["kernel"] for kernel in kernels}) == 12
+    assert len(gemms_of(kernels)) == len(TABLE) * (8 if TARGETS[target][0] else 4)
+    assert_as_intended(kernels, target)
