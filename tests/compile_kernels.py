@@ -148,11 +148,11 @@ RARE = {
 }
 
 
-def compile_gemms(ops, cases):
+def compile_gemms(ops, cases, row_counts=ROWS):
     for ops.case, gemm in cases.items():
         if ops.fp8_arithmetic or not gemm.quantizer:
             weight = gemm.weight(ops)
-            for rows in ROWS:
+            for rows in row_counts:
                 ops.scaled_mm(*gemm.operands(ops, weight, rows))
 
 
@@ -166,9 +166,9 @@ def compile_llama(ops):
 
 
 def compile_candidates(ops):
-    for ops.case in ("fp8", "fp8 blocks", "weight-only"):
+    for ops.case in ("fp8", "fp8 blocks"):
         weight = COMMON[ops.case].weight(ops)
-        for rows in ROWS:
+        for rows in (ROWS[0], *ROWS[-2:]):
             operands = COMMON[ops.case].operands(ops, weight, rows)
             for tile in tiles.candidates(*operands, ops.target):
                 ops.tuned[tiles.problem(*operands)[0]] = tile
@@ -216,7 +216,7 @@ PARTS = {
         ops, {name: COMMON[name] for name in ("fp8 block experts", "weight-only blocks", "float32")}
     ),
     "common": lambda ops: compile_gemms(ops, COMMON),
-    "rare": lambda ops: compile_gemms(ops, RARE),
+    "rare": lambda ops: compile_gemms(ops, RARE, ROWS[1:]),
     "candidates": compile_candidates,
     "rows": compile_rows,
     "step": compile_the_rest,

@@ -79,10 +79,14 @@ def test_many_rows_load_through_tma(llama):
 
 def test_no_scale_is_loaded_between_a_wait_and_its_scaling(hopper):
     loops = [gemm["loop"] for gemm in gemms_of(hopper) if "block" in gemm["case"]]
-    assert loops
-    for loop in loops:
-        assert 0 < loop.count("L") <= 8, loop  # one scale per block, not one per row of it
-        assert not re.search("W.*L.*A", loop), loop
+    assert loops and all("L" in loop for loop in loops)
+    assert [loop for loop in loops if re.search("W.*L.*A", loop)] == []
+
+
+def test_a_block_has_one_scale(llama):
+    """For each dot a thread loads the scales of its two rows of x, and one of the weight."""
+    loops = [gemm["loop"] for (scheme, _, rows), gemm in llama.items() if scheme == "fp8 blocks" and rows >= 64]
+    assert {loop.count("L") / (loop.count("M") // 4) for loop in loops} == {3}
 
 
 def test_the_largest_tile_promotes_while_a_dot_is_in_flight(llama):
@@ -90,7 +94,7 @@ def test_the_largest_tile_promotes_while_a_dot_is_in_flight(llama):
     for loop in (gemm["loop"] for (_, _, rows), gemm in llama.items() if rows > 256):
         assert loop.count("A") == 128, loop  # both dots are promoted to float32
         assert loop.count("W") == 1, loop
-        assert re.search("WA*(M.*)", loop) and re.search("WA*(M.*)", loop)[1].count("A") >= 48, loop
+        assert re.search("WA*M(M*A){48}", loop), loop  # with no wait since the dot began
 
 
 @pytest.mark.slow
