@@ -1,6 +1,7 @@
 """A model's tokenizer and chat template, applied alike in calibration and in serving."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,12 @@ class Tokenizer:
             logging.set_verbosity(verbosity)
         if chat_template is not None:
             self.backend.chat_template = chat_template
+        # transformers' wrapper costs several times the decoding of a token, which the server does for each.
+        self._decode: Callable[..., str] = (
+            self.backend.backend_tokenizer.decode
+            if getattr(self.backend, "is_fast", False)
+            else partial(self.backend.decode, clean_up_tokenization_spaces=False)
+        )
         self.encode("")  # the first call resets truncation and padding, which threads must not race to do
 
     @property
@@ -72,5 +79,4 @@ class Tokenizer:
         return self.encode(text, special_tokens=False)
 
     def decode(self, ids: list[int], skip_special: bool = True) -> str:
-        text: str = self.backend.decode(ids, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False)
-        return text
+        return self._decode(ids, skip_special_tokens=skip_special)

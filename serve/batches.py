@@ -1,4 +1,10 @@
-"""From a step's chunks to the tensors that the ops take."""
+"""From a step's chunks to the tensors that the ops take.
+
+The device keeps each running sequence's position, last token and cache blocks in one row of a table.
+A step sends it, and the other ranks, only what has changed, so its cost does not grow with the context.
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -6,43 +12,117 @@ from torch import Tensor
 
 from fp8_kernels.operands import PAGE, Batch, round_up
 
-from .sequence import Chunk
+from .sequence import PENDING, Chunk
+from .transfers import upload
+
+# The table's columns. The blocks start on 16 bytes.
+_POSITION, _ANGLE_SHIFT, _TOKEN, _BLOCKS = 0, 1, 2, 4
 
 
-def token_table(chunks: list[Chunk], long_offset: int, rows: int) -> Tensor:
-    """[4, rows]: tokens, positions, angles and slots. Extra rows are padding, which writes no cache."""
-    columns = [
-        (
-            token,
-            position,
-            position + long_offset * chunk.long_context,
-            chunk.blocks[position // PAGE] * PAGE + position % PAGE,
+class Shape(NamedTuple):
+    tokens: int
+    sequences: int
+    logits: int
+
+    @property
+    def decode(self) -> bool:
+        return self.tokens == self.sequences == self.logits
+
+
+class Step(NamedTuple):
+    """All that a rank needs to compute a step. The arrays are int32."""
+
+    tokens: np.ndarray  # [T]
+    lengths: np.ndarray  # [S] each sequence's run of tokens
+    rows: np.ndarray  # [S] each sequence's row of the table
+    wanted: np.ndarray  # the tokens that need logits
+    cells: np.ndarray  # the cells of the table that change,
+    values: np.ndarray  # and what they become
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(len(self.tokens), len(self.rows), len(self.wanted))
+
+    @property
+    def has_pending(self) -> bool:
+        return PENDING in self.tokens
+
+
+class SequenceTable:
+    def __init__(self, device: torch.device, rows: int, blocks: int, long_offset: int) -> None:
+        """`long_offset` is where LongRoPE's second table of angles starts."""
+        self._device, self._long_offset, self._padding_row = device, long_offset, rows
+        self._table = torch.zeros(rows + 1, _BLOCKS + round_up(blocks, 4), dtype=torch.int32, device=device)
+        self._block_tables = self._table[:, _BLOCKS:]
+        self._block_tables[self._padding_row].fill_(-1)  # so that its slots are negative
+        # On a CPU the same expressions run on NumPy's view of the table, at a fifth of torch's cost per call.
+        self._on_cpu = device.type == "cpu"
+        table: Any = self._table.numpy() if self._on_cpu else self._table
+        self._positions, self._shifts, self._tokens = (table[:, at] for at in (_POSITION, _ANGLE_SHIFT, _TOKEN))
+        self._cells, self._blocks = table.reshape(-1), table[:, _BLOCKS:]
+
+    def describe(self, chunks: list[Chunk]) -> Step:
+        tokens, lengths, rows, wanted, cells, values = columns = tuple(list[int]() for _ in Step._fields)
+        stride = self._table.stride(0)
+        for index, (run, start, blocks, logits, long_context, row, sent) in enumerate(chunks):
+            row = index if row is None else row
+            tokens += run
+            lengths.append(len(run))
+            rows.append(row)
+            wanted += range(len(tokens) - logits, len(tokens))
+            if not sent:
+                cells += row * stride + _POSITION, row * stride + _ANGLE_SHIFT
+                values += start, self._long_offset * long_context
+            if sent < len(blocks):
+                cells += range(row * stride + _BLOCKS + sent, row * stride + _BLOCKS + len(blocks))
+                values += blocks[sent:]
+        return Step(*(np.array(column, dtype=np.int32) for column in columns))
+
+    def advance(self, step: Step, shape: Shape, decode: bool) -> tuple[Batch, Tensor]:
+        """Apply the step's changes and move its sequences on. Returns its batch and wanted rows, padded to `shape`."""
+        lengths, starts = _padded(step.lengths, shape.sequences, 0), np.zeros(shape.sequences + 1, np.int32)
+        lengths.cumsum(out=starts[1:])
+        offsets = np.arange(len(step.tokens), dtype=np.int32) - starts[:-1].repeat(lengths)  # within each run
+        arrays = [
+            step.cells,
+            step.values,
+            _padded(step.tokens, shape.tokens, 0),
+            _padded(step.rows.repeat(step.lengths), shape.tokens, self._padding_row),
+            _padded(offsets, shape.tokens, 0),
+            _padded(step.rows, shape.sequences, self._padding_row),
+            lengths,
+            starts,
+            _padded(step.wanted, shape.logits, 0),
+        ]
+        sent: list[Any] = arrays if self._on_cpu else upload(self._device, *arrays)
+        cells, values, tokens, owners, offsets, rows, lengths, starts, wanted = sent
+        if len(step.cells):
+            self._cells[cells] = values
+        if step.has_pending:
+            tokens = tokens + (tokens == PENDING) * (self._tokens[owners] - PENDING)
+        positions = self._positions[owners] + offsets
+        angles = positions + self._shifts[owners] if self._long_offset else positions
+        slots = self._blocks[owners, positions // PAGE] * PAGE + positions % PAGE
+        self._positions[rows] += lengths
+        columns = tokens, positions, angles, slots, starts, rows, wanted
+        tokens, positions, angles, slots, starts, rows, wanted = (
+            map(torch.from_numpy, columns) if self._on_cpu else columns
         )
-        for chunk in chunks
-        for position, token in enumerate(chunk.tokens, chunk.start)
-    ]
-    columns += [(0, 0, 0, -1)] * (rows - len(columns))
-    return torch.from_numpy(np.array(columns, dtype=np.int32).T.copy())
+        longest_run = 1 if decode else max(shape.tokens, 2)
+        return Batch(tokens, positions, angles, slots, starts, rows, self._block_tables, longest_run), wanted
+
+    def remember(self, rows: Tensor, tokens: Tensor) -> None:
+        """Drawn tokens, which the next step reads in place of PENDING."""
+        self._table[:, _TOKEN][rows] = tokens.int()
 
 
-def block_table(chunks: list[Chunk]) -> Tensor:
-    table = np.zeros((len(chunks), max(len(chunk.blocks) for chunk in chunks)), dtype=np.int32)
-    for row, chunk in zip(table, chunks, strict=True):
-        row[: len(chunk.blocks)] = chunk.blocks
-    return torch.from_numpy(table)
+def _padded(array: np.ndarray, length: int, value: int) -> np.ndarray:
+    return array if len(array) == length else np.concatenate([array, np.full(length - len(array), value, np.int32)])
 
 
 def make_batch(chunks: list[Chunk], long_offset: int, device: torch.device) -> tuple[Batch, Tensor | None]:
-    """The batch, and the rows that need logits unless all do."""
-    lengths = [len(chunk.tokens) for chunk in chunks]
-    starts = np.cumsum([0, *lengths], dtype=np.int32)
-    count = sum(lengths)
-    # Rows start on 16 bytes, as Triton compiles a kernel again for a pointer that does not.
-    tokens, positions, angles, slots = token_table(chunks, long_offset, round_up(count, 4)).to(device)[:, :count]
-    tables = block_table(chunks).to(device)
-    rows = torch.arange(len(chunks), dtype=torch.int32, device=device)
-    batch = Batch(tokens, positions, angles, slots, torch.from_numpy(starts).to(device), rows, tables, max(lengths))
-    wanted = [
-        row for chunk, end in zip(chunks, starts[1:].tolist(), strict=True) for row in range(end - chunk.logits, end)
-    ]
-    return batch, None if len(wanted) == len(tokens) else torch.tensor(wanted, dtype=torch.long, device=device)
+    """A batch with a table of its own, and the rows that need logits unless all do."""
+    table = SequenceTable(device, len(chunks), max(len(chunk.blocks) for chunk in chunks), long_offset)
+    step = table.describe(chunks)
+    batch, wanted = table.advance(step, step.shape, decode=len(step.tokens) == len(chunks))
+    return batch, None if len(wanted) == len(step.tokens) else wanted

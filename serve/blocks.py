@@ -37,7 +37,7 @@ class BlockManager:
         for block in prefix:
             self._idle.pop(block, None)
         self._users.update(prefix)
-        sequence.blocks, sequence.computed = prefix, len(prefix) * self.block_tokens
+        sequence.blocks, sequence.offered, sequence.computed = prefix, len(prefix), len(prefix) * self.block_tokens
         return self.grow(sequence)
 
     def grow(self, sequence: Sequence) -> bool:
@@ -48,12 +48,14 @@ class BlockManager:
         return True
 
     def advance(self, sequence: Sequence, count: int) -> None:
-        """`count` more tokens are in the cache. Blocks that they filled can now be shared."""
-        first, sequence.computed = sequence.computed // self.block_tokens, sequence.computed + count
-        for index in range(first, sequence.computed // self.block_tokens):
-            if (digest := self._hash(sequence, index)) not in self._by_hash:
-                self._by_hash[digest] = sequence.blocks[index]
-                self._hash_of[sequence.blocks[index]] = digest
+        """A step has been launched with `count` more tokens. Full blocks of known tokens can now be shared."""
+        sequence.computed += count
+        sequence.sent = len(sequence.blocks)
+        while (sequence.offered + 1) * self.block_tokens <= min(sequence.computed, len(sequence.tokens)):
+            if (digest := self._hash(sequence, sequence.offered)) not in self._by_hash:
+                self._by_hash[digest] = sequence.blocks[sequence.offered]
+                self._hash_of[sequence.blocks[sequence.offered]] = digest
+            sequence.offered += 1
 
     def release(self, sequence: Sequence) -> None:
         for block in reversed(sequence.blocks):  # so that a prefix's tail is evicted before its head
@@ -64,10 +66,10 @@ class BlockManager:
                     self._idle[block] = None
                 else:
                     self._blank.append(block)
-        sequence.blocks, sequence.hashes, sequence.computed = [], [], 0
+        sequence.blocks, sequence.hashes, sequence.computed, sequence.sent = [], [], 0, 0
 
     def _needed(self, sequence: Sequence) -> int:
-        return -(-len(sequence.tokens) // self.block_tokens)
+        return -(-(len(sequence.tokens) + sequence.pending) // self.block_tokens)
 
     def _take(self) -> int:
         if self._blank:

@@ -7,12 +7,17 @@ import torch
 from fp8_format.errors import Fp8KitError
 from fp8_kernels.operands import PAGE, ceil_div
 
+from .batches import SequenceTable, Shape
 from .decoder import Decoder
 from .resources import available_memory
+from .sampler import SAMPLING_COPIES
 from .scheduler import SCORED_ROWS
 from .settings import Settings
 
 _CPU_DEFAULT_BYTES = 4 << 30  # unless one context needs more
+# Estimates of what torch's statistics leave out: the driver's copy of a graph, and the allocator's rounding.
+_GRAPH_BYTES = 8 << 20
+_SLACK_BYTES = 256 << 20
 
 logger = logging.getLogger(__name__)
 
@@ -22,21 +27,36 @@ def block_bytes(decoder: Decoder, fp8: bool) -> int:
     return len(decoder.blocks) * 2 * PAGE * spec.kv_heads * spec.head_dim * (1 if fp8 else decoder.ops.dtype.itemsize)
 
 
-def affordable_blocks(
-    decoder: Decoder, settings: Settings, fp8: bool, length: int, step_tokens: int, sharers: int
-) -> int:
-    """`sharers` are the ranks that draw on this machine's memory."""
-    a, device, each = decoder.architecture, decoder.ops.device, block_bytes(decoder, fp8)
-    if device.type == "cpu":
-        free = available_memory() // sharers
-        budget = min(free // 2, max(_CPU_DEFAULT_BYTES, ceil_div(length, PAGE) * each))
-    else:
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info(device)
-        widest = max(block.up.weight.rows + a.hidden for block in decoder.blocks) * max(a.top_k, 1)
-        # A step's activations, the sampler's copies of the logits, and room for kernels and graphs.
-        working = 8 * step_tokens * widest + 32 * (settings.max_num_seqs + SCORED_ROWS) * a.vocab + (1 << 30)
-        budget = int(free - total * (1 - settings.gpu_memory_utilization)) - working
+def cpu_budget(context_bytes: int, sharers: int) -> tuple[int, int]:
+    """The bytes that are free, and those that the cache may take. `sharers` are the ranks on this machine."""
+    free = available_memory() // sharers
+    return free, min(free // 2, max(_CPU_DEFAULT_BYTES, context_bytes))
+
+
+def gpu_budget(device: torch.device, settings: Settings, working: int) -> tuple[int, int]:
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    return free, int(free - total * (1 - settings.gpu_memory_utilization)) - working
+
+
+def working_bytes(decoder: Decoder, table: SequenceTable, fp8: bool, sequences: int, tokens: int, graphs: int) -> int:
+    """What steps need on a GPU beside the cache. The forward pass is measured, on the largest batches of padding."""
+    device, rows = decoder.ops.device, min(sequences + SCORED_ROWS, tokens)
+    caches = [decoder.ops.new_cache(1, decoder.blocks[0].attention, fp8)] * len(decoder.blocks)
+    logits = torch.empty(rows, decoder.head.rows, device=device)
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    for shape, decode in ((Shape(tokens, sequences, rows), False), (Shape(sequences, sequences, sequences), True)):
+        batch, wanted = table.advance(table.describe([]), shape, decode)
+        decoder.forward(batch, caches, wanted, logits[: shape.logits])
+    forward = torch.cuda.max_memory_allocated(device) - before
+    # An eager step's logits; then either a draw's copies of them, or the two that logprobs take.
+    sampling = (rows + max(SAMPLING_COPIES * sequences, 2 * rows)) * decoder.architecture.vocab * 4
+    # The graphs share a pool that eager steps cannot use.
+    return forward * (1 + bool(graphs)) + sampling + graphs * _GRAPH_BYTES + _SLACK_BYTES
+
+
+def affordable_blocks(free: int, budget: int, each: int, length: int, settings: Settings) -> int:
     if settings.kv_cache_memory_bytes is None:
         return min(max(budget, 0) // each, settings.max_num_seqs * ceil_div(length, PAGE) * 2)
     if settings.kv_cache_memory_bytes > free:

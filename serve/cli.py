@@ -52,7 +52,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar="N",
         help="ranks to split the model over (default: 1, or torchrun's)",
     )
-    add("--enforce-eager", action="store_true", help="do not replay decode steps as graphs")
+    add("--enforce-eager", action="store_true", help="do not replay steps as graphs")
     add("--chat-template", metavar="FILE_OR_TEXT", help="replaces the model's own")
     args = parser.parse_args()
     if args.max_tokens is not None and args.prompt is None:

@@ -41,8 +41,10 @@ class Decoder:
     head: Weight
     sum_ranks: Callable[[Tensor], Tensor] = lambda partial: partial
 
-    def forward(self, batch: Batch, caches: list[KVCache], wanted: Tensor | None = None) -> Tensor:
-        """Logits in float32, of the `wanted` rows or of all. They last until the next call."""
+    def forward(
+        self, batch: Batch, caches: list[KVCache], wanted: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        """Logits in float32, of the `wanted` rows or of all. Unless put in `out`, they last until the next call."""
         ops = self.ops
         multiplier = self.architecture.embedding_multiplier
         residual = self.sum_ranks(ops.embed(batch.tokens, self.embedding, multiplier, self.first_token))
@@ -57,7 +59,7 @@ class Decoder:
             delta = self.sum_ranks(ops.scaled_mm(ops.quantize(mixed, block.out.quantizer), block.out.weight))
             delta = self.sum_ranks(self._mlp(block, residual, delta))
         x = ops.add_norm(residual, delta, self.final_norm, None)
-        return ops.scaled_mm(x, self.head, dtype=torch.float32)
+        return ops.scaled_mm(x, self.head, dtype=torch.float32, out=out)
 
     def _mlp(self, block: Block, residual: Tensor, delta: Tensor) -> Tensor:
         ops, a, routing = self.ops, self.architecture, None

@@ -1,20 +1,24 @@
-"""One step: schedule, compute, sample. A failure ends only the generation that caused it."""
+"""One step: schedule, launch, collect. A failure ends only the generation that caused it.
 
-import itertools
+On a GPU a step is collected only after the next has been launched, so that the host schedules and
+detokenizes while the device computes. An answer that stops therefore costs one token that nobody sees.
+"""
+
 import logging
+from collections.abc import Callable
+from functools import partial
 
 import torch
-from torch import Tensor
 
 from fp8_format.checkpoint import open_checkpoint
 from fp8_format.errors import first_line
 from fp8_kernels.operands import PAGE
 
-from . import sampler
 from .blocks import BlockManager
 from .generation import Generation, Update
 from .parallel.ranks import RankError, Ranks
 from .prompts import Prompts
+from .readout import Readout
 from .rope import long_context_start
 from .runner import Runner
 from .scheduler import Scheduler
@@ -26,6 +30,8 @@ logger = logging.getLogger(__name__)
 # After these the device is in no state to go on.
 _FATAL = (torch.AcceleratorError, RankError)
 
+Collector = Callable[[], list[Update]]
+
 
 class Engine:
     """Not thread-safe, apart from `prompts`."""
@@ -35,87 +41,109 @@ class Engine:
         self.prompts = Prompts(checkpoint, settings.chat_template)
         self.runner = runner = Runner(checkpoint, settings, ranks)
         self.prompts.max_length = runner.max_length
+        on_cpu = runner.ops.device.type == "cpu"
         # A CPU's cache costs memory only where it has been written, so old prefixes may not fill it.
-        frugal = runner.ops.device.type == "cpu" and settings.kv_cache_memory_bytes is None
+        frugal = on_cpu and settings.kv_cache_memory_bytes is None
         blocks = BlockManager(runner.blocks, PAGE, runner.blocks // 16 if frugal else None)
         self.scheduler: Scheduler[Generation] = Scheduler(blocks, settings.max_num_seqs, runner.step_tokens)
+        self.overlap = not on_cpu  # a CPU has finished a step by the time that it is launched
+        self._in_flight: list[Collector] = []
         self._long_after = long_context_start(checkpoint.architecture.rope) or runner.max_length
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        return bool(self.scheduler.running or self.scheduler.waiting or self._in_flight)
 
     def add(self, generation: Generation) -> None:
         generation.long_context = len(generation.tokens) > self._long_after
         self.scheduler.add(generation)
 
     def abort(self, generation: Generation) -> None:
+        generation.ended = True
         self.scheduler.remove(generation)
 
     def step(self) -> list[Update]:
         work = self.scheduler.schedule()
-        updates = self._compute(work) if work else []
-        for update in updates:
-            generation = update.generation
-            if update.last:
-                self.scheduler.remove(generation)
-            elif len(generation.tokens) > self._long_after and not generation.long_context:
-                self.scheduler.preempt(generation)  # LongRoPE now rotates every token differently
-                generation.long_context = True
-        return updates
+        collectors = self._launch_isolated(work) if work else []
+        if self.overlap:
+            collectors, self._in_flight = self._in_flight, collectors
+        return [update for collect in collectors for update in collect()]
 
-    def _compute(self, work: list[tuple[Generation, Chunk]]) -> list[Update]:
+    def _launch_isolated(self, work: list[tuple[Generation, Chunk]]) -> list[Collector]:
+        """If the step fails, each sequence is tried alone, where only the culprit can."""
         try:
-            logits = self.runner.run([chunk for _, chunk in work])
-            ends = list(itertools.accumulate(chunk.logits for _, chunk in work))
-            ready = [(each, end - 1) for (each, chunk), end in zip(work, ends, strict=True) if _completes(each, chunk)]
-            rows = logits if len(ready) == len(logits) else logits[[row for _, row in ready]]
-            drawing = [each for each, _ in ready]
-            tokens = dict(zip(drawing, sampler.sample(rows, drawing), strict=True)) if ready else {}
+            readout = self._launch(work)
         except _FATAL:
             raise
         except Exception as error:
             if len(work) == 1:
-                return [_failed(work[0][0], error)]
-            return [update for each in work for update in self._compute([each])]  # alone, only the culprit fails
+                self.scheduler.remove(work[0][0])
+                return [partial(self._fail, work[0][0], error)]  # in its turn, after any token that is on its way
+            afresh = ([(generation, chunk._replace(sent=0))] for generation, chunk in work)
+            return [collector for alone in afresh for collector in self._launch_isolated(alone)]
+        self._advance(work, readout)
+        return [partial(self._collect, readout)]
+
+    def _launch(self, work: list[tuple[Generation, Chunk]]) -> Readout:
+        """Queues the step on the device. It changes no generation, so it can be tried again."""
+        for generation, _ in work:
+            if not generation.sent:
+                self.runner.sampler.enter(generation)
+        return Readout(self.runner, work, self.runner.run([chunk for _, chunk in work]), self.overlap)
+
+    def _advance(self, work: list[tuple[Generation, Chunk]], readout: Readout) -> None:
+        """All that follows from a step whatever tokens it draws."""
+        for generation, chunk in work:
+            self.scheduler.blocks.advance(generation, len(chunk.tokens))
+        for generation, targets in readout.scoring:
+            generation.unscored = generation.unscored[len(targets) :]
+        for generation in readout.drawing:
+            generation.pending += 1
+            if generation.temperature:
+                generation.roll()
+            length = len(generation.tokens) + generation.pending
+            if length >= generation.full_length:
+                self.scheduler.remove(generation)
+            elif length > self._long_after and not generation.long_context:
+                self.scheduler.preempt(generation)  # LongRoPE now rotates every token differently
+                generation.long_context = True
+
+    def _collect(self, readout: Readout) -> list[Update]:
+        with self.runner.together():
+            scores, draws = readout.wait()
         updates = []
-        for (generation, chunk), end in zip(work, ends, strict=True):
+        for generation, scored in scores:
+            if scored is None:
+                updates += self._fail(generation, _not_finite())
+            else:
+                generation.prompt_logprobs += scored
+        for generation, token, logprobs in draws:
+            generation.pending -= 1
+            if generation.ended:
+                continue
             try:
-                self.scheduler.blocks.advance(generation, len(chunk.tokens))
-                if generation.unscored and chunk.logits:
-                    _score(generation, logits[end - chunk.logits : end])
-                if generation in tokens:
-                    updates.append(_append(generation, tokens[generation], logits, end - 1))
-            except _FATAL:
-                raise
+                if token is None:
+                    raise _not_finite()
+                update = (
+                    generation.append(token, logprobs)
+                    if generation.limit
+                    else Update(generation, "", None, None, "length")
+                )
             except Exception as error:
-                updates.append(_failed(generation, error))
+                updates += self._fail(generation, error)
+                continue
+            updates.append(update)
+            if update.finish_reason:
+                self.abort(generation)
         return updates
 
-
-def _completes(generation: Generation, chunk: Chunk) -> bool:
-    return chunk.start + len(chunk.tokens) == len(generation.tokens)
-
-
-def _score(generation: Generation, logits: Tensor) -> None:
-    scored, generation.unscored = generation.unscored[: len(logits)], generation.unscored[len(logits) :]
-    targets = generation.tokens[scored.start + 1 : scored.stop + 1]
-    generation.prompt_logprobs += sampler.logprobs_of(
-        logits[: len(scored)], targets, generation.params.prompt_logprobs or 0
-    )
+    def _fail(self, generation: Generation, error: Exception) -> list[Update]:
+        if generation.ended:
+            return []
+        self.abort(generation)
+        logger.error("a request failed, and the others go on", exc_info=error)
+        return [Update(generation, error=f"generation failed: {first_line(error)}")]
 
 
-def _append(generation: Generation, token: int | None, logits: Tensor, row: int) -> Update:
-    if token is None:
-        raise FloatingPointError("the model's output is not finite")
-    if not generation.limit:
-        return Update(generation, finish_reason="length")
-    wanted = generation.params.logprobs
-    return generation.append(
-        token, None if wanted is None else sampler.logprobs_of(logits[row, None], [token], wanted)[0]
-    )
-
-
-def _failed(generation: Generation, error: Exception) -> Update:
-    logger.error("a request failed, and the others go on", exc_info=error)
-    return Update(generation, error=f"generation failed: {first_line(error)}")
+def _not_finite() -> FloatingPointError:
+    return FloatingPointError("the model's output is not finite")

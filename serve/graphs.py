@@ -1,10 +1,13 @@
-"""Decode steps without Python: recorded once per batch size, then replayed on fixed buffers.
+"""Steps without Python: recorded once per padded shape, then replayed on fixed buffers.
 
 On a GPU these are CUDA graphs. The CPU backend replays its list of C calls in the same way.
 """
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,91 +16,127 @@ from fp8_format.errors import first_line
 from fp8_kernels.operands import Batch, round_up
 from fp8_kernels.reference import Backend
 
-from .batches import block_table, token_table
-from .sequence import Chunk
+from .batches import SequenceTable, Shape
+
+_INPUTS = ("tokens", "positions", "angles", "slots", "starts", "table_rows")  # of a batch; its tables never move
+# Where all-reduces add in no fixed order, FP8 rounding grows the difference to several percent of the
+# logits' spread. A replay that reads stale inputs is off by about all of it.
+_UNORDERED_TOLERANCE = 0.25
+
+Forward = Callable[[Batch, Tensor | None, Tensor], Tensor]  # (batch, wanted rows, where the logits go)
 
 logger = logging.getLogger(__name__)
 
 
-def bucket_sizes(device: torch.device, max_sequences: int) -> list[int]:
-    """A padding row costs a GPU almost nothing, and a CPU as much as a real one."""
+class Bucket(NamedTuple):
+    shape: Shape
+    decode: bool  # every sequence has one token
+
+
+def plan_buckets(device: torch.device, max_sequences: int, step_tokens: int) -> list[Bucket]:
+    """The cheapest first. A padding row costs a GPU little, and a CPU as much as a real one."""
     if device.type == "cpu":
-        return list(range(1, min(max_sequences, 32) + 1))
-    most = min(max_sequences, 512)
-    return [*(size for size in (1, 2, 4, 8, *range(16, most, 16)) if size < most), most]
+        return [Bucket(Shape(size, size, size), True) for size in range(1, min(max_sequences, 32) + 1)]
+    sequences, tokens = min(max_sequences, 512), min(step_tokens, 8192)
+    decode = [size for size in (1, 2, 4, 8, *range(16, sequences, 16)) if size < sequences]
+    mixed = [size for size in (16, 32, *range(64, 1024, 64), *range(1024, tokens, 256)) if size < tokens]
+    return [
+        *(Bucket(Shape(size, size, size), True) for size in (*decode, sequences)),
+        *(Bucket(Shape(size, min(size, sequences), min(size, sequences)), False) for size in (*mixed, tokens)),
+    ]
 
 
-class DecodeGraphs:
+def bucket_for(buckets: list[Bucket], shape: Shape) -> Bucket | None:
+    """None if the step must run eagerly."""
+    for bucket in buckets:
+        if bucket.decode == shape.decode and shape.tokens <= bucket.shape.tokens:
+            return bucket if max(shape.sequences, shape.logits) <= bucket.shape.sequences else None
+    return None
+
+
+class Graphs:
     def __init__(
         self,
         ops: Backend,
-        forward: Callable[[Batch], Tensor],
-        sizes: list[int],
-        table_width: int,
-        long_offset: int,
+        forward: Forward,
+        table: SequenceTable,
+        buckets: list[Bucket],
+        logits: Tensor,
         least: Callable[[int], int],
+        reproducible: bool,
     ) -> None:
-        self._ops, self._forward, self._long_offset = ops, forward, long_offset
-        self._least = least  # over the ranks, which must all replay or none
-        self.sizes = sizes  # empty once graphs are off
-        most = max(sizes, default=0)
-        self._tokens = token_table([], 0, round_up(most + 1, 4)).to(ops.device)  # aligned as in make_batch
-        self._tables = torch.zeros(most, table_width, dtype=torch.int32, device=ops.device)
-        self._starts = torch.arange(most + 1, dtype=torch.int32, device=ops.device)
-        self._replays: dict[int, Callable[[], Tensor]] = {}
-        self._checked: set[int] = set()
+        """Every graph writes to `logits`. `least` is over the ranks, which must all replay or none."""
+        self._ops, self._forward, self._table, self._logits = ops, forward, table, logits
+        self._least, self._reproducible = least, reproducible
+        self.buckets = buckets  # empty once graphs are off
+        width = round_up(max((bucket.shape.tokens for bucket in buckets), default=0) + 1, 4)  # rows on 16 bytes
+        self._inputs = torch.zeros(len(_INPUTS) + 1, width, dtype=torch.int32, device=ops.device)
+        self._buffers: dict[Bucket, list[Tensor]] = {}  # views of the inputs
+        self._replays: dict[Bucket, Callable[[], Tensor]] = {}
+        self._checked: set[Bucket] = set()
+
+    @property
+    def sizes(self) -> list[int]:
+        return [bucket.shape.tokens for bucket in self.buckets]
 
     def record_all(self) -> None:
-        """The largest first, so that the others fit in its memory."""
-        for size in reversed(self.sizes):
-            self._tokens[:, :size] = token_table([], 0, size)
-            if self.sizes:
-                self._guarded(size, self._record)
+        """On padding alone, and the largest first, so that the others fit in its memory."""
+        for bucket in sorted(self.buckets, reverse=True):
+            if self.buckets:
+                eager = self._load(bucket, *self._table.advance(self._table.describe([]), *bucket))
+                self._guarded(bucket, partial(self._record, bucket, eager))
 
-    def run(self, chunks: list[Chunk]) -> Tensor | None:
-        """The logits, or None if this step must run eagerly."""
-        size = next((size for size in self.sizes if size >= len(chunks)), None)
-        if size is None or any(len(chunk.tokens) != 1 or not chunk.logits for chunk in chunks):
-            return None
-        self._tokens[:, :size] = token_table(chunks, self._long_offset, size)
-        tables = block_table(chunks)  # what earlier steps left around it is in range, and is never used
-        self._tables[: len(chunks), : tables.shape[1]] = tables
-        if size not in self._checked and not self._guarded(size, lambda size: self._check(size, len(chunks))):
-            return None
-        return self._replays[size]()[: len(chunks)]
+    def run(self, bucket: Bucket, batch: Batch, wanted: Tensor, rows: int) -> Tensor:
+        """The first `rows` logits of a batch that is padded to the bucket."""
+        eager = self._load(bucket, batch, wanted)
+        if bucket in self._checked or self._guarded(bucket, partial(self._check, bucket, eager, rows)):
+            return self._replays[bucket]()[:rows]
+        return eager()[:rows]
 
     def turn_off(self, reason: str) -> None:
-        logger.warning("DECODE GRAPHS ARE OFF, and decoding will be slower: %s", reason)
+        logger.warning("GRAPHS ARE OFF, and steps will be slower: %s", reason)
         self.release()
 
     def release(self) -> None:
-        self.sizes, self._replays = [], {}
+        self.buckets, self._replays, self._checked = [], {}, set()
 
-    def _batch(self, size: int) -> Batch:
-        tokens, positions, angles, slots = self._tokens[:, :size]
-        return Batch(tokens, positions, angles, slots, self._starts[: size + 1], self._starts[:size], self._tables, 1)
+    def _load(self, bucket: Bucket, batch: Batch, wanted: Tensor) -> Callable[[], Tensor]:
+        """Copy a step into the fixed buffers. Returns its eager forward pass on them."""
+        inputs = [*(getattr(batch, name) for name in _INPUTS), wanted]
+        if bucket not in self._buffers:
+            self._buffers[bucket] = [row[: len(values)] for row, values in zip(self._inputs, inputs, strict=True)]
+        buffers = self._buffers[bucket]
+        for buffer, values in zip(buffers, inputs, strict=True):
+            buffer.copy_(values)
 
-    def _record(self, size: int) -> None:
-        batch = self._batch(size)
-        self._replays[size] = self._ops.capture(lambda: self._forward(batch))
+        def eager() -> Tensor:
+            fixed = replace(batch, **dict(zip(_INPUTS, buffers, strict=False)))  # type: ignore[arg-type]
+            return self._forward(fixed, None if bucket.decode else buffers[-1], self._logits[: bucket.shape.logits])
 
-    def _check(self, size: int, rows: int) -> None:
+        return eager
+
+    def _record(self, bucket: Bucket, eager: Callable[[], Tensor]) -> None:
+        self._replays[bucket] = self._ops.capture(eager)
+
+    def _check(self, bucket: Bucket, eager: Callable[[], Tensor], rows: int) -> None:
         """A step only rewrites its own cache slots, so it can run twice. The same kernels give the same bits."""
-        if size not in self._replays:
-            self._record(size)
-        eager = self._forward(self._batch(size))
-        expected = eager[:rows].clone()
-        eager.fill_(torch.nan)  # a backend may replay into the same buffer
-        if not torch.equal(self._replays[size]()[:rows].nan_to_num(), expected.nan_to_num()):
+        if bucket not in self._replays:
+            self._record(bucket, eager)
+        rows = max(rows, 1)  # a step that wants no logits still gets those of its first token
+        expected = eager()[:rows].nan_to_num(0, 0, 0)
+        self._logits[:rows].fill_(torch.nan)
+        error = self._replays[bucket]()[:rows].nan_to_num(0, 0, 0).sub_(expected).norm()
+        spread = expected.sub_(expected.mean(dim=1, keepdim=True)).norm()
+        if error > (0 if self._reproducible else _UNORDERED_TOLERANCE) * spread:
             raise RuntimeError("its first replay differs from an eager step")
-        self._checked.add(size)
+        self._checked.add(bucket)
 
-    def _guarded(self, size: int, action: Callable[[int], None]) -> bool:
+    def _guarded(self, bucket: Bucket, action: Callable[[], None]) -> bool:
         fault = None
         try:
-            action(size)
+            action()
         except Exception as error:
             fault = first_line(error)
         if not self._least(fault is None):
-            self.turn_off(f"the graph for {size} sequences failed: {fault or 'on another rank'}")
-        return bool(self.sizes)
+            self.turn_off(f"the graph for {bucket.shape.tokens} tokens failed: {fault or 'on another rank'}")
+        return bool(self.buckets)

@@ -71,7 +71,10 @@ class Prompts:
         params = with_defaults(params, self._defaults)
         limit = room if params.max_tokens is None else min(params.max_tokens, room)
         text = (self.tokenizer, prompt if continues else [], params.stop_strings, params.skip_special_tokens)
-        return [Generation(prompt, params, index, TextStream(*text), stop_tokens, limit) for index in range(params.n)]
+        return [
+            Generation(prompt, params, index, TextStream(*text), stop_tokens, limit, self.vocab)
+            for index in range(params.n)
+        ]
 
     def _token_ids(self, values: collections.abc.Iterable[int], what: str) -> list[int]:
         try:

@@ -14,12 +14,12 @@ from fp8_format.checkpoint import Checkpoint
 from fp8_format.errors import Fp8KitError, first_line
 from fp8_format.heap import release_heap
 from fp8_kernels.backends import create_backend
-from fp8_kernels.operands import PAGE, ceil_div
+from fp8_kernels.operands import PAGE, Batch, ceil_div
 from fp8_kernels.reference import Backend
 
-from .batches import make_batch
-from .cache_size import affordable_blocks, block_bytes, fitting_length
-from .graphs import DecodeGraphs, bucket_sizes
+from .batches import SequenceTable, Step
+from .cache_size import affordable_blocks, block_bytes, cpu_budget, fitting_length, gpu_budget, working_bytes
+from .graphs import Graphs, bucket_for, plan_buckets
 from .kernel_check import check_kernels
 from .loader import Loader
 from .parallel.fingerprint import fingerprint
@@ -28,6 +28,7 @@ from .parallel.partition import Partition
 from .parallel.ranks import Ranks
 from .resources import usable_cpus
 from .rope import long_context_start, stretched_context
+from .sampler import Sampler
 from .sequence import Chunk
 from .settings import Settings
 
@@ -55,27 +56,41 @@ class Runner:
                 if ranks and not ranks.agree(fingerprint(checkpoint, settings)):
                     raise Fp8KitError("the ranks have different checkpoints or engine flags: give each node the same")
                 self._load(checkpoint, settings, length)
-                self._allocate(checkpoint, settings, length)
+                try:
+                    self._allocate(checkpoint, settings, length)
+                except torch.OutOfMemoryError:
+                    remedy = "lower --max-num-batched-tokens or --max-num-seqs, or raise --tensor-parallel-size"
+                    raise Fp8KitError(f"the weights leave this GPU too little memory for a step: {remedy}") from None
             closing.callback(self.graphs.release)  # first: NCCL will not shut down while a graph holds its collectives
         except BaseException:
             self.close()
             raise
 
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        """Around work that needs every rank."""
+        return self.ranks.together() if self.ranks else contextlib.nullcontext()
+
     def run(self, chunks: list[Chunk]) -> Tensor:
         """[rows, vocabulary]: the logits that the chunks ask for, in order. They last until the next call."""
+        return self.compute(self.table.describe(chunks))
+
+    def compute(self, step: Step) -> Tensor:
         if self.ranks is None:
-            return self._compute(chunks)
+            return self._compute(step)
         with self.ranks.together():
             if self.ranks.rank == 0:
-                self.ranks.announce(chunks)
-            return self.ranks.join_columns(self._compute(chunks), self._vocabulary)
+                self.ranks.announce(step)
+            return self.ranks.join_columns(self._compute(step), self._vocabulary)
 
-    def _compute(self, chunks: list[Chunk]) -> Tensor:
-        logits = self.graphs.run(chunks)
-        if logits is None:
-            batch, wanted = make_batch(chunks, self._long_offset, self.ops.device)
-            logits = self.decoder.forward(batch, self.caches, wanted)
-        return logits
+    def _compute(self, step: Step) -> Tensor:
+        shape = step.shape
+        bucket = bucket_for(self.graphs.buckets, shape)
+        batch, wanted = self.table.advance(step, *bucket or (shape, shape.tokens == shape.sequences))
+        if self.ranks and step.has_pending:
+            self.ranks.share(batch.tokens)  # only the leader's device knows what it drew
+        if bucket:
+            return self.graphs.run(bucket, batch, wanted, shape.logits)
+        return self.decoder.forward(batch, self.caches, None if shape.logits == shape.tokens else wanted)
 
     def _load(self, checkpoint: Checkpoint, settings: Settings, length: int) -> None:
         ranks = self.ranks
@@ -95,26 +110,37 @@ class Runner:
         release_heap()
 
     def _allocate(self, checkpoint: Checkpoint, settings: Settings, length: int) -> None:
-        """The cache and the graphs. Every rank must come to the same sizes."""
-        ops, decoder, ranks = self.ops, self.decoder, self.ranks
+        """The tables, the cache and the graphs. Every rank must come to the same sizes."""
+        a, ops, decoder, ranks = checkpoint.architecture, self.ops, self.decoder, self.ranks
         least: Callable[[int], int] = ranks.least if ranks else int
         on_cpu = ops.device.type == "cpu"
-        self.fp8_cache = _wants_fp8_cache(checkpoint, settings)
-        retired = check_kernels(decoder, self.fp8_cache, length) if ops.name == "triton" and not on_cpu else []
-        self.step_tokens = settings.max_num_batched_tokens or (512 if on_cpu else 4096)
-        sharers = ranks.local_size if ranks else 1
-        self.blocks = least(affordable_blocks(decoder, settings, self.fp8_cache, length, self.step_tokens, sharers))
-        self.max_length = fitting_length(self.blocks, block_bytes(decoder, self.fp8_cache), length, settings)
-        caches = self.caches = [ops.new_cache(self.blocks, block.attention, self.fp8_cache) for block in decoder.blocks]
-
-        self._long_offset = long_context_start(checkpoint.architecture.rope) or 0
+        self.fp8_cache = fp8 = _wants_fp8_cache(checkpoint, settings)
+        self.step_tokens = tokens = settings.max_num_batched_tokens or (512 if on_cpu else 4096)
+        sequences = min(settings.max_num_seqs, tokens)
+        retired = check_kernels(decoder, fp8, length, tokens, sequences) if ops.name == "triton" and not on_cpu else []
         replayable = ops.graphs and not settings.enforce_eager and not (ranks and on_cpu)  # gloo cannot be recorded
-        sizes = bucket_sizes(ops.device, settings.max_num_seqs) if replayable else []
-        width = ceil_div(self.max_length, PAGE)
-        self.graphs = DecodeGraphs(
-            ops, lambda batch: decoder.forward(batch, caches), sizes, width, self._long_offset, least
-        )
-        if not least(not retired) and sizes:
+        buckets = plan_buckets(ops.device, sequences, tokens) if replayable else []
+
+        # Whatever lasts comes before the cache, which gets the memory that is left.
+        self.table = SequenceTable(ops.device, sequences, ceil_div(length, PAGE), long_context_start(a.rope) or 0)
+        self.sampler = Sampler(ops, sequences, a.vocab)
+        rows = max((bucket.shape.logits for bucket in buckets), default=0)
+        logits = torch.empty(rows, decoder.head.rows, device=ops.device)
+        each = block_bytes(decoder, fp8)
+        if on_cpu:
+            free, budget = cpu_budget(ceil_div(length, PAGE) * each, ranks.local_size if ranks else 1)
+        else:
+            working = working_bytes(decoder, self.table, fp8, sequences, tokens, len(buckets))
+            free, budget = gpu_budget(ops.device, settings, working)
+        self.blocks = least(affordable_blocks(free, budget, each, length, settings))
+        self.max_length = fitting_length(self.blocks, each, length, settings)
+        self.caches = caches = [ops.new_cache(self.blocks, block.attention, fp8) for block in decoder.blocks]
+
+        def forward(batch: Batch, wanted: Tensor | None, out: Tensor) -> Tensor:
+            return decoder.forward(batch, caches, wanted, out)
+
+        self.graphs = Graphs(ops, forward, self.table, buckets, logits, least, reproducible=ranks is None)
+        if not least(not retired) and buckets:
             self.graphs.turn_off("a reference op stands in for a kernel, and cannot be captured")
         if not on_cpu:
             self.graphs.record_all()

@@ -1,109 +1,109 @@
-"""Chooses each row's next token. A row's choice depends on its own logits, settings and seed alone."""
+"""Chooses every row's next token at once, without the host reading anything.
 
-import math
+A row's choice depends on its own logits, settings and seed alone.
+"""
 
+from typing import NamedTuple
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .generation import Generation
-from .outputs import TokenLogprobs
+from fp8_kernels.operands import SAMPLING_BLOCK
+from fp8_kernels.reference import Backend
 
-_GREEDY_BELOW = 1e-5
-_BLOCK = 64
-_FIRST_CANDIDATES = 64  # most nuclei are small, and a full sort costs more than the step
+from .generation import NO_FILTERS, NO_PENALTIES, Generation
+from .transfers import upload
 
-
-def sample(logits: Tensor, generations: list[Generation]) -> list[int | None]:
-    """None for a row whose logits are not finite. `logits` is left as it is."""
-    logits = _penalised(logits, generations)
-    if logits.device.type == "cpu":  # NumPy's argmax is vectorised and torch's is not
-        values = logits.numpy()
-        best = values.argmax(axis=1).tolist()
-        highest = [float(row[token]) for row, token in zip(values, best, strict=True)]
-    else:
-        highest, best = (each.tolist() for each in logits.max(dim=1))
-    # NaN counts as the highest value.
-    tokens = [token if math.isfinite(value) else None for token, value in zip(best, highest, strict=True)]
-    warm = (row for row, each in enumerate(generations) if (each.params.temperature or 0) >= _GREEDY_BELOW)
-    if rows := [row for row in warm if tokens[row] is not None]:
-        chosen = logits if len(rows) == len(logits) else logits[rows]
-        for row, token in zip(rows, _draw(chosen, [generations[row] for row in rows]), strict=True):
-            tokens[row] = token
-    return tokens
+# The most rows of float32 logits that sampling holds at once, for each that it is given.
+SAMPLING_COPIES = 5
 
 
-def logprobs_of(logits: Tensor, tokens: list[int], alternatives: int) -> list[TokenLogprobs]:
-    logprobs = logits.log_softmax(dim=1)
-    chosen = logprobs[range(len(tokens)), tokens]
-    if chosen.isnan().any():
-        raise FloatingPointError("the model's output is not finite")
-    values, ids = logprobs.topk(min(alternatives, logits.shape[1]), dim=1)
-    rows = zip(tokens, chosen.tolist(), ids.tolist(), values.tolist(), strict=True)
-    return [TokenLogprobs(token, value, dict(zip(top, scores, strict=True))) for token, value, top, scores in rows]
+class Drawn(NamedTuple):
+    rows: Tensor  # each generation's row of the device's tables
+    tokens: Tensor  # always within the vocabulary,
+    highest: Tensor  # but meaningless where this, the row's highest logit, is not finite
 
 
-def _penalised(logits: Tensor, generations: list[Generation]) -> Tensor:
-    original = logits
-    for row, generation in enumerate(generations):
-        params = generation.params
-        offsets = dict(params.logit_bias or {})
-        if params.presence_penalty or params.frequency_penalty:
-            for token, count in generation.counts.items():
-                offsets[token] = offsets.get(token, 0) - params.presence_penalty - params.frequency_penalty * count
-        repetition = params.repetition_penalty or 1
-        if logits is original and (offsets or repetition != 1):
-            logits = logits.clone()
-        if repetition != 1:
-            seen = torch.tensor(list(set(generation.tokens)), device=logits.device)
-            scores = logits[row, seen]
-            logits[row, seen] = torch.where(scores > 0, scores / repetition, scores * repetition)
-        if offsets:
-            logits[row, list(offsets)] += logits.new_tensor(list(offsets.values()))
-    return logits
+class Sampler:
+    def __init__(self, ops: Backend, rows: int, vocabulary: int) -> None:
+        self._ops, self._vocabulary = ops, vocabulary
+        # As `ops.penalise` reads them. Only a sequence with penalties sets its row up, or is changed by it.
+        self._counts = torch.empty(rows, vocabulary, dtype=torch.int32, device=ops.device)
+
+    def enter(self, generation: Generation) -> None:
+        """Count the tokens of a sequence that has just been given its row."""
+        if generation.penalties != NO_PENALTIES:
+            generated = np.array(generation.tokens[len(generation.prompt) :], np.int32)
+            counts = 2 * np.bincount(generated, minlength=self._vocabulary)
+            counts[generation.prompt] += 1
+            self._counts[generation.row].copy_(upload(self._ops.device, counts.astype(np.int32))[0])
+
+    def draw(self, logits: Tensor, generations: list[Generation]) -> Drawn:
+        """`logits` has a row for each generation, and is left as it is."""
+        warm = [index for index, generation in enumerate(generations) if generation.temperature]
+        biased = [index for index, generation in enumerate(generations) if generation.params.logit_bias]
+        penalty_list = [generation.penalties for generation in generations]
+        filter_list = [generations[index].filters for index in warm]
+        penalised, filtered = any(map(NO_PENALTIES.__ne__, penalty_list)), any(map(NO_FILTERS.__ne__, filter_list))
+        rows, penalties, warm_rows, filters, draws, *bias = upload(
+            self._ops.device,
+            np.array([generation.row for generation in generations], np.int32),
+            np.array(penalty_list * penalised, np.float32),
+            np.array(warm, np.int32),
+            np.array(filter_list * filtered, np.float32),
+            np.array([(generations[index].temperature, *generations[index].uniforms) for index in warm], np.float32),
+            *_bias_columns(generations, biased),
+        )
+        if penalised:
+            logits = self._ops.penalise(logits, self._counts, rows, penalties)
+        if biased:
+            bias_rows, bias_tokens, biases = bias
+            logits = logits.index_put((bias_rows, bias_tokens), logits[bias_rows, bias_tokens] + biases)
+        highest, tokens = _best(logits)
+        if warm:
+            logits = logits if len(warm) == len(generations) else logits[warm_rows]
+            tokens[warm_rows] = self._draw_warm(logits, draws, filters if filtered else None)
+        if penalised:
+            self._counts.view(-1).index_add_(0, rows.long() * self._vocabulary + tokens, torch.full_like(rows, 2))
+        return Drawn(rows, tokens, highest)
+
+    def _draw_warm(self, logits: Tensor, draws: Tensor, filters: Tensor | None) -> Tensor:
+        """By inverse transform in two levels, blocks and then one block, so that only sums pass over the vocabulary."""
+        temperature, outer, inner = draws.split(1, dim=1)
+        weights = (logits / temperature).softmax(dim=1)
+        if missing := -self._vocabulary % SAMPLING_BLOCK:
+            weights = F.pad(weights, (0, missing))
+        if filters is not None:
+            floor = self._ops.cutoff(weights, filters)
+            if weights.is_cuda:
+                weights *= weights >= floor
+            else:  # a comparison's mask is slower there
+                weights *= (weights - floor).sign_().add_(1).clamp_(max=1)
+        blocks = weights.view(len(weights), -1, SAMPLING_BLOCK)
+        block = _pick(blocks.sum(dim=2), outer)
+        chosen = blocks.gather(1, block[..., None].expand(-1, 1, SAMPLING_BLOCK))[:, 0]
+        return (block * SAMPLING_BLOCK + _pick(chosen, inner)).clamp_(max=self._vocabulary - 1)[:, 0]
 
 
-def _draw(logits: Tensor, generations: list[Generation]) -> list[int]:
-    """By inverse transform in two levels, blocks and then one block, so that only sums pass over the vocabulary."""
-    rows, vocabulary = logits.shape
-    settings = []
-    for generation in generations:
-        params = generation.params
-        top_k = params.top_k if params.top_k and 0 < params.top_k < vocabulary else 0
-        uniforms = (min(generation.random.random(), 1 - 2**-23) for _ in range(2))  # still below 1 in float32
-        settings.append((params.temperature, top_k, params.top_p, params.min_p, *uniforms))
-    temperature, top_k_column, top_p, min_p, outer, inner = logits.new_tensor(settings).split(1, dim=1)
-    blocks = F.pad((logits / temperature).softmax(dim=1), (0, -vocabulary % _BLOCK)).view(rows, -1, _BLOCK)
-    if any(k or p != 1 or least for _, k, p, least, *_ in settings):
-        floor = _floor(blocks, top_k_column.long(), top_p, min_p)
-        blocks *= (blocks - floor[..., None]).sign_().add_(1).clamp_(max=1)  # a comparison's mask is slower
-    block = _pick(blocks.sum(dim=2), outer)
-    return (block * _BLOCK + _pick(blocks[range(rows), block], inner)).tolist()
+def _bias_columns(generations: list[Generation], biased: list[int]) -> list[np.ndarray]:
+    """The row, token and value of every logit bias."""
+    if not biased:
+        return []
+    tokens, values = zip(*((generations[row].biased_tokens, generations[row].biases) for row in biased), strict=True)
+    return [np.array(biased, np.int32).repeat(list(map(len, tokens))), np.concatenate(tokens), np.concatenate(values)]
+
+
+def _best(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's highest logit and its token. NaN counts as the highest."""
+    if logits.is_cuda:
+        return logits.max(dim=1)
+    values = logits.numpy()  # NumPy's argmax is vectorised and torch's is not
+    tokens = values.argmax(axis=1)
+    return torch.from_numpy(values[np.arange(len(values)), tokens]), torch.from_numpy(tokens)
 
 
 def _pick(weights: Tensor, uniforms: Tensor) -> Tensor:
     cumulative = weights.cumsum(dim=1)
-    return torch.searchsorted(cumulative, uniforms * cumulative[:, -1:], right=True)[:, 0]
-
-
-def _floor(blocks: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
-    """[rows, 1]: the least probability that survives top-k, then top-p of what is left, then min-p."""
-    vocabulary, count = blocks[0].numel(), max(int(top_k.max()), _FIRST_CANDIDATES)
-    peaks = blocks.amax(dim=2)
-    last_k = (top_k - 1).clamp(min=0)
-    while True:
-        # The `count` likeliest tokens lie in the `count` blocks with the highest peaks.
-        best = peaks.topk(min(count, peaks.shape[1]), dim=1, sorted=False).indices
-        leading = (
-            blocks.gather(1, best[..., None].expand(-1, -1, _BLOCK)).flatten(1).topk(min(count, vocabulary)).values
-        )
-        mass = leading.cumsum(dim=1)
-        needed = top_p * torch.where(top_k > 0, mass.gather(1, last_k), 1)
-        by_min_p = min_p * leading[:, :1]
-        settled = (mass[:, -1:] >= needed) | (top_p == 1) | (leading[:, -1:] < by_min_p)
-        if count >= vocabulary or settled.all():
-            break
-        count *= 16
-    last_p = torch.searchsorted(mass, needed).clamp(max=leading.shape[1] - 1)
-    by_top_p = leading.gather(1, last_p) * (top_p < 1)
-    return torch.maximum(torch.maximum(leading.gather(1, last_k) * (top_k > 0), by_top_p), by_min_p)
+    return torch.searchsorted(cumulative, uniforms * cumulative[:, -1:], right=True).clamp_(max=weights.shape[1] - 1)

@@ -8,7 +8,7 @@ from collections import deque
 from typing import Generic, TypeVar
 
 from .blocks import BlockManager
-from .sequence import Chunk, Sequence
+from .sequence import PENDING, Chunk, Sequence
 
 SCORED_ROWS = 256  # prompt tokens that get logits in one step: each is a row of the whole vocabulary
 
@@ -21,6 +21,7 @@ class Scheduler(Generic[S]):
         self.max_sequences = min(max_sequences, max_tokens)
         self.waiting: deque[S] = deque()
         self.running: list[S] = []  # the oldest first
+        self._free_rows = list(reversed(range(self.max_sequences)))
         self.preemptions = 0
         self.reused_tokens = 0
 
@@ -31,6 +32,7 @@ class Scheduler(Generic[S]):
         """Whether it has finished, failed or been abandoned; harmless if it is already gone."""
         if sequence in self.running:
             self.running.remove(sequence)
+            self._free_rows.append(sequence.row)
             self.blocks.release(sequence)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
@@ -42,33 +44,42 @@ class Scheduler(Generic[S]):
         self.preemptions += 1
 
     def schedule(self) -> list[tuple[S, Chunk]]:
-        for sequence in list(self.running):
+        block_tokens = self.blocks.block_tokens
+        for sequence in [each for each in self.running if each.computed == len(each.blocks) * block_tokens]:
             while sequence.blocks and not self.blocks.grow(sequence):
                 self.preempt(self.running[-1])
         # Every running sequence gets a token; prompts share what is left, in order of arrival.
         spare, scorable = self.max_tokens - len(self.running), SCORED_ROWS
         step: list[tuple[S, Chunk]] = []
         while True:
-            if len(step) == len(self.running):
-                if not (spare and self._admit()):
-                    return step
-                spare -= 1
-            sequence = self.running[len(step)]
-            most = 1 + (min(spare, scorable) if sequence.unscored else spare)
-            chunk = _next_chunk(sequence, most)
-            spare, scorable = spare - len(chunk.tokens) + 1, max(scorable - chunk.logits, 0)
-            step.append((sequence, chunk))
+            for sequence in self.running[len(step) :]:
+                start = sequence.computed
+                if start >= len(sequence.tokens) - 1:  # it is decoding
+                    tokens, logits = sequence.tokens[start:] or [PENDING], 1
+                else:
+                    tokens, logits = _prefill(sequence, 1 + (min(spare, scorable) if sequence.unscored else spare))
+                    spare, scorable = spare - len(tokens) + 1, max(scorable - logits, 0)
+                chunk = Chunk(
+                    tokens, start, sequence.blocks, logits, sequence.long_context, sequence.row, sequence.sent
+                )
+                step.append((sequence, chunk))
+            if not (spare and self._admit()):
+                return step
+            spare -= 1
 
     def _admit(self) -> bool:
-        if not self.waiting or len(self.running) >= self.max_sequences or not self.blocks.admit(self.waiting[0]):
+        """A preempted sequence waits for its pending token, which stayed behind in its old row."""
+        if not (self.waiting and self._free_rows) or self.waiting[0].pending or not self.blocks.admit(self.waiting[0]):
             return False
-        self.running.append(self.waiting.popleft())
-        self.reused_tokens += self.running[-1].computed
+        sequence = self.waiting.popleft()
+        sequence.row = self._free_rows.pop()
+        self.running.append(sequence)
+        self.reused_tokens += sequence.computed
         return True
 
 
-def _next_chunk(sequence: Sequence, most: int) -> Chunk:
-    start = sequence.computed
-    tokens = sequence.tokens[start : start + most]
+def _prefill(sequence: Sequence, most: int) -> tuple[list[int], int]:
+    """Its next tokens, and how many of them need logits."""
+    tokens = sequence.tokens[sequence.computed : sequence.computed + most]
     first_wanted = sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1
-    return Chunk(tokens, start, sequence.blocks, max(start + len(tokens) - first_wanted, 0), sequence.long_context)
+    return tokens, max(sequence.computed + len(tokens) - first_wanted, 0)

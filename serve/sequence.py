@@ -3,14 +3,21 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+PENDING = -1  # stands for a token that the device has drawn and the host has yet to read
+
 
 @dataclass(eq=False)
 class Sequence:
     tokens: list[int]  # the prompt, then what has been generated
     unscored: range = range(0)  # prompt positions whose logits are still wanted
     long_context: bool = False  # LongRoPE: its cache holds other rotations
-    computed: int = 0  # tokens whose keys and values are in the cache
+    pending: int = 0  # tokens that follow `tokens`, and that only the device knows so far
+    # While it runs:
+    row: int = 0  # of the device's tables
+    computed: int = 0  # tokens whose keys and values are in the cache, or on their way there
     blocks: list[int] = field(default_factory=list)
+    sent: int = 0  # blocks that its row holds
+    offered: int = 0  # blocks that have been offered for sharing
     hashes: list[bytes] = field(default_factory=list)  # of each full block, with all before it
 
 
@@ -22,3 +29,5 @@ class Chunk(NamedTuple):
     blocks: list[int]
     logits: int  # how many of the last tokens need logits
     long_context: bool = False
+    row: int | None = None  # of the device's tables; by default its place in the step
+    sent: int = 0  # blocks that the row holds already; with 0, the row is set up afresh

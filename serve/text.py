@@ -1,5 +1,7 @@
 """Turns generated tokens into text that is safe to send: whole characters, and no part of a stop string."""
 
+from functools import lru_cache
+
 from fp8_format.tokenizer import Tokenizer
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
@@ -10,32 +12,43 @@ class TextStream:
         """`context` is the text that this continues: it decides whether the first word keeps its space."""
         self._tokenizer, self._stops, self._skip_special = tokenizer, stops, skip_special
         tails = (context[-count:] for count in (4, 5, 6, 7))
-        self._context = next((tail for tail in tails if _BROKEN not in self._decode(tail)), [])
+        self._context = next((tail for tail in tails if _BROKEN not in tokenizer.decode(tail, skip_special)), [])
         self._pending: list[int] = []  # tokens that end inside a character
         self._held = ""  # text that may be the start of a stop string
         self.stopped = False
 
     def push(self, token: int | None, last: bool) -> str:
         """The text that can now be released. With `last`, nothing is held back."""
-        self._pending += [] if token is None else [token]
-        before, after = self._decode(self._context), self._decode(self._context + self._pending)
-        new = after[len(before) :] if after.startswith(before) else self._decode(self._pending)
-        whole = last or not new.endswith(_BROKEN)
-        text = self._held + (new if whole else new.rstrip(_BROKEN))
-        if found := [(text.find(stop) + len(stop), text.find(stop)) for stop in self._stops if stop in text]:
-            self.stopped = True
-            return text[: min(found)[1]]
-        if not whole:
-            return ""
+        tokenizer, skip, context, pending = self._tokenizer, self._skip_special, self._context, self._pending
+        if token is not None:
+            pending.append(token)
+        before, after = _decode_context(tokenizer, skip, *context), tokenizer.decode(context + pending, skip)
+        new = after[len(before) :] if after.startswith(before) else tokenizer.decode(pending, skip)
+        if not last and new.endswith(_BROKEN):
+            return self._until_stop(self._held + new.rstrip(_BROKEN)) or ""
         if new or not before:  # a decoder drops the first space of a text, and must drop it only once
-            self._context = self._pending if new else (self._context + self._pending)[-8:]
+            self._context = pending if new else (context + pending)[-8:]
         self._pending = []
-        held = 0 if last else max((_overlap(text, stop) for stop in self._stops), default=0)
+        return self._release(self._held + new, last) if self._stops else new
+
+    def _release(self, text: str, last: bool) -> str:
+        if (cut := self._until_stop(text)) is not None:
+            return cut
+        held = 0 if last else max(_overlap(text, stop) for stop in self._stops)
         released, self._held = text[: len(text) - held], text[len(text) - held :]
         return released
 
-    def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens, self._skip_special)
+    def _until_stop(self, text: str) -> str | None:
+        """What precedes the stop string that ends first, if there is one."""
+        found = [(text.find(stop) + len(stop), text.find(stop)) for stop in self._stops if stop in text]
+        self.stopped = bool(found)
+        return text[: min(found)[1]] if found else None
+
+
+@lru_cache(maxsize=1 << 15)
+def _decode_context(tokenizer: Tokenizer, skip_special: bool, *tokens: int) -> str:
+    """A context is nearly always a single token."""
+    return tokenizer.decode(list(tokens), skip_special)
 
 
 def _overlap(text: str, stop: str) -> int:

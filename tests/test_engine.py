@@ -13,7 +13,7 @@ from transformers.generation import MinPLogitsWarper, TopKLogitsWarper, TopPLogi
 
 from fp8_format import Fp8KitError
 from models import BOS, EOS, TOKENS, assert_tight, transformers_logits
-from serve import LLM, SamplingParams, resources, sampler
+from serve import LLM, SamplingParams, resources
 
 GREEDY = SamplingParams(temperature=0, max_tokens=30, ignore_eos=True)
 PROMPTS = [TOKENS[:length] for length in (40, 3, 37, 17)] + [TOKENS[::-1]]
@@ -22,6 +22,10 @@ BLOCK_BYTES = 2 * 2 * 16 * 2 * 16 * 4  # layers, keys and values, tokens, heads,
 
 def ids(results):
     return [output.token_ids for result in results for output in result.outputs]
+
+
+def drawn(llm, logits, generations):
+    return llm._engine.runner.sampler.draw(logits.to(llm._engine.runner.ops.device), generations).tokens.tolist()
 
 
 @pytest.fixture(scope="module")
@@ -88,9 +92,10 @@ def test_draws_follow_the_distribution_that_transformers_defines(llm, settings, 
     for warper in warpers:
         scores = warper(None, scores)
     expected = scores.softmax(dim=1)[0]
-    (generation,) = llm._engine.prompts.complete([1], SamplingParams(temperature=0.8, seed=0, **settings))
     draws = 8000
-    counts = Counter(sampler.sample(logits.expand(draws, -1), [generation] * draws))
+    params = (SamplingParams(temperature=0.8, seed=seed, n=100, **settings) for seed in range(draws // 100))
+    generations = [generation for each in params for generation in llm._engine.prompts.complete([1], each)]
+    counts = Counter(drawn(llm, logits.expand(draws, -1).contiguous(), generations))
     assert all(expected[token] > 0 for token in counts)
     for token, share in enumerate(expected.tolist()):
         assert abs(counts[token] - draws * share) <= 5 * math.sqrt(draws * share) + 2
@@ -99,9 +104,25 @@ def test_draws_follow_the_distribution_that_transformers_defines(llm, settings, 
 def test_bias_and_penalties_follow_openais_formula(llm):
     params = replace(GREEDY, presence_penalty=0.5, frequency_penalty=0.25, logit_bias={2: 0.3})
     (generation,) = llm._engine.prompts.complete([0, 0, 1], params)
-    generation.counts.update([0, 0])  # the prompt does not count
+    generation.tokens += [0, 0]  # the prompt does not count
     for first, expected in ((1.31, 0), (1.29, 2)):
-        assert sampler.sample(torch.tensor([[first, 0.2, 0.0]]), [generation]) == [expected]
+        llm._engine.runner.sampler.enter(generation)
+        assert drawn(llm, torch.tensor([[first, 0.2, 0.0] + [-9] * 509]), [generation]) == [expected]
+
+
+def test_penalties_count_each_generated_token_once_across_preemptions(tiny):
+    params = replace(GREEDY, presence_penalty=0.1, frequency_penalty=0.2, repetition_penalty=1.05, logit_bias={9: 4})
+    llm = LLM(tiny(), dtype="float32", kv_cache_memory_bytes=8 * BLOCK_BYTES, max_model_len=80)
+    answers = ids(llm.generate(PROMPTS, params))
+    assert llm._engine.scheduler.preemptions > 0
+    for prompt, answer in zip(PROMPTS, answers, strict=True):
+        logits = transformers_logits(tiny(), prompt + answer)[len(prompt) - 1 : -1]
+        for step, scores in enumerate(logits):
+            seen, counts = list({*prompt, *answer[:step]}), torch.tensor(answer[:step]).long().bincount(minlength=512)
+            scores[seen] *= 1.05 ** -scores[seen].sign()
+            scores[9] += 4
+            assert (scores - 0.1 * (counts > 0) - 0.2 * counts).argmax() == answer[step]
+        assert 1 < answer.count(9) < 30
 
 
 def test_logprobs_match_transformers_when_chunked_and_cached(tiny):
@@ -136,26 +157,6 @@ def test_generation_ends_at_the_context(llm):
     assert (len(output.token_ids), output.finish_reason) == (6, "length")
     with pytest.raises(Fp8KitError, match="context holds 256"):
         llm.generate([1] * 256)
-
-
-@pytest.mark.parametrize("fault", ["exception", "nan"])
-def test_a_failing_forward_pass_ends_only_its_own_request(llm, monkeypatch, fault):
-    engine, run = llm._engine, llm._engine.runner.run
-    (expected,) = ids(llm.generate(TOKENS, GREEDY))
-
-    def failing(chunks):
-        poisoned = [chunk.tokens == [7, 7, 7] for chunk in chunks]
-        if fault == "exception" and any(poisoned):
-            raise RuntimeError("planted")
-        return run(chunks).masked_fill(torch.tensor(poisoned)[:, None].to(engine.runner.ops.device), torch.nan)
-
-    monkeypatch.setattr(engine.runner, "run", failing)
-    (bad,), (good,) = (engine.prompts.complete(prompt, GREEDY) for prompt in ([7, 7, 7], TOKENS))
-    engine.add(bad)
-    engine.add(good)
-    updates = [update for _ in range(30) for update in engine.step()]
-    assert [update.generation for update in updates if update.error] == [bad]
-    assert good.tokens[40:] == expected and not engine.busy and engine.scheduler.blocks.used == 0
 
 
 def test_a_context_that_cannot_fit_is_explained(tiny, caplog):

@@ -1,52 +1,101 @@
-"""Replay on fixed buffers. The CPU backend records bare addresses, as a CUDA graph does, and stands in for one."""
+"""Replay on fixed buffers: CUDA graphs on the simulated device or a real one, and the CPU backend's recorded calls."""
+
+import contextlib
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from models import DEVICE, TOKENS, runner_for
+from models import DEVICE, TOKENS, assert_tight, runner_for
 from serve import graphs, runner
 from serve.sequence import Chunk
+from simulated_cuda import simulated_cuda
 
 
-@pytest.fixture(params=["cpu", "triton"] if DEVICE.type == "cuda" else ["cpu"])
+@pytest.fixture
 def load(request, tiny, quantized, monkeypatch):
-    monkeypatch.setattr(runner, "bucket_sizes", lambda _, most: graphs.bucket_sizes(torch.device("cuda"), most))
-    return lambda family="llama", **settings: runner_for(quantized(tiny(family)), backend=request.param, **settings)
+    backend = getattr(request, "param", "cpu")
+    monkeypatch.setattr(runner, "check_kernels", lambda *_: [])  # slow when interpreted, and tested on its own
+    if backend == "cpu":  # a GPU's decode buckets, so that there is padding
+        buckets = [bucket for bucket in graphs.plan_buckets(torch.device("cuda"), 4, 32) if bucket.decode]
+        monkeypatch.setattr(runner, "plan_buckets", lambda *_: buckets)
+    with contextlib.ExitStack() as stack:
+
+        def make(family="llama", **settings):
+            out = quantized(tiny(family, num_hidden_layers=1))
+            simulated = settings.setdefault("backend", backend) == "triton" and DEVICE.type == "cpu"
+            gpu = stack.enter_context(simulated_cuda()) if simulated else SimpleNamespace()
+            gpu.compute = False  # start-up computes only padding
+            served, gpu.compute = runner_for(out, max_num_seqs=4, max_num_batched_tokens=32, **settings), True
+            return served
+
+        yield make
 
 
-def decode(served, counts):
-    """Sequence s owns blocks 2s and 2s + 1. Padding rows point at block 0, or at a table left by a larger step."""
-    served.run([Chunk(TOKENS[s : s + 14], 0, [2 * s], 1) for s in range(8)])
-    lengths, logits = [14] * 8, []
-    for count in counts:
-        logits.append(served.run([Chunk([TOKENS[s]], lengths[s], [2 * s, 2 * s + 1], 1) for s in range(count)]).clone())
-        lengths[:count] = [length + 1 for length in lengths[:count]]
+def steps(served, runs):
+    """Each step gives the first sequences that many tokens. Sequence s owns blocks 2s and 2s + 1."""
+    done, logits = [0] * 4, []
+    for lengths in runs:
+        chunks = [
+            Chunk(TOKENS[s + done[s] :][:length], done[s], [2 * s, 2 * s + 1], min(length, 1 + (s == 2)))
+            for s, length in enumerate(lengths)
+        ]
+        logits.append(served.run(chunks).to("cpu", copy=True))
+        done[: len(lengths)] = [chunk.start + len(chunk.tokens) for chunk in chunks]
     return torch.cat(logits)
 
 
-@pytest.mark.parametrize("family", ["llama", "mixtral", "gpt2"])
+@pytest.mark.filterwarnings("ignore:All-NaN slice")  # rows of padding
+@pytest.mark.parametrize(
+    ("load", "family"),
+    [
+        *(("cpu", family) for family in ("llama", "mixtral", "gpt2")),
+        ("triton", "llama"),
+        *(pytest.param("triton", family, marks=pytest.mark.slow) for family in ("mixtral", "gpt2")),
+    ],
+    indirect=["load"],
+)
 def test_padded_replays_equal_eager_steps(load, family):
-    counts, replayed = [8, 3, 5, 1, 3, 7, 8], load(family, weight_only=True)
-    addresses = [buffer.data_ptr() for buffer in (replayed.graphs._tokens, replayed.graphs._tables)]
-    actual, expected = decode(replayed, counts), decode(load(family, weight_only=True, enforce_eager=True), counts)
-    assert torch.allclose(actual, expected, rtol=0, atol=1e-4 * (replayed.ops.name != "cpu"))
-    assert replayed.graphs.sizes == [1, 2, 4, 8] and replayed.graphs._checked == {1, 4, 8}
-    assert addresses == [buffer.data_ptr() for buffer in (replayed.graphs._tokens, replayed.graphs._tables)]
+    runs = [[13, 2, 3], [1, 1, 1], [1], [1, 4], [1, 1, 1, 1], [1, 1, 9]]
+    expected = steps(load(family, weight_only=True, enforce_eager=True, backend="cpu"), runs)
+    replayed = load(family, weight_only=True)
+    assert_tight(steps(replayed, runs), expected, 0 if replayed.ops.name == "cpu" else 2e-5)
+    mixed = set() if replayed.ops.name == "cpu" else {(16, False), (32, False)}
+    assert {(each.shape.tokens, each.decode) for each in replayed.graphs._checked} == {(1, True), (4, True)} | mixed
 
 
-def test_a_replay_runs_no_python_op_and_padding_makes_no_nan(load, monkeypatch):
+@pytest.mark.parametrize("load", ["cpu", "triton"], indirect=True)
+def test_replays_run_no_python_op_and_share_one_logits_buffer(load, monkeypatch):
     served = load()
-    served.graphs.record_all()
-    decode(served, [3])
+    runs = [[1, 1], [1]] + [[3, 1]] * (served.ops.name == "triton")
+    expected = steps(served, runs)
     monkeypatch.setattr(served.decoder, "forward", None)
-    assert served.run([Chunk([1], 15, [2 * s], 1) for s in range(3)]).isfinite().all()
-    assert served.graphs._replays[4]().isfinite().all()
+    assert torch.equal(steps(served, runs), expected)
+    batches = ([Chunk([1] * length, 0, [s], 1) for s, length in enumerate(lengths)] for lengths in runs)
+    assert len({served.run(chunks).data_ptr() for chunks in batches}) == 1
 
 
-@pytest.mark.parametrize("fault", ["capture fails", "stale replay"])
-def test_a_fault_turns_graphs_off_loudly_and_the_answer_stays_right(load, monkeypatch, caplog, fault):
-    served = load()
-    served.graphs._replays.clear()
-    monkeypatch.setattr(served.ops, "capture", lambda step: 1 / 0 if fault == "capture fails" else step().mul(0).clone)
-    assert torch.equal(decode(served, [2, 2]), decode(load(enforce_eager=True), [2, 2]))
-    assert caplog.text.count("DECODE GRAPHS ARE OFF") == 1 and not served.graphs.sizes
+def test_a_step_beyond_every_bucket_runs_eagerly():
+    buckets = graphs.plan_buckets(torch.device("cuda"), 256, 4096)
+    assert graphs.bucket_for(buckets, graphs.Shape(17, 17, 17)) == ((32, 32, 32), True)
+    assert graphs.bucket_for(buckets, graphs.Shape(600, 200, 199)) == ((640, 256, 256), False)
+    assert graphs.bucket_for(buckets, graphs.Shape(4096, 1, 0)) == ((4096, 256, 256), False)
+    assert graphs.bucket_for(buckets, graphs.Shape(600, 200, 257)) is None
+
+
+@pytest.mark.parametrize("reproducible", [True, False])
+@pytest.mark.parametrize("fault", ["capture fails", "no replay", "stale inputs", "rounding"])
+def test_a_fault_turns_graphs_off_loudly_but_unordered_sums_do_not(load, monkeypatch, caplog, fault, reproducible):
+    def capture(step):
+        out = step()
+        stale = out.roll(1, 0)
+        faults = {"no replay": lambda: out, "stale inputs": lambda: out.copy_(stale)}
+        return (faults | {"rounding": lambda: step().add_(0.05 * out.std() * torch.randn_like(out))})[fault]
+
+    served, runs = load(), [[5, 6], [1, 1], [1, 1]]
+    served.graphs._reproducible = reproducible
+    monkeypatch.setattr(served.ops, "capture", capture)
+    actual, expected = steps(served, runs), steps(load(enforce_eager=True), runs)
+    tolerated = fault == "rounding" and not reproducible
+    assert torch.equal(actual, expected) != tolerated
+    assert (caplog.text.count("GRAPHS ARE OFF"), bool(served.graphs.buckets)) == (not tolerated, tolerated)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import math
 import threading
 import time
@@ -10,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from subprocess import Popen
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fp8_format.errors import Fp8KitError, first_line
 
-from ..sequence import Chunk
+from ..batches import Step
 from .watchdog import Watchdog
 
 _NEVER = timedelta(days=3650)  # a worker waits for the next step however long; the watchdog keeps time
@@ -81,22 +81,27 @@ class Ranks:
         padded = F.pad(part, (0, max(widths) - part.shape[1]))
         parts = [] if self.rank else [torch.empty_like(padded) for _ in widths]
         dist.gather(padded, parts or None, 0)
-        if self._on_gpu:
-            torch.cuda.synchronize()  # so that a stall falls within the timed step
         return torch.cat([each[:, :width] for each, width in zip(parts, widths, strict=True)], dim=1) if parts else part
 
-    def announce(self, chunks: list[Chunk]) -> None:
-        """The leader's next step. An empty one sends the workers home."""
-        message = torch.frombuffer(bytearray(json.dumps(chunks).encode()), dtype=torch.uint8)
-        for tensor in (torch.tensor([len(message)]), message):
-            dist.broadcast(tensor, 0, self._control)
+    def share(self, tensor: Tensor) -> None:
+        """Every rank's copy becomes the leader's, from device to device."""
+        dist.broadcast(tensor, 0)
 
-    def next_step(self) -> list[Chunk]:
-        length = torch.tensor([0])
-        dist.broadcast(length, 0, self._control)
-        message = torch.empty(int(length), dtype=torch.uint8)
+    def announce(self, step: Step | None) -> None:
+        """The leader's next step. None sends the workers home."""
+        sizes = [len(array) for array in step] if step else [0] * len(Step._fields)
+        dist.broadcast(torch.tensor(sizes), 0, self._control)
+        if step:
+            dist.broadcast(torch.from_numpy(np.concatenate(step)), 0, self._control)
+
+    def next_step(self) -> Step | None:
+        sizes = torch.zeros(len(Step._fields), dtype=torch.long)
+        dist.broadcast(sizes, 0, self._control)
+        if not sizes.any():
+            return None
+        message = torch.empty(int(sizes.sum()), dtype=torch.int32)
         dist.broadcast(message, 0, self._control)
-        return [Chunk(*fields) for fields in json.loads(message.numpy().tobytes())]
+        return Step(*(part.numpy() for part in message.split(sizes.tolist())))
 
     @contextlib.contextmanager
     def together(self, timed: bool = True) -> Iterator[None]:
@@ -106,6 +111,8 @@ class Ranks:
         self.watchdog.step_started = time.monotonic() if timed else math.inf
         try:
             yield
+            if self.failure:  # an aborted collective returns, with whatever its buffer held
+                raise RankError(self.failure)
         except BaseException as error:
             reason = _reason(error)
             if self.rank:
@@ -125,7 +132,7 @@ class Ranks:
         if healthy and not self.rank:
             try:
                 self._control.set_timeout(_FAREWELL)
-                self.announce([])
+                self.announce(None)
             except RuntimeError:  # a worker has stalled or gone since the last step
                 healthy = False
         if not healthy:
@@ -144,7 +151,10 @@ class Ranks:
             self.failure = reason
             self._failed.set()
             self.on_failure(reason)
-            self._end_workers()  # which also frees this rank from a collective that waits for them
+            self._end_workers()  # which frees this rank from a gloo collective that waits for them
+            # NCCL notices no lost peer on the same machine, and would wait for its timeout.
+            if self._on_gpu and (world := dist.group.WORLD):
+                world.abort()
 
     def _end_workers(self) -> None:
         for worker in self._workers:

@@ -34,8 +34,8 @@ def follow(settings: Settings, ranks: "Ranks", quiet: bool) -> None:
     logging.disable(logging.WARNING)  # the leader gives the same warnings
     with ranks.together(timed=False):
         runner = Runner(open_checkpoint(settings.model, settings.revision), settings, ranks)
-        while chunks := ranks.next_step():
-            runner.run(chunks)
+        while step := ranks.next_step():
+            runner.compute(step)
     runner.close()
 
 

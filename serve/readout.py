@@ -1,0 +1,84 @@
+"""From a step's logits to its tokens and logprobs: computed on the device, and read with one wait."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .generation import Generation
+from .outputs import TokenLogprobs
+from .params import MAX_LOGPROBS
+from .runner import Runner
+from .sequence import Chunk
+from .transfers import Download, upload
+
+# None stands for what came from logits that were not finite.
+Scores = list[tuple[Generation, list[TokenLogprobs] | None]]
+Draws = Iterator[tuple[Generation, int | None, TokenLogprobs | None]]
+
+
+class Readout:
+    def __init__(self, runner: Runner, work: list[tuple[Generation, Chunk]], logits: Tensor, remember: bool) -> None:
+        """With `remember`, the device keeps the tokens for a step that is launched before they are read."""
+        self.drawing: list[Generation] = []  # whose chunk reaches their last token
+        self.scoring: list[tuple[Generation, list[int]]] = []  # with the prompt tokens that get logprobs
+        draw_rows, scored_rows, end = list[int](), list[int](), 0
+        for generation, chunk in work:
+            end += chunk.logits
+            if generation.unscored and chunk.logits:
+                positions = generation.unscored[: chunk.logits]
+                self.scoring.append((generation, generation.tokens[positions.start + 1 : positions.stop + 1]))
+                scored_rows += range(end - chunk.logits, end - chunk.logits + len(positions))
+            if chunk.start + len(chunk.tokens) >= len(generation.tokens):
+                self.drawing.append(generation)
+                draw_rows.append(end - 1)
+        self._reporting = [index for index, each in enumerate(self.drawing) if each.params.logprobs is not None]
+
+        device = runner.ops.device
+        if self.scoring or self._reporting:
+            targets = [token for _, tokens in self.scoring for token in tokens]
+            reported_rows = scored_rows + [draw_rows[index] for index in self._reporting]
+            indices = (np.array(each, np.int32) for each in (draw_rows, reported_rows, targets, self._reporting))
+            drawn_rows, reported, known, reporting = upload(device, *indices)
+        tokens = highest = torch.empty(0, dtype=torch.long, device=device)
+        if self.drawing:
+            rows, tokens, highest = runner.sampler.draw(logits[drawn_rows] if self.scoring else logits, self.drawing)
+            if remember:
+                runner.table.remember(rows, tokens)
+        logprobs: tuple[Tensor, ...] = ()
+        if self.scoring or self._reporting:
+            asked = any(each.params.logprobs or each.params.prompt_logprobs for each, _ in work)
+            logprobs = _logprobs(logits[reported], torch.cat([known.long(), tokens[reporting]]), asked)
+        self._download = Download(device, tokens, highest, *logprobs)
+
+    def wait(self) -> tuple[Scores, Draws]:
+        tokens, highest, *logprobs = self._download.wait()
+        rows = zip(*logprobs, strict=True)  # the prompts' first
+        scores: Scores = []
+        for generation, targets in self.scoring:
+            count = generation.params.prompt_logprobs
+            scored = [
+                _entry(token, count, *row)
+                for token, row in zip(targets, itertools.islice(rows, len(targets)), strict=True)
+            ]
+            scores.append((generation, None if any(math.isnan(each.logprob) for each in scored) else scored))
+        entries: list[TokenLogprobs | None] = [None] * len(tokens)
+        for index, row in zip(self._reporting, rows, strict=True):
+            entries[index] = _entry(tokens[index], self.drawing[index].params.logprobs, *row)
+        valid = [token if math.isfinite(value) else None for token, value in zip(tokens, highest, strict=True)]
+        return scores, zip(self.drawing, valid, entries, strict=True)
+
+
+def _logprobs(logits: Tensor, tokens: Tensor, alternatives: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Each token's logprob, then the ids and logprobs of its row's likeliest tokens."""
+    logprobs = logits.log_softmax(dim=1)
+    # As many as may ever be asked for, or the order of ties would depend on the other rows' requests.
+    values, ids = logprobs.topk(min(MAX_LOGPROBS * alternatives, logits.shape[1]), dim=1)
+    return logprobs.gather(1, tokens[:, None])[:, 0], ids, values
+
+
+def _entry(token: int, count: int | None, logprob: float, ids: list[int], values: list[float]) -> TokenLogprobs:
+    return TokenLogprobs(token, logprob, dict(zip(ids[:count], values, strict=False)))
