@@ -80,20 +80,7 @@ class SequenceTable:
 
     def advance(self, step: Step, shape: Shape, decode: bool) -> tuple[Batch, Tensor]:
         """Apply the step's changes and move its sequences on. Returns its batch and wanted rows, padded to `shape`."""
-        lengths, starts = _padded(step.lengths, shape.sequences, 0), np.zeros(shape.sequences + 1, np.int32)
-        lengths.cumsum(out=starts[1:])
-        offsets = np.arange(len(step.tokens), dtype=np.int32) - starts[:-1].repeat(lengths)  # within each run
-        arrays = [
-            step.cells,
-            step.values,
-            _padded(step.tokens, shape.tokens, 0),
-            _padded(step.rows.repeat(step.lengths), shape.tokens, self._padding_row),
-            _padded(offsets, shape.tokens, 0),
-            _padded(step.rows, shape.sequences, self._padding_row),
-            lengths,
-            starts,
-            _padded(step.wanted, shape.logits, 0),
-        ]
+        arrays = [step.cells, step.values, *_padded_columns(step, shape, self._padding_row)]
         sent: list[Any] = arrays if self._on_cpu else upload(self._device, *arrays)
         cells, values, tokens, owners, offsets, rows, lengths, starts, wanted = sent
         if len(step.cells):
@@ -104,16 +91,32 @@ class SequenceTable:
         angles = positions + self._shifts[owners] if self._long_offset else positions
         slots = self._blocks[owners, positions // PAGE] * PAGE + positions % PAGE
         self._positions[rows] += lengths
-        columns = tokens, positions, angles, slots, starts, rows, wanted
-        tokens, positions, angles, slots, starts, rows, wanted = (
-            map(torch.from_numpy, columns) if self._on_cpu else columns
-        )
+        columns = [tokens, positions, angles, slots, starts, rows]
+        if self._on_cpu:
+            columns, wanted = list(map(torch.from_numpy, columns)), torch.from_numpy(wanted)
+        tokens, positions, angles, slots, starts, rows = columns
         longest_run = 1 if decode else max(shape.tokens, 2)
         return Batch(tokens, positions, angles, slots, starts, rows, self._block_tables, longest_run), wanted
 
     def remember(self, rows: Tensor, tokens: Tensor) -> None:
         """Drawn tokens, which the next step reads in place of PENDING."""
         self._table[:, _TOKEN][rows] = tokens.int()
+
+
+def _padded_columns(step: Step, shape: Shape, padding_row: int) -> list[np.ndarray]:
+    """Each token with its row and its offset in its run; each run's row, length and start; the wanted tokens."""
+    lengths, starts = _padded(step.lengths, shape.sequences, 0), np.zeros(shape.sequences + 1, np.int32)
+    lengths.cumsum(out=starts[1:])
+    offsets = np.arange(len(step.tokens), dtype=np.int32) - starts[:-1].repeat(lengths)
+    return [
+        _padded(step.tokens, shape.tokens, 0),
+        _padded(step.rows.repeat(step.lengths), shape.tokens, padding_row),
+        _padded(offsets, shape.tokens, 0),
+        _padded(step.rows, shape.sequences, padding_row),
+        lengths,
+        starts,
+        _padded(step.wanted, shape.logits, 0),
+    ]
 
 
 def _padded(array: np.ndarray, length: int, value: int) -> np.ndarray:

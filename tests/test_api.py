@@ -4,6 +4,7 @@ import httpx
 import openai
 import pytest
 import torch
+import torch
 
 from live import live_server
 from models import EOS, TOKENS, assert_tight, transformers_logits
@@ -22,11 +23,14 @@ def live(tiny):
 @pytest.fixture
 def script(monkeypatch):
     """Makes the sampler emit fixed tokens."""
+    draw = sampler.Sampler.draw
 
     def install(tokens):
-        monkeypatch.setattr(
-            sampler, "sample", lambda _, rows: [tokens[len(row.tokens) - len(row.prompt)] for row in rows]
-        )
+        def scripted(self, logits, generations):
+            chosen = [tokens[len(each.tokens) + each.pending - len(each.prompt)] for each in generations]
+            return draw(self, logits, generations)._replace(tokens=torch.tensor(chosen, device=logits.device))
+
+        monkeypatch.setattr(sampler.Sampler, "draw", scripted)
 
     return install
 

@@ -100,9 +100,7 @@ def test_what_other_ranks_are_sent_does_not_grow_with_the_context(tiny):
 
 
 @pytest.mark.parametrize("sequences", [64, 256])  # logprobs need the most memory, or drawing does
-def test_the_heaviest_step_stays_within_its_share_and_the_cache_takes_the_rest(
-    tiny, monkeypatch, sequences
-):
+def test_the_heaviest_step_stays_within_its_share_and_the_cache_takes_the_rest(tiny, monkeypatch, sequences):
     for estimate in ("_GRAPH_BYTES", "_SLACK_BYTES"):  # for a driver and an allocator, which are not simulated
         monkeypatch.setattr(cache_size, estimate, 0)
     folder, memory = tiny(vocab_size=4100, max_position_embeddings=8192), 128 << 20
