@@ -4,7 +4,6 @@ import httpx
 import openai
 import pytest
 import torch
-import torch
 
 from live import live_server
 from models import EOS, TOKENS, assert_tight, transformers_logits
