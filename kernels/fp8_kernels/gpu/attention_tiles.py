@@ -44,8 +44,9 @@ def problem(qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Probl
 def default(problem: Problem, target: Target) -> AttentionTile:
     """The largest tile that neither spills nor outgrows shared memory."""
     wide, stages = problem.head_dim > 128, 5 if target.capability else 2
-    if problem.query_bytes == 4:
-        return AttentionTile(16, 16 if wide else 32 if problem.head_dim > 64 else 64, 8, stages)
+    if problem.query_bytes == 4:  # with no tensor cores, each thread holds its operands in registers
+        fp8 = problem.cache_bytes == 1
+        return AttentionTile(16, 16 if fp8 or problem.head_dim > 64 else 32, 8, 1 if fp8 else stages)
     unaligned = problem.head_dim % 16 != 0  # such rows are copied in small pieces, each with its own address
     n = 32 if wide or unaligned or target.operands_in_registers else 64
     if problem.decode and problem.heads <= 16 * problem.kv_heads:
