@@ -211,7 +211,7 @@ def scaled_mm_kernel(
     real = real_rows & real_outputs
     if partials is not None:  # noqa: SIM102 (settled when compiling, unlike the next)
         if splits > 1:
-            stride = pairs.to(tl.int64) * N
+            stride = tl.cast(pairs, tl.int64) * N
             acc, last = _sum_splits(acc, partials + rows + outputs, real, stride, counters + tl.program_id(0))
             if not last:
                 return

@@ -18,8 +18,8 @@ class Tile:
     warps: int
     stages: int
     fill: int = 0  # K is split until there are this many programs
-    tma: bool = False  # load through the tensor memory accelerator
-    overlap: bool = False  # keep a dot in flight while the last one's sums are promoted
+    tma: int = 0  # if not 0, load through the tensor memory accelerator
+    overlap: int = 0  # if not 0, keep a dot in flight while the last one's sums are promoted
 
     @property
     def swap(self) -> bool:
