@@ -71,8 +71,8 @@ def _product(a: tl.tensor, b: tl.tensor, SWAP: tl.constexpr, OVERLAP: tl.constex
 @triton.jit
 def _scale(source: tl.tuple, group: tl.tensor) -> tl.tensor:
     """A group's scale for each row. Past the last group it repeats, so one scale can span a row."""
-    at, groups = source
-    return tl.load(at + tl.minimum(group, groups - 1))
+    at, real, groups = source
+    return tl.load(at + tl.minimum(group, groups - 1), mask=real, other=0.0)
 
 
 @triton.jit
@@ -161,7 +161,7 @@ def scaled_mm_kernel(
     m, n = first + tl.arange(0, BLOCK_M), first_output + tl.arange(0, BLOCK_N)
     real_m, real_n = m < end, n < N
     if order is None:
-        pair = tl.where(real_m, m, 0)
+        pair = m
         x_row = pair.to(tl.int64)
     else:
         pair = tl.load(order + m, mask=real_m, other=0)
@@ -172,9 +172,12 @@ def scaled_mm_kernel(
     else:
         xs, ws = (x + x_row * x_stride, real_m), (w + (expert * N + n) * w_stride, real_n)
     QUANTIZED: tl.constexpr = x_scale is not None
-    scale_row = tl.where(real_n, n, 0) if SCALE_ROWS == 1 else first_output // SCALE_ROWS
-    w_scales = w_scale + (expert * tl.cdiv(N, SCALE_ROWS) + scale_row) * w_groups, w_groups
-    x_scales = (x_scale + x_row * x_groups, x_groups) if QUANTIZED else None
+    if not GROUP:  # known strides spare an address for every scale
+        x_groups, w_groups = 1, 1
+    scale_row = n if SCALE_ROWS == 1 else first_output // SCALE_ROWS
+    scale_count = tl.cdiv(N, SCALE_ROWS)
+    w_scales = w_scale + (expert * scale_count + scale_row) * w_groups, scale_row < scale_count, w_groups
+    x_scales = (x_scale + x_row * x_groups, real_m, x_groups) if QUANTIZED else None
 
     STEP: tl.constexpr = GROUP if GROUP > 0 and GROUP < BLOCK_K else BLOCK_K
     TURN: tl.constexpr = 2 if OVERLAP else 1  # steps in one turn of the loop

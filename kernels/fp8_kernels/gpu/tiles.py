@@ -96,7 +96,9 @@ def fit(tile: Tile, x: Activations, weight: Weight, routing: Routing | None, tar
     stage = depth * (tile.m * x_bytes + n * w_bytes) * (2 if overlap else 1)
     widened = depth * n * x_bytes if x_bytes != w_bytes else 0
     stages = min(tile.stages if target.capability else 2, (shared_memory_limit(target) - widened - 2048) // stage)
-    fill = min(tile.fill, MOST_FILL) if target.capability else 0  # a split relies on PTX's memory model
+    # A split relies on PTX's memory model, and only sm_90 has the registers to add up a wide tile's parts.
+    splittable = target.capability == 90 or (target.capability and n <= 64)
+    fill = min(tile.fill, MOST_FILL) if splittable else 0
     return Tile(tile.m, n, depth, tile.warps, max(stages, 1), fill, tma, overlap)
 
 
