@@ -90,6 +90,8 @@ def fit(tile: Tile, x: Activations, weight: Weight, routing: Routing | None, tar
         n = min(n, weight.scale_rows)
     if group and (target.operands_in_registers or weight.scale_rows == 1):  # scales take registers too
         n = min(n, 64)
+    if routing is not None and target.operands_in_registers and tile.warps == 4:  # and so do gathered rows
+        n = min(n, 64)
     whole_steps = group % 32 == 0  # a narrower group is masked, which TMA cannot do
     tma = tile.tma and target.tma and routing is None and whole_steps and _aligned(x)
     overlap = tile.overlap and tma and target.capability == 90 and x_bytes == 1 and depth <= 128
