@@ -16,9 +16,7 @@ from triton.backends.compiler import GPUTarget
 from fp8_kernels.gpu import tiles
 from fp8_kernels.gpu.backend import TritonBackend
 from fp8_kernels.gpu.target import Target
-from fp8_kernels.operands import FP8, Attention, Norm, Quantizer, ceil_div
-from serve.batches import make_batch
-from serve.sequence import Chunk
+from fp8_kernels.operands import FP8, Norm, Quantizer, ceil_div
 
 
 class Driver:
@@ -195,18 +193,6 @@ def compile_the_rest(ops):
     ops.activate(empty(4, 2 * 53248), "silu", True, quantizer)
     ops.activate(empty(4, 3072), "gelu", False, quantizer and Quantizer(scale=torch.ones(1)))
     ops.combine(empty(32, 2048), ops.route(empty(4, 128), 8, False))
-    logits, rows = torch.empty(4, 128256), torch.zeros(4, dtype=torch.int32)
-    ops.cutoff(ops.penalise(logits, logits.int(), rows, torch.ones(4, 3)), torch.ones(4, 3))
-    norm = Norm(torch.ones(128), None, 1e-6)
-    for fp8, spec in (
-        (False, Attention(32, 8, 128, 0.1, 0, torch.ones(64, 128))),
-        (True, Attention(32, 4, 128, 0.1, 4096, torch.ones(64, 128), norm, norm)),
-    ):
-        for run in (40, 1):
-            batch, _ = make_batch([Chunk([0] * run, 0, [0, 1, 2], 1)], 0, ops.device)
-            operands = empty(run, (spec.heads + 2 * spec.kv_heads) * 128), spec, ops.new_cache(3, spec, fp8), batch
-            ops.rope_and_cache(*operands)
-            ops.attention(*operands)
 
 
 PARTS = {

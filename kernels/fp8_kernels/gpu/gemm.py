@@ -72,7 +72,7 @@ def _product(a: tl.tensor, b: tl.tensor, SWAP: tl.constexpr, OVERLAP: tl.constex
 def _scale(source: tl.tuple, group: tl.tensor) -> tl.tensor:
     """A group's scale for each row. Past the last group it repeats, so one scale can span a row."""
     at, real, groups = source
-    return tl.load(at + tl.minimum(group, groups - 1), mask=real, other=0.0)
+    return tl.load(at + tl.minimum(group, groups - 1), mask=real)
 
 
 @triton.jit
@@ -174,10 +174,10 @@ def scaled_mm_kernel(
     QUANTIZED: tl.constexpr = x_scale is not None
     if not GROUP:  # known strides spare an address for every scale
         x_groups, w_groups = 1, 1
-    scale_row = n if SCALE_ROWS == 1 else first_output // SCALE_ROWS
-    scale_count = tl.cdiv(N, SCALE_ROWS)
-    w_scales = w_scale + (expert * scale_count + scale_row) * w_groups, scale_row < scale_count, w_groups
-    x_scales = (x_scale + x_row * x_groups, real_m, x_groups) if QUANTIZED else None
+    scale_row = expert * tl.cdiv(N, SCALE_ROWS) + (n if SCALE_ROWS == 1 else first_output // SCALE_ROWS)
+    # Block scales need no mask. With one, ptxas promotes most sums before it starts the next dot.
+    w_scales = w_scale + scale_row * w_groups, real_n if SCALE_ROWS == 1 else None, w_groups
+    x_scales = (x_scale + tl.where(real_m, x_row, 0) * x_groups, None, x_groups) if QUANTIZED else None
 
     STEP: tl.constexpr = GROUP if GROUP > 0 and GROUP < BLOCK_K else BLOCK_K
     TURN: tl.constexpr = 2 if OVERLAP else 1  # steps in one turn of the loop
