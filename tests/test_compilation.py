@@ -61,7 +61,7 @@ def llama(hopper):
 
 
 def test_sm_90_compiles_as_intended(hopper):
-    assert len({kernel["kernel"] for kernel in hopper}) == 8
+    assert len({kernel["kernel"] for kernel in hopper}) == 7
     assert_as_intended(hopper, "sm_90")
 
 
@@ -92,7 +92,7 @@ def test_a_block_has_one_scale(llama):
 def test_the_largest_tile_promotes_while_a_dot_is_in_flight(llama):
     """A thread holds 64 sums of each of a turn's two dots. ptxas starts a few of the second 64 early."""
     for loop in (gemm["loop"] for (_, _, rows), gemm in llama.items() if rows > 256):
-        assert loop.count("A") == 88, loop  # both dots are promoted to float32
+        assert loop.count("A") == 128, loop  # both dots are promoted to float32
         assert loop.count("W") == 1, loop
         assert re.search("WA*M(M*A){48}", loop), loop  # with no wait since the dot began
 
@@ -107,6 +107,6 @@ def test_every_case_compiles_as_intended_for_sm_90(part):
 @pytest.mark.parametrize("target", [name for name in TARGETS if name != "sm_90"])
 def test_other_targets_compile_as_intended(target):
     kernels = compiled(target, "common", "step")
-    assert len({kernel["kernel"] for kernel in kernels}) == 8
+    assert len({kernel["kernel"] for kernel in kernels}) == 7
     assert len(gemms_of(kernels)) == len(TABLE) * (8 if TARGETS[target][0] else 4)
     assert_as_intended(kernels, target)
