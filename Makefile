@@ -67,6 +67,6 @@ test-all: $(READY) ## Every test
 bench: $(READY) ## CPU speed beside transformers and llama.cpp [MODEL=...] [ARGS=...]
 	$(PYTHON) -m benchmarks.cpu_speed --model "$${FP8KIT_MODEL:-$(DEMO_MODEL)}" $(value ARGS)
 
-gpu-check: ## Test and time the Triton kernels on this GPU, with the Python that is found [ARGS=...]
+gpu-check: ## Test and time the Triton kernels on this GPU, with the Python that is found [ARGS="--only PART"]
 	PYTHONPATH="$(CURDIR):$(CURDIR)/kernels$${PYTHONPATH:+:$$PYTHONPATH}" \
 		$$(test -x $(PYTHON) && echo $(PYTHON) || command -v $(PYTHON) || echo python3) -m benchmarks.gpu_check $(value ARGS)

@@ -1,75 +1,99 @@
-"""Tests the Triton kernels on this GPU, then times the GEMM and a decode step. It installs and downloads nothing."""
+"""Tests the Triton kernels on this GPU, then times the GEMM and decoding. It installs and downloads nothing."""
 
 import argparse
+import contextlib
 import gc
 import itertools
-import os
-import subprocess
+import statistics
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 import triton
-from triton.testing import do_bench_cudagraph
+from torch.profiler import ProfilerActivity
 
 from fp8_format.architecture import parse_architecture
 from fp8_format.errors import first_line
 from fp8_format.layout import Layout
-from fp8_kernels.gpu.backend import TritonBackend
-from fp8_kernels.gpu.verify import difference
+from fp8_kernels.backends import create_backend
+from fp8_kernels.gpu import verify
+from fp8_kernels.gpu.target import Target
 from fp8_kernels.operands import FP8, Activations, Quantizer, Weight, ceil_div
 from fp8_kernels.reference import Backend
 from quantize import quantize
 from serve import LLM, SamplingParams
 
-from .harness import print_table
 from .random_model import LLAMA_8B, LLAMA_70B, TINY, save_random_llama
 
-ROOT = Path(__file__).parents[1]
-TESTS = [
-    ["tests/test_ops.py", "-k", "triton and scaled_mm"],
-    ["tests/test_ops.py", "-k", "triton and attention"],
-    ["tests/test_ops.py", "-k", "triton and not scaled_mm and not attention"],
-    ["tests/test_round_trip.py", "-k", "triton and whole"],
-    ["tests/test_round_trip.py", "-k", "triton and not whole"],
-    ["tests/test_families.py", "tests/test_kv_cache.py", "tests/test_graphs.py", "-k", "triton"],
-]
-TOY_TESTS = [["tests/test_ops.py", "-k", "triton and routing"], ["tests/test_round_trip.py", "-k", "triton and 16_bit"]]
-TEST_SECONDS = 200
-COLD_BYTES = 256 << 20  # timed calls rotate through this much weight, so that none finds its own in the L2 cache
+TESTS = Path(__file__).parents[1] / "tests"
+PARTS = ("tests", "gemm", "decode")
+TARGETS = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")
+# An H100's marks, as (must reach, aim): against torch._scaled_mm, and against decoding in 16 bits.
+FEW_ROWS, MANY_ROWS, DECODING = (1.0, 1.15), (0.9, 1.0), (1.5, 1.8)
+MOST_IDLE = 0.05
+_LONG_GAP = 10  # microseconds: longer than the card takes to go from one queued kernel to the next
 
 
-def run_tests(selections: list[list[str]], parallel: bool) -> bool:
-    """Side by side on a GPU, since most of their time goes to compiling."""
-
-    def run(selection: list[str]) -> bool:
-        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *selection]
-        env = os.environ | ({"OMP_NUM_THREADS": "2"} if parallel else {})
-        try:
-            result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=TEST_SECONDS)
-        except subprocess.TimeoutExpired:
-            print(f"{' '.join(selection)}: FAILED to finish in {TEST_SECONDS} s")
-            return False
-        report = (result.stdout + result.stderr)[-3000:] if result.returncode else result.stdout.splitlines()[-1]
-        print(f"{' '.join(selection)}: {report}", flush=True)
-        return result.returncode == 0
-
-    with ThreadPoolExecutor(len(selections) if parallel else 1) as pool:
-        return all(list(pool.map(run, selections)))
+class Sizes(NamedTuple):
+    models: list[dict[str, object]]  # the GEMM is timed at the shapes of each, and the first one decodes
+    rows: list[int]
+    cold_bytes: int  # timed calls rotate through this much weight, so that none finds its own in the L2 cache
+    repeats: int
+    streams: list[int]
+    tokens: int
+    step_tokens: int | None
 
 
-def milliseconds(call: Callable[[Weight], object], weights: list[Weight]) -> float:
-    turns = itertools.cycle(weights)
-    if weights[0].data.is_cuda:  # in a graph, as the server runs it: a launch can cost more than the GEMM
-        return float(do_bench_cudagraph(lambda: call(next(turns)), rep=10, return_mode="median"))
-    started = time.perf_counter()
-    call(next(turns))
-    return 1e3 * (time.perf_counter() - started)
+FULL = Sizes([LLAMA_8B, LLAMA_70B], [1, 16, 64, 256, 1024, 8192], 256 << 20, 20, [1, 32, 256], 128, None)
+TOY = Sizes([TINY], [1, 70], 1, 1, [1, 2], 2, 16)
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_header(title: str, *names: str) -> None:
+    print(f"{title}\n")
+    print_row(*names)
+    print_row("---", *["--:"] * (len(names) - 1))
+
+
+def judged(ratio: float, marks: tuple[float, float]) -> str:
+    must, aim = marks
+    verdict = f"MISSES {must}x" if ratio < must else f"reaches {must}x" if ratio < aim else f"reaches the aim, {aim}x"
+    return f"{ratio:.2f}x ({verdict})"
+
+
+def run_tests(keywords: str) -> None:
+    """In this process, so that the later parts reuse what these compile."""
+    try:
+        import hypothesis  # noqa: F401
+        import pytest
+    except ImportError as error:
+        raise ValueError(f"{error.name} is missing: pip install pytest hypothesis") from None
+    options = ["-v", "--tb=short", "--no-header", "-p", "no:cacheprovider", "-W", "ignore::pytest.PytestWarning"]
+    if code := pytest.main([str(TESTS / "test_card.py"), "-k", keywords, *options]):
+        raise ValueError(f"no test matches {keywords!r}" if code == pytest.ExitCode.NO_TESTS_COLLECTED else "see above")
+
+
+def milliseconds(call: Callable[[Weight], object], weights: list[Weight], repeats: int) -> float:
+    """In a graph, as the server runs it: a launch can cost more than the GEMM."""
+    call(weights[0])
+    graph, events = torch.cuda.CUDAGraph(), [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    with torch.cuda.graph(graph):
+        for weight in weights:
+            call(weight)
+    for event in events:
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events)) / len(weights)
 
 
 def torch_fp8(x: Activations, weight: Weight) -> torch.Tensor:
@@ -81,76 +105,148 @@ def torch_bf16(x: torch.Tensor, weight: Weight) -> torch.Tensor:
     return x @ weight.data[0].T
 
 
-def gemm_rows(ops: TritonBackend, n: int, k: int, counts: list[int]) -> Iterator[list[str]]:
-    copies = ceil_div(COLD_BYTES, n * k) if ops.device.type == "cuda" else 1
+def time_gemms(ops: Backend, sizes: Sizes) -> None:
+    title = "Our GEMM with per-channel and per-token scales. Above 1x, ours is faster."
+    print_header(title, "M x N x K", "TFLOPS", "GB/s", "to torch._scaled_mm", "to bfloat16")
+    for config in sizes.models:
+        for (group,) in Layout(parse_architecture(config), []).layers[0].stacks.values():
+            time_shape(ops, group.rows, group.columns, sizes)
+
+
+def time_shape(ops: Backend, n: int, k: int, sizes: Sizes) -> None:
+    copies, timed = ceil_div(sizes.cold_bytes, n * k), partial(milliseconds, repeats=sizes.repeats)
     matrix, scale = torch.randn(1, n, k, device=ops.device), torch.rand(1, n, 1) + 0.5
     fp8, bf16 = ([ops.pack(matrix.to(dtype), scale) for _ in range(copies)] for dtype in (FP8, torch.bfloat16))
-    for m in counts:
+    for m in sizes.rows:
         plain = torch.randn(m, k, device=ops.device, dtype=torch.bfloat16)
         x = ops.quantize(plain, Quantizer() if ops.fp8_arithmetic else None)
-        if fault := difference(ops.scaled_mm(x, fp8[0]), Backend.scaled_mm(ops, x, fp8[0]), ops.dtype):
-            raise SystemExit(f"scaled_mm is wrong at {m} x {n} x {k}: {fault}")
-        ours = milliseconds(partial(ops.scaled_mm, x), fp8)
-        try:
-            theirs = f"{milliseconds(partial(torch_fp8, x), fp8) / ours:.2f}x" if ops.fp8_arithmetic else "none"
-        except RuntimeError as error:  # not every build of torch has per-row scales for every device
-            print(f"torch._scaled_mm refused {m} x {n} x {k}: {first_line(error)}")
-            theirs = "refused"
-        versus_bf16 = milliseconds(partial(torch_bf16, plain), bf16) / ours
+        if fault := verify.difference(ops.scaled_mm(x, fp8[0]), Backend.scaled_mm(ops, x, fp8[0]), ops.dtype):
+            raise ValueError(f"scaled_mm is wrong at {m} x {n} x {k}: {fault}")
+        ours, theirs = timed(partial(ops.scaled_mm, x), fp8), "none: this card is weight-only"
+        if ops.fp8_arithmetic:
+            try:
+                theirs = judged(timed(partial(torch_fp8, x), fp8) / ours, FEW_ROWS if m <= 64 else MANY_ROWS)
+            except RuntimeError as error:  # not every build of torch has per-row scales for every device
+                theirs = f"refused: {first_line(error)}"
         traffic = n * k + m * k * x.values.itemsize + 2 * m * n
-        yield [
-            f"{m} x {n} x {k}",
-            f"{2e-9 * m * n * k / ours:.0f}",
-            f"{1e-6 * traffic / ours:.0f}",
-            theirs,
-            f"{versus_bf16:.2f}x",
-        ]
+        rates = f"{2e-9 * m * n * k / ours:.0f}", f"{1e-6 * traffic / ours:.0f}"
+        print_row(f"{m} x {n} x {k}", *rates, theirs, f"{timed(partial(torch_bf16, plain), bf16) / ours:.2f}x")
 
 
-def decode_rates(folder: Path, batches: list[int], tokens: int) -> list[float]:
-    llm = LLM(folder, backend="triton", max_num_seqs=max(batches), max_model_len=512)
-    params, rates = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True), []
-    for batch in batches:
-        for _ in range(2):  # the first warms up
-            started = time.perf_counter()
-            llm.generate([[token] for token in range(batch)], params)
-        rates.append(batch * tokens / (time.perf_counter() - started))
-    if torch.cuda.is_available() and not llm._engine.runner.graphs.sizes:
-        raise SystemExit("decode graphs were turned off: see the warning above")
-    del llm
+def idle_share(spans: list[tuple[float, float]], least_gap: float = 0) -> float:
+    """Of the middle half of a run, whose steps are steady: the share in gaps over `least_gap` between the spans."""
+    first, last = min(start for start, _ in spans), max(end for _, end in spans)
+    low, high, idle, busy_until = first + (last - first) / 4, last - (last - first) / 4, 0.0, first
+    for start, end in sorted(spans):
+        if start - busy_until > least_gap:
+            idle += max(min(start, high) - max(busy_until, low), 0)
+        busy_until = max(busy_until, end)
+    return idle / (high - low)
+
+
+def idleness(run: Callable[[], object]) -> str:
+    if ProfilerActivity.CUDA not in torch.profiler.supported_activities():
+        return "not measured, since this build of torch cannot profile a GPU"
+    with torch.profiler.profile(activities=[ProfilerActivity.CUDA]) as profile:
+        run()
+    events = (event for event in profile.events() or [] if event.device_type == torch.autograd.DeviceType.CUDA)
+    if not (spans := [(event.time_range.start, event.time_range.end) for event in events]):
+        return "not measured, since the profiler saw no kernel (CUPTI may be missing or forbidden)"
+    share = idle_share(spans)
+    verdict = f"{'under' if share < MOST_IDLE else 'MISSES'} the aim, {MOST_IDLE:.0%}"
+    return f"{share:.1%} ({verdict}); {idle_share(spans, _LONG_GAP):.1%} is in gaps over {_LONG_GAP} us"
+
+
+def decode_rates(folder: Path, sizes: Sizes) -> Iterator[float]:
+    """Tokens a second for each count of streams, and then a line on the largest count's idle time."""
+    llm = LLM(folder, max_num_seqs=sizes.streams[-1], max_num_batched_tokens=sizes.step_tokens, max_model_len=512)
+
+    def generate(streams: int, tokens: int = sizes.tokens) -> None:
+        params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
+        llm.generate([[token] for token in range(streams)], params)
+
+    for streams in sizes.streams:
+        generate(streams, 2)  # a graph's first replay is checked
+        started = time.perf_counter()
+        generate(streams)
+        yield streams * sizes.tokens / (time.perf_counter() - started)
+    if not llm._engine.runner.graphs.sizes:
+        raise ValueError("graphs were turned off: see the warning above")
+    idle = idleness(partial(generate, streams, ceil_div(sizes.tokens, 4)))
+    print(f"\nThe card's idle share of a step at {streams} streams: {idle}\n", flush=True)
+
+
+def time_decoding(sizes: Sizes) -> None:
+    with tempfile.TemporaryDirectory() as scratch:  # 26 GB for the 8B model
+        print("Writing a random Llama.\n", flush=True)
+        source, plain = save_random_llama(Path(scratch) / "bf16", sizes.models[0]), []
+        print_header("Decoding in 16 bits.", "Streams", "tokens/s")
+        for streams, rate in zip(sizes.streams, decode_rates(source, sizes), strict=True):
+            print_row(streams, f"{rate:.0f}")
+            plain.append(rate)
+        release_memory()
+        out = quantize(source, Path(scratch) / "fp8", device="cuda")
+        print_header("Decoding in FP8.", "Streams", "tokens/s", "to 16 bits")
+        for streams, base, rate in zip(sizes.streams, plain, decode_rates(out, sizes), strict=True):
+            print_row(streams, f"{rate:.0f}", judged(rate / base, DECODING))
+
+
+def release_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
-    return rates
+
+
+def check(parts: list[str], sizes: Sizes, keywords: str = "") -> int:
+    """Runs each part even if an earlier one fails. A missed mark is no failure: the tiles may need tuning."""
+    try:
+        ops = create_backend("triton", torch.device("cuda", torch.cuda.current_device()), torch.bfloat16)
+    except ValueError as error:
+        sys.exit(f"error: {error}")
+    versions = f"torch {torch.__version__}, Triton {triton.__version__}"
+    print(f"{torch.cuda.get_device_name()}, {Target.of(ops.device).name}; {versions}. The marks are an H100's.")
+    runs: dict[str, Callable[[], None]] = {
+        "tests": partial(run_tests, keywords),
+        "gemm": partial(time_gemms, ops, sizes),
+        "decode": partial(time_decoding, sizes),
+    }
+    outcomes = dict.fromkeys(PARTS, "not asked for")
+    for part in parts:
+        print(f"\n## {part}\n", flush=True)
+        started = time.perf_counter()
+        try:
+            runs[part]()
+            outcomes[part] = f"passed in {time.perf_counter() - started:.0f} s"
+        except Exception as error:
+            if not isinstance(error, ValueError):
+                traceback.print_exc()
+            outcomes[part] = f"FAILED: {first_line(error)}"
+            print(outcomes[part], flush=True)
+        release_memory()
+    print("\n" + "\n".join(f"{part}: {outcome}" for part, outcome in outcomes.items()))
+    return int(any(outcome.startswith("FAILED") for outcome in outcomes.values()))
+
+
+def simulated(target: str) -> contextlib.AbstractContextManager[Any]:
+    sys.path.append(str(TESTS))
+    from simulated_cuda import simulated_cuda
+
+    print("This card is simulated, so the times, and how they compare with the marks, mean nothing.")
+    return simulated_cuda(divmod(Target(target).capability, 10))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--toy", action="store_true", help="tiny sizes, which also run in the interpreter")
-    toy = parser.parse_args().toy
-    if not (toy or torch.cuda.is_available()):
-        sys.exit("error: there is no GPU; --toy runs the same steps in Triton's interpreter")
-    ops = TritonBackend(torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.bfloat16)
-    card = "The interpreter, whose times mean nothing" if ops.interpreted else torch.cuda.get_device_name()
-    print(f"{card}; {ops.target.name}, torch {torch.__version__}, Triton {triton.__version__}\n", flush=True)
-    passed = run_tests(TOY_TESTS if toy else TESTS, parallel=not toy)
-
-    rows: list[list[str]] = []
-    for config in [TINY] if toy else [LLAMA_8B, LLAMA_70B]:
-        for (group,) in Layout(parse_architecture(config), []).layers[0].stacks.values():
-            rows += gemm_rows(ops, group.rows, group.columns, [1, 70] if toy else [1, 16, 64, 256, 1024, 8192])
-    print("\nOur GEMM with per-channel and per-token scales. Above 1x, ours is faster.\n")
-    print_table(["M x N x K", "TFLOPS", "GB/s", "to torch._scaled_mm", "to bfloat16"], rows)
-
-    batches, tokens = ([1, 2], 2) if toy else ([1, 32], 128)
-    with tempfile.TemporaryDirectory() as scratch:  # 26 GB for the 8B model
-        source = save_random_llama(Path(scratch) / "bf16", TINY if toy else LLAMA_8B)
-        fp8, plain = (decode_rates(each, batches, tokens) for each in (quantize(source, Path(scratch) / "fp8"), source))
-    rows = [
-        [str(batch), f"{a:.0f}", f"{b:.0f}", f"{a / b:.2f}x"] for batch, a, b in zip(batches, fp8, plain, strict=True)
-    ]
-    print_table(["Decoding streams", "FP8 tokens/s", "16-bit tokens/s", "ratio"], rows)
-    print("The tests passed." if passed else "SOME TESTS FAILED.")
-    return int(not passed)
+    add = parser.add_argument
+    add("--only", choices=PARTS, action="append", help="run this part alone; may be repeated")
+    add("-k", default="", metavar="WORDS", help="select tests, as in pytest")
+    add("--toy", action="store_true", help="tiny sizes; without a GPU, on a simulated sm_90")
+    add("--simulate", choices=TARGETS, help="tiny sizes, on a simulated card of this kind")
+    args = parser.parse_args()
+    if not (args.toy or args.simulate or torch.cuda.is_available()):
+        sys.exit("error: there is no GPU; --toy runs the same steps on a simulated one")
+    real = torch.cuda.is_available() and not args.simulate
+    with contextlib.nullcontext() if real else simulated(args.simulate or "sm_90"):
+        return check(args.only or list(PARTS), TOY if args.toy or args.simulate else FULL, args.k)
 
 
 if __name__ == "__main__":

@@ -196,7 +196,7 @@ def test_the_start_up_check_names_a_bad_kernel_and_falls_back(tiny, quantized, m
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
-@pytest.mark.parametrize(("tokens", "sequences"), [(16, 2), (65, 40)])
+@pytest.mark.parametrize(("tokens", "sequences"), [(16, 2), (65, 40), (1100, 256)])
 def test_the_start_up_check_compiles_what_steps_launch_and_no_more(
     tiny, quantized, monkeypatch, family, tokens, sequences
 ):

@@ -1,0 +1,115 @@
+"""The CPU time that `make gpu-check` spends compiling kernels from a cold cache. It needs no GPU.
+
+The whole check runs on the simulated device, and Triton compiles each launch for the card. The tests are interpreted.
+The timings keep their real shapes, with two layers and few repeats, and compute nothing.
+"""
+
+import argparse
+import contextlib
+import io
+import math
+import os
+import sys
+import tempfile
+from collections import defaultdict
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from triton.runtime.jit import JITFunction
+
+from fp8_kernels.gpu import verify
+from fp8_kernels.gpu.target import Target
+
+from . import gpu_check
+from .harness import machine, print_table
+
+BUDGET = 150  # CPU-seconds
+_LARGE = 1 << 20  # elements
+
+
+class Hollow(TorchDispatchMode):
+    """An operator on large tensors computes nothing, and returns zeros that take no memory until written."""
+
+    def __torch_dispatch__(self, operator: Any, _types: object, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        sizes = [leaf.numel() for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        large = max(sizes or [math.prod(args[0]) if isinstance(args[0], list) else 0]) > _LARGE
+        if not large or operator.is_view or operator is torch.ops.aten.equal.default:
+            return operator(*args, **kwargs)
+        if operator._schema.is_mutable:
+            return kwargs.get("out", args[0])
+        args, kwargs = tree_map(_as_meta, (args, kwargs))
+        return tree_map_only(Tensor, _zeros_like, operator(*args, **kwargs))
+
+
+def _as_meta(argument: object) -> object:
+    if isinstance(argument, Tensor):
+        return torch.empty_strided(argument.shape, argument.stride(), dtype=argument.dtype, device="meta")
+    return torch.device("meta") if isinstance(argument, torch.device) else argument
+
+
+def _zeros_like(like: Tensor) -> Tensor:
+    storage = torch.from_numpy(np.zeros(like.untyped_storage().nbytes(), np.uint8)).untyped_storage()
+    return torch.empty(0, dtype=like.dtype).set_(storage, 0, like.shape, like.stride())
+
+
+def cpu_seconds() -> float:
+    return sum(os.times()[:4])  # with the children's: ptxas is one
+
+
+def measure(part: str, target: str, compiled: set[str]) -> dict[str, list[float]]:
+    """The seconds of each variant that `part` is the first to compile, by kernel."""
+    compile_kernel, seconds, hollow = JITFunction.run, defaultdict(list), part != "tests"
+
+    def launch(kernel: JITFunction, *args: object, **options: Any) -> None:
+        started = cpu_seconds()
+        with torch._C.DisableTorchFunction():
+            variant = compile_kernel(kernel, *args, **options | {"warmup": True})
+        if variant.hash not in compiled:
+            compiled.add(variant.hash)
+            seconds[kernel.__name__].append(cpu_seconds() - started)
+        simulate(kernel, *args, **options)
+
+    models = [config | {"num_hidden_layers": 2} for config in gpu_check.FULL.models]
+    sizes = gpu_check.FULL._replace(models=models, cold_bytes=1, repeats=1, tokens=3)
+    with contextlib.ExitStack() as stack:
+        log = stack.enter_context(contextlib.redirect_stdout(io.StringIO()))  # its timings mean nothing
+        if hollow:
+            stack.enter_context(Hollow())
+            stack.enter_context(mock.patch.object(verify, "difference", return_value=None))  # there are no values
+        gpu = stack.enter_context(gpu_check.simulated(target))
+        simulate, gpu.launch, gpu.compute = gpu.launch, launch, not hollow
+        if part == "gemm":  # a replay compiles nothing, and these would run torch's GEMMs in full
+            stack.enter_context(mock.patch.object(torch.cuda.CUDAGraph, "replay"))
+        if gpu_check.check([part], sizes):
+            sys.exit(f"{log.getvalue()}error: the part {part!r} failed, so it did not compile all that it needs")
+    return seconds
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--target", choices=gpu_check.TARGETS, default="sm_90")
+    target = parser.parse_args().target
+    sys.path.append(str(gpu_check.TESTS))
+    from compile_kernels import Driver
+
+    triton.runtime.driver.set_active(Driver(Target(target)))
+    compiled: set[str] = set()
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, TRITON_CACHE_DIR=cache):
+        parts = {part: measure(part, target, compiled) for part in gpu_check.PARTS}
+    rows = [(part, kernel, len(each), sum(each)) for part in parts for kernel, each in parts[part].items()]
+    print_table(["Part", "Kernel", "New variants", "CPU-seconds"], [(*row[:3], f"{row[3]:.1f}") for row in rows])
+    total = sum(row[3] for row in rows)
+    print(f"{len(compiled)} variants for {target} in {total:.0f} CPU-seconds, of a budget of {BUDGET}")
+    print(f"{machine()}, Triton {triton.__version__}")
+    return int(total >= BUDGET)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
