@@ -14,9 +14,7 @@ from .sequence import Chunk
 _LONGEST_RUN = 512  # tokens: the reference holds a whole matrix of scores
 
 
-def check_kernels(
-    decoder: Decoder, fp8_cache: bool, length: int, step_tokens: int = 4096, sequences: int = 256
-) -> list[str]:
+def check_kernels(decoder: Decoder, fp8_cache: bool, length: int, step_tokens: int, sequences: int) -> list[str]:
     """Returns the ops that fell back to the reference.
 
     It compiles, before the first request, the kernels that a step within these limits can launch, and no others.

@@ -20,21 +20,19 @@ from models import SMALL, TOKENS, assert_tight, dequantized, distance, runner_fo
 from quantize import quantize
 from serve import LLM, SamplingParams, runner
 from serve.batches import make_batch
-from serve.kernel_check import check_kernels
 from serve.sequence import Chunk
 from simulated_cuda import CUDA, simulated_cuda
 
 slow = pytest.mark.slow
 ROUNDING = 2**-7  # of one result to bfloat16
 TENSOR_CORES = 2e-3  # FP8 tensor cores sum 128 products in about 14 bits
-WHOLE_MODEL = 0.015  # two layers in bfloat16 end under 0.01 from float32
-STEP, SEQUENCES = 16, 2
-SETTINGS = {"dtype": "bfloat16", "max_num_batched_tokens": STEP, "max_num_seqs": SEQUENCES, "max_model_len": 32}
+WHOLE_MODEL = 0.015  # two layers in bfloat16, from float32; attention scores 5% too large go past it
+STEP = 16  # tokens
+SETTINGS = {"dtype": "bfloat16", "max_num_batched_tokens": STEP, "max_num_seqs": 2, "max_model_len": 32}
 
 
 @pytest.fixture(autouse=True)
-def ops(monkeypatch):
-    monkeypatch.setattr(runner, "check_kernels", lambda *args: check_kernels(*args[:3], STEP, SEQUENCES))
+def ops():
     with contextlib.nullcontext() if torch.cuda.is_available() else simulated_cuda():
         yield create_backend("triton", CUDA, torch.bfloat16)
 

@@ -178,7 +178,7 @@ def test_a_decode_step_reads_nothing_on_the_host_and_copies_no_weight(tiny, quan
 @pytest.mark.parametrize(("family", "dtype"), [("llama", "bfloat16"), ("mixtral", "float32")])
 def test_the_start_up_check_passes_right_kernels(tiny, quantized, family, dtype):
     served = runner_for(quantized(tiny(family)), backend="triton", dtype=dtype)
-    assert check_kernels(served.decoder, family == "llama", 4, 6) == []
+    assert check_kernels(served.decoder, family == "llama", 4, 6, 2) == []
 
 
 @pytest.mark.parametrize("fault", ["wrong", "raises"])
@@ -190,7 +190,7 @@ def test_the_start_up_check_names_a_bad_kernel_and_falls_back(tiny, quantized, m
     }
     monkeypatch.setattr(backend.TritonBackend, "attention", bad[fault] or (lambda *_: 1 / 0))
     served = runner_for(quantized(tiny()), backend="triton", weight_only=True)
-    assert check_kernels(served.decoder, False, 4, 6) == ["attention"]
+    assert check_kernels(served.decoder, False, 4, 6, 2) == ["attention"]
     assert "THE KERNEL attention FAILED" in caplog.text
     assert_tight(window_logits(served, TOKENS[:9]), served_logits(quantized(tiny()), TOKENS[:9], weight_only=True))
 

@@ -169,7 +169,8 @@ def test_the_quantizer_writes_the_same_checkpoint_on_the_device(tiny, quantized,
 
 def test_the_gpu_branch_generates_what_the_cpu_does(tiny, quantized, caplog):
     def generate():
-        llm = LLM(folder, weight_only=True, dtype="float32", max_num_seqs=2, max_model_len=32)
+        limits = {"max_num_seqs": 2, "max_model_len": 32, "max_num_batched_tokens": 16}
+        llm = LLM(folder, weight_only=True, dtype="float32", **limits)
         params = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, logprobs=0, repetition_penalty=1.3)
         outputs = [result.outputs[0] for result in llm.generate([TOKENS[:15], [5]], params)]
         logprobs = torch.tensor([[each.logprob for each in output.logprobs] for output in outputs])
