@@ -37,7 +37,8 @@ class Target:
 
     @property
     def tma(self) -> bool:
-        return self.capability >= 90
+        """sm_120 has it too, but there Triton 3.6 gives every kernel that uses it a stack frame."""
+        return self.capability in range(90, 110)
 
     @property
     def exact_fp8_cast(self) -> bool:
