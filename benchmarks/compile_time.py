@@ -38,6 +38,8 @@ class Hollow(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, _types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if operator is torch.ops.aten.fill_.Scalar and math.isnan(args[1]):
+            return args[0]  # a graph's check spoils the logits, and no kernel will rewrite them
         sizes = [leaf.numel() for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         large = max(sizes or [math.prod(args[0]) if isinstance(args[0], list) else 0]) > _LARGE
         if not large or operator.is_view or operator is torch.ops.aten.equal.default:
@@ -102,7 +104,7 @@ def main() -> int:
     triton.runtime.driver.set_active(Driver(Target(target)))
     compiled: set[str] = set()
     with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, TRITON_CACHE_DIR=cache):
-        parts = {part: measure(part, target, compiled) for part in gpu_check.PARTS}
+        parts = {part: measure(part, target, compiled) for part in reversed(gpu_check.PARTS)}  # quick first
     rows = [(part, kernel, len(each), sum(each)) for part in parts for kernel, each in parts[part].items()]
     print_table(["Part", "Kernel", "New variants", "CPU-seconds"], [(*row[:3], f"{row[3]:.1f}") for row in rows])
     total = sum(row[3] for row in rows)
