@@ -63,8 +63,8 @@ def read_linear(
 
     height = sum(map(len, rows))
     weight = torch.empty(len(stack), height, len(columns), dtype=dtype)
-    scale = torch.ones(len(stack), height, len(group_starts))
-    bias = torch.empty(height) if stack[0].members[0].bias else None
+    scale = torch.ones(len(stack), height, len(group_starts), dtype=torch.float32)
+    bias = scale.new_empty(height) if stack[0].members[0].bias else None
     for expert, fused in enumerate(stack):
         for member, taken, into in _pieces(fused, rows):
             held = checkpoint.stored[member.name]

@@ -80,7 +80,7 @@ class Calibrator:
         """Advance the hidden states through one layer, filling `inputs`."""
         layer, module = self.checkpoint.layout.layers[index], self._modules[index]
         attention = module.get_submodule(self.checkpoint.architecture.family.attention)
-        attention.kv_amax = torch.zeros(2, device=self.device)
+        attention.kv_amax = torch.zeros(2, dtype=torch.float32, device=self.device)
         with self._loaded(layer, module) as linears:
             with contextlib.ExitStack() as hooks:
                 for group in layer.groups:

@@ -86,7 +86,7 @@ class Equalised:
         """In a gated MLP, the down projection's input is linear in the last rows of `up`."""
         factors = _shrink(seen)
         if self._multiply_columns(down, seen, factors):
-            self._rows[up.name] = torch.cat([torch.ones(up.rows - len(factors)), factors])
+            self._rows[up.name] = torch.cat([factors.new_ones(up.rows - len(factors)), factors])
             self._divide_bias(up.name, self._rows[up.name])
 
     def _multiply_columns(self, readers: Group, seen: InputStatistics, factors: Tensor) -> bool:

@@ -99,7 +99,7 @@ class LayerQuantizer:
             return None  # on a guess, searching every expert's scales is not worth doubling the time
         norm = {"qkv": self.layer.attention_norm, "up": self.layer.mlp_norm}.get(role)
         if norm is None:
-            return torch.ones(group.columns)
+            return torch.ones(group.columns, dtype=torch.float32)
         return read_finite(self.plan.checkpoint.entries[f"{norm}.weight"]).float().square()
 
     def _seen(self, stack: Stack) -> list[InputStatistics]:

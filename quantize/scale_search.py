@@ -19,7 +19,7 @@ MANTISSAS = 128
 @cache
 def _error_table() -> Tensor:
     """[value's mantissa, scale's mantissa]: the squared relative error."""
-    mantissas = 1 + torch.arange(MANTISSAS) / MANTISSAS
+    mantissas = 1 + torch.arange(MANTISSAS, dtype=torch.float32) / MANTISSAS
     ratios = mantissas[:, None] / mantissas
     return (cast.to_fp8(ratios).float() / ratios - 1).square()
 
@@ -27,7 +27,7 @@ def _error_table() -> Tensor:
 def mantissa_histogram(values: Tensor, cost: Tensor) -> Tensor:
     """[rows, 128]: the `cost` of each row's values, summed by their bfloat16 mantissa."""
     mantissas = (values.bfloat16().view(torch.int16) & (MANTISSAS - 1)).long()
-    return torch.zeros(len(values), MANTISSAS).scatter_add_(1, mantissas, cost)
+    return cost.new_zeros(len(values), MANTISSAS).scatter_add_(1, mantissas, cost)
 
 
 def best_scales(histogram: Tensor, least: Tensor) -> Tensor:

@@ -17,11 +17,11 @@ def has_outliers(energy: Tensor) -> bool:
 class InputStatistics:
     def __init__(self, columns: int, device: torch.device, correlations: bool, mantissas: bool) -> None:
         self.tokens = 0
-        self.amax = torch.zeros(columns, device=device)  # per column
-        self.energy = torch.zeros(columns, device=device)  # per column: the sum of squares
-        self.gram = torch.zeros(columns, columns, device=device) if correlations else None  # X^T X
+        self.amax = torch.zeros(columns, dtype=torch.float32, device=device)  # per column
+        self.energy = torch.zeros_like(self.amax)  # per column: the sum of squares
+        self.gram = self.amax.new_zeros(columns, columns) if correlations else None  # X^T X
         # Each column's energy by mantissa. On the CPU, since a GPU would sum it in no fixed order.
-        self.mantissas = torch.zeros(columns, MANTISSAS) if mantissas else None
+        self.mantissas = torch.zeros(columns, MANTISSAS, dtype=torch.float32) if mantissas else None
 
     def observe(self, x: Tensor) -> None:
         """`x` is [samples, tokens, columns], or an expert's [tokens, columns]."""

@@ -43,7 +43,7 @@ def working_bytes(decoder: Decoder, table: SequenceTable, fp8: bool, sequences: 
     """What steps need on a GPU beside the cache. The forward pass is measured, on the largest batches of padding."""
     device, rows = decoder.ops.device, min(sequences + SCORED_ROWS, tokens)
     caches = [decoder.ops.new_cache(1, decoder.blocks[0].attention, fp8)] * len(decoder.blocks)
-    logits = torch.empty(rows, decoder.head.rows, device=device)
+    logits = torch.empty(rows, decoder.head.rows, dtype=torch.float32, device=device)
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
     for shape, decode in ((Shape(tokens, sequences, rows), False), (Shape(sequences, sequences, sequences), True)):

@@ -85,14 +85,18 @@ class Engine:
         return [partial(self._collect, readout)]
 
     def _launch(self, work: list[tuple[Generation, Chunk]]) -> Readout:
-        """Queues the step on the device. It changes no generation, so it can be tried again."""
+        """Queues the step on the device. It leaves no trace that another try would not overwrite."""
         for generation, _ in work:
             if not generation.sent:
                 self.runner.sampler.enter(generation)
-        return Readout(self.runner, work, self.runner.run([chunk for _, chunk in work]), self.overlap)
+        return Readout(self.runner.sampler, work, self.runner.run([chunk for _, chunk in work]))
 
     def _advance(self, work: list[tuple[Generation, Chunk]], readout: Readout) -> None:
         """All that follows from a step whatever tokens it draws."""
+        if drawn := readout.drawn:
+            self.runner.sampler.count(drawn)
+            if self.overlap:
+                self.runner.table.remember(drawn.rows, drawn.tokens)
         for generation, chunk in work:
             self.scheduler.blocks.advance(generation, len(chunk.tokens))
         for generation, targets in readout.scoring:

@@ -65,7 +65,7 @@ def _token_counts(decoder: Decoder, step_tokens: int) -> list[int]:
 
 
 def _check_sampling(ops: Backend, vocabulary: int, generator: torch.Generator) -> None:
-    logits = 3 * torch.randn(2, round_up(vocabulary, SAMPLING_BLOCK), generator=generator).to(ops.device)
+    logits = 3 * torch.randn(2, round_up(vocabulary, SAMPLING_BLOCK), generator=generator).to(ops.device, torch.float32)
     counts = torch.randint(6, (2, vocabulary), generator=generator, dtype=torch.int32).to(ops.device)
     rows = torch.tensor([1, 0], dtype=torch.int32, device=ops.device)
     ops.penalise(logits[:, :vocabulary].contiguous(), counts, rows, logits.new_tensor([[1.5, 1, 0.5], [1, 0, 0]]))

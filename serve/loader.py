@@ -81,13 +81,13 @@ class Loader:
             bias = None if bias is None or self.partition.rank else bias * self.architecture.residual_multiplier
         quantizer = None
         if stored.activations != "none" and not self.weight_only:
-            static = None if stored.input_scale is None else torch.tensor([stored.input_scale], device=self.ops.device)
+            static = None if stored.input_scale is None else scale.new_tensor([stored.input_scale]).to(self.ops.device)
             quantizer = Quantizer(stored.activation_group, static, stored.activation_limit)
         return Linear(self.ops.pack(stored.weight, scale, bias, stored.group), quantizer)
 
     def _plain(self, projection: Projection, rows: range | None = None, multiplier: float = 1.0) -> Weight:
         matrix = read_matrix(self.checkpoint, projection, rows)
-        return self.ops.pack(matrix[None], torch.full((1, len(matrix), 1), multiplier))
+        return self.ops.pack(matrix[None], torch.full((1, len(matrix), 1), multiplier, dtype=torch.float32))
 
     def _norm(self, name: str) -> Norm:
         entries = self.checkpoint.entries

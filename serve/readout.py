@@ -11,7 +11,7 @@ from torch import Tensor
 from .generation import Generation
 from .outputs import TokenLogprobs
 from .params import MAX_LOGPROBS
-from .runner import Runner
+from .sampler import Sampler
 from .sequence import Chunk
 from .transfers import Download, upload
 
@@ -21,8 +21,7 @@ Draws = Iterator[tuple[Generation, int | None, TokenLogprobs | None]]
 
 
 class Readout:
-    def __init__(self, runner: Runner, work: list[tuple[Generation, Chunk]], logits: Tensor, remember: bool) -> None:
-        """With `remember`, the device keeps the tokens for a step that is launched before they are read."""
+    def __init__(self, sampler: Sampler, work: list[tuple[Generation, Chunk]], logits: Tensor) -> None:
         self.drawing: list[Generation] = []  # whose chunk reaches their last token
         self.scoring: list[tuple[Generation, list[int]]] = []  # with the prompt tokens that get logprobs
         draw_rows, scored_rows, end = list[int](), list[int](), 0
@@ -37,19 +36,18 @@ class Readout:
                 draw_rows.append(end - 1)
         self._reporting = [index for index, each in enumerate(self.drawing) if each.params.logprobs is not None]
 
-        device = runner.ops.device
-        if self.scoring or self._reporting:
+        device, wants_logprobs = logits.device, bool(self.scoring or self._reporting)
+        if wants_logprobs:
             targets = [token for _, tokens in self.scoring for token in tokens]
             reported_rows = scored_rows + [draw_rows[index] for index in self._reporting]
             indices = (np.array(each, np.int32) for each in (draw_rows, reported_rows, targets, self._reporting))
             drawn_rows, reported, known, reporting = upload(device, *indices)
-        tokens = highest = torch.empty(0, dtype=torch.long, device=device)
-        if self.drawing:
-            rows, tokens, highest = runner.sampler.draw(logits[drawn_rows] if self.scoring else logits, self.drawing)
-            if remember:
-                runner.table.remember(rows, tokens)
+        self.drawn = (
+            sampler.draw(logits[drawn_rows] if self.scoring else logits, self.drawing) if self.drawing else None
+        )
+        tokens, highest = self.drawn[1:3] if self.drawn else (logits.new_empty(0, dtype=torch.long),) * 2
         logprobs: tuple[Tensor, ...] = ()
-        if self.scoring or self._reporting:
+        if wants_logprobs:
             asked = any(each.params.logprobs or each.params.prompt_logprobs for each, _ in work)
             logprobs = _logprobs(logits[reported], torch.cat([known.long(), tokens[reporting]]), asked)
         self._download = Download(device, tokens, highest, *logprobs)

@@ -32,8 +32,8 @@ def rotary_table(rope: dict[str, Any], length: int) -> Tensor:
         parts, gain = [(length, torch.lerp(base, base / factor, _yarn_ramp(rope)))], _yarn_gain(rope)
     elif kind == "longrope":
         parts = [
-            (int(original), base / torch.tensor(rope["short_factor"])),
-            (length, base / torch.tensor(rope["long_factor"])),
+            (int(original), base / base.new_tensor(rope["short_factor"])),
+            (length, base / base.new_tensor(rope["long_factor"])),
         ]
         gain = rope.get("attention_factor", math.sqrt(1 + math.log(max(factor, 1)) / math.log(original)))
     angles = torch.cat(
@@ -53,7 +53,7 @@ def _yarn_ramp(rope: dict[str, Any]) -> Tensor:
     if rope.get("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, rope["dims"] - 1)
-    return ((torch.arange(rope["dims"] // 2) - low) / (high - low or 1e-3)).clamp(0, 1)
+    return ((torch.arange(rope["dims"] // 2, dtype=torch.float32) - low) / (high - low or 1e-3)).clamp(0, 1)
 
 
 def _yarn_gain(rope: dict[str, Any]) -> float:

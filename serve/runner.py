@@ -114,7 +114,7 @@ class Runner:
         a, ops, decoder, ranks = checkpoint.architecture, self.ops, self.decoder, self.ranks
         least: Callable[[int], int] = ranks.least if ranks else int
         on_cpu = ops.device.type == "cpu"
-        self.fp8_cache = fp8 = _wants_fp8_cache(checkpoint, settings)
+        self.fp8_cache = fp8 = wants_fp8_cache(checkpoint, settings)
         self.step_tokens = tokens = settings.max_num_batched_tokens or (512 if on_cpu else 4096)
         sequences = min(settings.max_num_seqs, tokens)
         retired = check_kernels(decoder, fp8, length, tokens, sequences) if ops.name == "triton" and not on_cpu else []
@@ -125,7 +125,7 @@ class Runner:
         self.table = SequenceTable(ops.device, sequences, ceil_div(length, PAGE), long_context_start(a.rope) or 0)
         self.sampler = Sampler(ops, sequences, a.vocab)
         rows = max((bucket.shape.logits for bucket in buckets), default=0)
-        logits = torch.empty(rows, decoder.head.rows, device=ops.device)
+        logits = torch.empty(rows, decoder.head.rows, dtype=torch.float32, device=ops.device)
         each = block_bytes(decoder, fp8)
         if on_cpu:
             free, budget = cpu_budget(ceil_div(length, PAGE) * each, ranks.local_size if ranks else 1)
@@ -164,7 +164,7 @@ def choose_backend(checkpoint: Checkpoint, settings: Settings, sharers: int = 1)
     return ops
 
 
-def _wants_fp8_cache(checkpoint: Checkpoint, settings: Settings) -> bool:
+def wants_fp8_cache(checkpoint: Checkpoint, settings: Settings) -> bool:
     fp8 = settings.kv_cache_dtype == "fp8" or bool(checkpoint.quant and checkpoint.quant.kv_cache)
     if fp8 and len(checkpoint.kv_scales) < len(checkpoint.layout.layers):
         logger.warning(

@@ -24,6 +24,7 @@ class Drawn(NamedTuple):
     rows: Tensor  # each generation's row of the device's tables
     tokens: Tensor  # always within the vocabulary,
     highest: Tensor  # but meaningless where this, the row's highest logit, is not finite
+    penalised: bool  # whether any row has penalties
 
 
 class Sampler:
@@ -65,9 +66,12 @@ class Sampler:
         if warm:
             logits = logits if len(warm) == len(generations) else logits[warm_rows]
             tokens[warm_rows] = self._draw_warm(logits, draws, filters if filtered else None)
-        if penalised:
-            self._counts.view(-1).index_add_(0, rows.long() * self._vocabulary + tokens, torch.full_like(rows, 2))
-        return Drawn(rows, tokens, highest)
+        return Drawn(rows, tokens, highest, penalised)
+
+    def count(self, drawn: Drawn) -> None:
+        if drawn.penalised:
+            cells = drawn.rows.long() * self._vocabulary + drawn.tokens
+            self._counts.view(-1).index_add_(0, cells, torch.full_like(drawn.rows, 2))
 
     def _draw_warm(self, logits: Tensor, draws: Tensor, filters: Tensor | None) -> Tensor:
         """By inverse transform in two levels, blocks and then one block, so that only sums pass over the vocabulary."""

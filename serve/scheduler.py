@@ -5,6 +5,7 @@ the oldest always advances and nothing starves.
 """
 
 from collections import deque
+from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 from .blocks import BlockManager
@@ -21,7 +22,6 @@ class Scheduler(Generic[S]):
         self.max_sequences = min(max_sequences, max_tokens)
         self.waiting: deque[S] = deque()
         self.running: list[S] = []  # the oldest first
-        self._free_rows = list(reversed(range(self.max_sequences)))
         self.preemptions = 0
         self.reused_tokens = 0
 
@@ -32,7 +32,6 @@ class Scheduler(Generic[S]):
         """Whether it has finished, failed or been abandoned; harmless if it is already gone."""
         if sequence in self.running:
             self.running.remove(sequence)
-            self._free_rows.append(sequence.row)
             self.blocks.release(sequence)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
@@ -51,6 +50,7 @@ class Scheduler(Generic[S]):
         # Every running sequence gets a token; prompts share what is left, in order of arrival.
         spare, scorable = self.max_tokens - len(self.running), SCORED_ROWS
         step: list[tuple[S, Chunk]] = []
+        free_rows = self._free_rows()
         while True:
             for sequence in self.running[len(step) :]:
                 start = sequence.computed
@@ -65,17 +65,21 @@ class Scheduler(Generic[S]):
                 step.append((sequence, chunk))
             if not (spare and self._admit()):
                 return step
-            spare -= 1
+            self.running[-1].row, spare = next(free_rows), spare - 1
 
     def _admit(self) -> bool:
         """A preempted sequence waits for its pending token, which stayed behind in its old row."""
-        if not (self.waiting and self._free_rows) or self.waiting[0].pending or not self.blocks.admit(self.waiting[0]):
+        if not self.waiting or self.waiting[0].pending or len(self.running) >= self.max_sequences:
             return False
-        sequence = self.waiting.popleft()
-        sequence.row = self._free_rows.pop()
-        self.running.append(sequence)
-        self.reused_tokens += sequence.computed
+        if not self.blocks.admit(self.waiting[0]):
+            return False
+        self.running.append(self.waiting.popleft())
+        self.reused_tokens += self.running[-1].computed
         return True
+
+    def _free_rows(self) -> Iterator[int]:
+        """Worked out when the first is needed, which is after its sequence has joined the others."""
+        yield from sorted(set(range(self.max_sequences)) - {sequence.row for sequence in self.running[:-1]})
 
 
 def _prefill(sequence: Sequence, most: int) -> tuple[list[int], int]:

@@ -32,7 +32,7 @@ class Download:
         if device.type != "cpu":
             self._tensors = tuple(tensor.to("cpu", non_blocking=True) for tensor in tensors)
             self._arrived = torch.cuda.Event()
-            self._arrived.record()
+            self._arrived.record(torch.cuda.current_stream(device))  # this thread's own card may be another
 
     def wait(self) -> list[list]:
         """Waits for these alone, and not for whatever the device was given later."""

@@ -15,7 +15,7 @@ from .batches import make_batch
 from .decoder import Block, Linear
 from .loader import Loader
 from .parallel.partition import Partition
-from .runner import choose_backend
+from .runner import choose_backend, wants_fp8_cache
 from .sequence import Chunk
 from .settings import CHOICES, Settings
 
@@ -52,7 +52,7 @@ def tune_model(settings: Settings, timer: "Timer", most_rows: int = 2048) -> Non
     linears = [linear for block in blocks for linear in (block.qkv, block.out, block.up, block.down)]
     for name, outcome in _tune_gemms(ops, linears, a.top_k, timer, most_rows):
         _report(name, outcome)
-    fp8_cache = settings.kv_cache_dtype == "fp8" or bool(checkpoint.quant and checkpoint.quant.kv_cache)
+    fp8_cache = wants_fp8_cache(checkpoint, settings)
     for spec in {block.attention.window: block.attention for block in blocks}.values():
         for kind, shapes in _STEPS.items():
             steps = [_random_step(ops, spec, fp8_cache, runs, most_rows) for runs in shapes]

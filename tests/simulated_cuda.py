@@ -447,6 +447,7 @@ def simulated_cuda(capability=(9, 0), memory=80 << 30):
         "empty_cache": lambda: None,
         "synchronize": lambda _=None: gpu.synchronize(),
         "is_current_stream_capturing": lambda: gpu.capturing is not None,
+        "current_stream": lambda _=None: None,
         "Event": type("Event", (_Event,), {"gpu": gpu}),
         "CUDAGraph": type("CUDAGraph", (_Graph,), {"gpu": gpu}),
         "graph": _capture,

@@ -12,7 +12,8 @@ from transformers import AutoModelForCausalLM
 from transformers.generation import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from fp8_format import Fp8KitError
-from models import BOS, EOS, TOKENS, assert_tight, transformers_logits
+from models import BOS, EOS, SMALL, TOKENS, assert_tight, transformers_logits
+from quantize import quantize
 from serve import LLM, SamplingParams, resources
 
 GREEDY = SamplingParams(temperature=0, max_tokens=30, ignore_eos=True)
@@ -144,6 +145,20 @@ def test_stop_tokens_and_defaults_follow_the_models_files(tiny, llm, tmp_path):
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [EOS, stop], "top_k": 1}))
     (output,) = LLM(folder).generate(TOKENS)[0].outputs
     assert (output.token_ids, output.finish_reason) == (greedy[: greedy.index(stop) + 1], "stop")
+
+
+@pytest.mark.parametrize("recipe", ["dynamic", "static", "accurate"])
+def test_torchs_default_dtype_changes_no_byte_and_no_logprob(tiny, tmp_path, recipe):
+    source, results = tiny("granite", dtype=torch.float32), []
+    for dtype in (torch.float32, torch.bfloat16):
+        torch.set_default_dtype(dtype)
+        try:
+            out = quantize(source, tmp_path / str(dtype), recipe, **({} if recipe == "dynamic" else SMALL))
+            answer = LLM(out).generate(TOKENS, replace(GREEDY, logprobs=0))
+        finally:
+            torch.set_default_dtype(torch.float32)
+        results.append((next(out.glob("*.safetensors")).read_bytes(), answer))
+    assert results[0] == results[1]
 
 
 def test_one_bos_for_text_and_chat(llm):

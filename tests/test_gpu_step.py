@@ -125,8 +125,10 @@ def test_a_lost_rank_aborts_nccl_and_its_results_are_not_used(monkeypatch):
     with simulated_cuda(), mock.patch.multiple(dist, init_process_group=mock.DEFAULT, new_group=mock.DEFAULT):
         worker = mock.Mock(poll=lambda: -9)
         ranks = Ranks(dist.HashStore(), 0, 2, 2, 0, [worker])
-        aborted = threading.Event()
-        world.abort.side_effect = aborted.set
+        aborted, graphs_gone = threading.Event(), threading.Event()
+        world.abort.side_effect = lambda: (aborted.set(), graphs_gone.wait())
         with pytest.raises(RankError, match="rank 1 exited with status -9"), ranks.together():
             assert aborted.wait(30)  # as a collective does, which then returns
         ranks.close()
+        assert not any(thread.is_alive() for thread in ranks.watchdog._threads)
+        graphs_gone.set()

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from models import TOKENS
-from serve import LLM, SamplingParams
+from serve import LLM, SamplingParams, readout
 
 GREEDY = SamplingParams(temperature=0, max_tokens=30, ignore_eos=True, logprobs=2)
 PENALISED = {"repetition_penalty": 1.2, "presence_penalty": 0.3, "frequency_penalty": 0.3}
@@ -106,6 +106,15 @@ def test_a_failing_forward_pass_ends_only_its_own_request(tiny, overlap, fault, 
     ((*before, failure), _), good = run(engine, requests)
     assert good == expected[1] and before == expected[0][0][: max(start - 2, 0)]
     assert ("planted" if fault == "exception" else "not finite") in failure[4]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_step_that_fails_after_its_draw_is_retried_without_a_trace(tiny, monkeypatch, overlap):
+    engine, params = load(tiny(), overlap), replace(GREEDY, frequency_penalty=0.05, logit_bias={9: 3})
+    requests = [(TOKENS[:length], params, 0, None) for length in (3, 9)]
+    expected, logprobs = run(engine, requests), readout._logprobs
+    monkeypatch.setattr(readout, "_logprobs", lambda rows, *rest: logprobs(rows, *rest) if len(rows) == 1 else 1 / 0)
+    assert run(engine, requests) == expected
 
 
 def test_other_ranks_get_the_tokens_that_the_host_has_not_read(tiny):

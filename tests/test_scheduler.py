@@ -44,6 +44,8 @@ def test_no_leak_double_use_or_starvation(requests, total, max_sequences, max_to
         assert [sequence for sequence, _ in step] == alive[: len(step)]  # in order of arrival
         assert bool(step) == bool(alive)  # the oldest always advances
         assert len(step) <= max_sequences and sum(len(chunk.tokens) for _, chunk in step) <= max_tokens
+        rows = {chunk.row for _, chunk in step}
+        assert len(rows) == len(step) and rows <= set(range(max_sequences))
         users = Counter(block for sequence in alive for block in sequence.blocks)
         assert blocks.used == len(users) and all(0 <= block < total for block in users)
 

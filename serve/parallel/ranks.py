@@ -152,9 +152,10 @@ class Ranks:
             self._failed.set()
             self.on_failure(reason)
             self._end_workers()  # which frees this rank from a gloo collective that waits for them
-            # NCCL notices no lost peer on the same machine, and would wait for its timeout.
+            # NCCL notices no lost peer on the same machine, and would wait for its timeout. The abort frees a
+            # collective at once, but returns only when the graphs that hold one are gone, so it gets a thread.
             if self._on_gpu and (world := dist.group.WORLD):
-                world.abort()
+                threading.Thread(target=world.abort, daemon=True).start()
 
     def _end_workers(self) -> None:
         for worker in self._workers:
