@@ -52,8 +52,13 @@ class Backend:
         """e4m3fnuz reads each e4m3fn code as half its value, so its scales are doubled."""
         return 1.0 if self.fp8 == FP8 else 2.0
 
-    def pack(self, data: Tensor, scale: Tensor, bias: Tensor | None = None, group: int = 0) -> Weight:
-        """Lay out `data` [E, N, K] (FP8 or float), `scale` [E, N, groups] and `bias` [N]."""
+    def pack(
+        self, data: Tensor, scale: Tensor, bias: Tensor | None = None, group: int = 0, in_blocks: bool = False
+    ) -> Weight:
+        """Lay out `data` [E, N, K] (FP8 or float), `scale` [E, N, groups] and `bias` [N].
+
+        `in_blocks` promises that each 128 rows share their scales, which spares a backend a look at them.
+        """
         data = data.to(self.device, copy=self.device.type == "cpu").contiguous()  # it may be a view of a mapped file
         scale = scale.to(self.device, torch.float32)
         bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)

@@ -41,7 +41,9 @@ class CpuBackend(Backend):
         self._buffers: dict[tuple[str, torch.dtype], Tensor] = {}
         self._recording: list[tuple[str, tuple[Argument, ...]]] | None = None
 
-    def pack(self, data: Tensor, scale: Tensor, bias: Tensor | None = None, group: int = 0) -> Weight:
+    def pack(
+        self, data: Tensor, scale: Tensor, bias: Tensor | None = None, group: int = 0, in_blocks: bool = False
+    ) -> Weight:
         (experts, rows, columns), panel = data.shape, self.library.panel
         missing = -rows % panel
         raw = data.contiguous().view(torch.uint8)

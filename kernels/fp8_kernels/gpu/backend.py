@@ -56,14 +56,16 @@ class TritonBackend(Backend):
             with torch.cuda.device(self.device):  # Triton launches on the current device
                 kernel[grid](*args, **options, enable_fp_fusion=True)
 
-    def pack(self, data: Tensor, scale: Tensor, bias: Tensor | None = None, group: int = 0) -> Weight:
+    def pack(
+        self, data: Tensor, scale: Tensor, bias: Tensor | None = None, group: int = 0, in_blocks: bool = False
+    ) -> Weight:
         experts, rows, columns = data.shape
         data = data.to(self.device).contiguous()
         if missing := -columns % tiles.ALIGNMENT:
             data = F.pad(data.view(torch.uint8), (0, missing * data.itemsize)).view(data.dtype)
         if data.dtype == FP8 and self.fp8 != FP8:
             data, scale = to_fnuz(data), scale * self.fp8_gain
-        scale_rows = _BLOCK_ROWS if group and _in_blocks(scale) else 1
+        scale_rows = _BLOCK_ROWS if group and (in_blocks or _in_blocks(scale)) else 1
         packed = super().pack(data, scale[:, ::scale_rows], bias, group)
         return Weight(packed.data, packed.scale, packed.bias, experts, rows, columns, group, scale_rows, self._counters)
 
