@@ -79,4 +79,4 @@ class Tokenizer:
         return self.encode(text, special_tokens=False)
 
     def decode(self, ids: list[int], skip_special: bool = True) -> str:
-        return self._decode(ids, skip_special_tokens=skip_special)
+        return self._decode(ids, skip_special)

@@ -62,21 +62,26 @@ class SequenceTable:
         self._cells, self._blocks = table.reshape(-1), table[:, _BLOCKS:]
 
     def describe(self, chunks: list[Chunk]) -> Step:
-        tokens, lengths, rows, wanted, cells, values = columns = tuple(list[int]() for _ in Step._fields)
+        tokens, rows, wanted, cells, values = (list[int]() for _ in range(5))
         stride = self._table.stride(0)
-        for index, (run, start, blocks, logits, long_context, row, sent) in enumerate(chunks):
-            row = index if row is None else row
+        for run, start, blocks, logits, long_context, row, sent in chunks:
+            row = len(rows) if row is None else row
             tokens += run
-            lengths.append(len(run))
             rows.append(row)
-            wanted += range(len(tokens) - logits, len(tokens))
-            if not sent:
-                cells += row * stride + _POSITION, row * stride + _ANGLE_SHIFT
-                values += start, self._long_offset * long_context
+            if logits == 1:  # by far the commonest, and a range would double this loop's time
+                wanted.append(len(tokens) - 1)
+            else:
+                wanted += range(len(tokens) - logits, len(tokens))
             if sent < len(blocks):
+                if not sent:
+                    cells += row * stride + _POSITION, row * stride + _ANGLE_SHIFT
+                    values += start, self._long_offset * long_context
                 cells += range(row * stride + _BLOCKS + sent, row * stride + _BLOCKS + len(blocks))
                 values += blocks[sent:]
-        return Step(*(np.array(column, dtype=np.int32) for column in columns))
+        lengths = [len(chunk.tokens) for chunk in chunks]
+        return Step(
+            *(np.fromiter(each, np.int32, len(each)) for each in (tokens, lengths, rows, wanted, cells, values))
+        )
 
     def advance(self, step: Step, shape: Shape, decode: bool) -> tuple[Batch, Tensor]:
         """Apply the step's changes and move its sequences on. Returns its batch and wanted rows, padded to `shape`."""

@@ -51,7 +51,7 @@ class BlockManager:
         """A step has been launched with `count` more tokens. Full blocks of known tokens can now be shared."""
         sequence.computed += count
         sequence.sent = len(sequence.blocks)
-        while (sequence.offered + 1) * self.block_tokens <= min(sequence.computed, len(sequence.tokens)):
+        while sequence.computed >= (end := (sequence.offered + 1) * self.block_tokens) and end <= len(sequence.tokens):
             if (digest := self._hash(sequence, sequence.offered)) not in self._by_hash:
                 self._by_hash[digest] = sequence.blocks[sequence.offered]
                 self._hash_of[sequence.blocks[sequence.offered]] = digest

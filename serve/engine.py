@@ -15,7 +15,7 @@ from fp8_format.errors import first_line
 from fp8_kernels.operands import PAGE
 
 from .blocks import BlockManager
-from .generation import Generation, Update
+from .generation import NOT_FINITE, Generation, Update
 from .parallel.ranks import RankError, Ranks
 from .prompts import Prompts
 from .readout import Readout
@@ -118,7 +118,7 @@ class Engine:
         updates = []
         for generation, scored in scores:
             if scored is None:
-                updates += self._fail(generation, _not_finite())
+                updates += self._fail(generation, FloatingPointError(NOT_FINITE))
             else:
                 generation.prompt_logprobs += scored
         for generation, token, logprobs in draws:
@@ -126,19 +126,12 @@ class Engine:
             if generation.ended:
                 continue
             try:
-                if token is None:
-                    raise _not_finite()
-                update = (
-                    generation.append(token, logprobs)
-                    if generation.limit
-                    else Update(generation, "", None, None, "length")
-                )
+                updates.append(update := generation.append(token, logprobs))
             except Exception as error:
                 updates += self._fail(generation, error)
-                continue
-            updates.append(update)
-            if update.finish_reason:
-                self.abort(generation)
+            else:
+                if update.finish_reason:
+                    self.abort(generation)
         return updates
 
     def _fail(self, generation: Generation, error: Exception) -> list[Update]:
@@ -147,7 +140,3 @@ class Engine:
         self.abort(generation)
         logger.error("a request failed, and the others go on", exc_info=error)
         return [Update(generation, error=f"generation failed: {first_line(error)}")]
-
-
-def _not_finite() -> FloatingPointError:
-    return FloatingPointError("the model's output is not finite")

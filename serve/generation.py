@@ -10,8 +10,9 @@ from .params import SamplingParams
 from .sequence import Sequence
 from .text import TextStream
 
-NO_PENALTIES = (1, 0, 0)  # repetition, presence, frequency
-NO_FILTERS = (0, 1, 0)  # top-k, top-p, min-p
+NO_PENALTIES = (1.0, 0.0, 0.0)  # repetition, presence, frequency
+NO_FILTERS = (0, 1.0, 0.0)  # top-k, top-p, min-p
+NOT_FINITE = "the model's output is not finite"
 _GREEDY_BELOW = 1e-5
 _BELOW_ONE = 1 - 2**-23  # in float32 too
 
@@ -47,7 +48,11 @@ class Generation(Sequence):
         """The next draw's randomness. It changes only once a draw has been launched, so a step can be retried."""
         self.uniforms = min(self._random(), _BELOW_ONE), min(self._random(), _BELOW_ONE)
 
-    def append(self, token: int, logprobs: TokenLogprobs | None) -> "Update":
+    def append(self, token: int | None, logprobs: TokenLogprobs | None) -> "Update":
+        if token is None:
+            raise FloatingPointError(NOT_FINITE)
+        if not self.limit:  # only its prompt was wanted
+            return Update(self, finish_reason="length")
         self.tokens.append(token)
         stop, full = token in self.stop_tokens, len(self.tokens) >= self.full_length
         text = self.text.push(None if stop else token, stop or full)

@@ -22,22 +22,18 @@ Draws = Iterator[tuple[Generation, int | None, TokenLogprobs | None]]
 
 class Readout:
     def __init__(self, sampler: Sampler, work: list[tuple[Generation, Chunk]], logits: Tensor) -> None:
-        self.drawing: list[Generation] = []  # whose chunk reaches their last token
-        self.scoring: list[tuple[Generation, list[int]]] = []  # with the prompt tokens that get logprobs
-        draw_rows, scored_rows, end = list[int](), list[int](), 0
-        for generation, chunk in work:
-            end += chunk.logits
-            if generation.unscored and chunk.logits:
-                positions = generation.unscored[: chunk.logits]
-                self.scoring.append((generation, generation.tokens[positions.start + 1 : positions.stop + 1]))
-                scored_rows += range(end - chunk.logits, end - chunk.logits + len(positions))
-            if chunk.start + len(chunk.tokens) >= len(generation.tokens):
-                self.drawing.append(generation)
-                draw_rows.append(end - 1)
+        # Chunks that reach their sequence's last token draw the next, and the others' logits score a prompt.
+        self.drawing = [each for each, chunk in work if chunk.logits > len(each.unscored)]
+        self.scoring = [
+            (each, each.tokens[each.unscored.start + 1 : each.unscored[: chunk.logits].stop + 1])
+            for each, chunk in work
+            if each.unscored and chunk.logits
+        ]
         self._reporting = [index for index, each in enumerate(self.drawing) if each.params.logprobs is not None]
 
         device, wants_logprobs = logits.device, bool(self.scoring or self._reporting)
         if wants_logprobs:
+            draw_rows, scored_rows = _rows(work)
             targets = [token for _, tokens in self.scoring for token in tokens]
             reported_rows = scored_rows + [draw_rows[index] for index in self._reporting]
             indices = (np.array(each, np.int32) for each in (draw_rows, reported_rows, targets, self._reporting))
@@ -68,6 +64,16 @@ class Readout:
             entries[index] = _entry(tokens[index], self.drawing[index].params.logprobs, *row)
         valid = [token if math.isfinite(value) else None for token, value in zip(tokens, highest, strict=True)]
         return scores, zip(self.drawing, valid, entries, strict=True)
+
+
+def _rows(work: list[tuple[Generation, Chunk]]) -> tuple[list[int], list[int]]:
+    """Of the step's logits: the rows that are drawn from, and those that score a prompt."""
+    drawn, scored, first = list[int](), list[int](), 0
+    for generation, chunk in work:
+        rows, first = range(first, first + chunk.logits), first + chunk.logits
+        scored += rows[: len(generation.unscored)]
+        drawn += rows[len(generation.unscored) :]
+    return drawn, scored
 
 
 def _logprobs(logits: Tensor, tokens: Tensor, alternatives: bool) -> tuple[Tensor, Tensor, Tensor]:

@@ -3,7 +3,8 @@
 A row's choice depends on its own logits, settings and seed alone.
 """
 
-from typing import NamedTuple
+import itertools
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -47,14 +48,17 @@ class Sampler:
         biased = [index for index, generation in enumerate(generations) if generation.params.logit_bias]
         penalty_list = [generation.penalties for generation in generations]
         filter_list = [generations[index].filters for index in warm]
-        penalised, filtered = any(map(NO_PENALTIES.__ne__, penalty_list)), any(map(NO_FILTERS.__ne__, filter_list))
+        penalised, filtered = (
+            penalty_list.count(NO_PENALTIES) < len(generations),
+            filter_list.count(NO_FILTERS) < len(warm),
+        )
         rows, penalties, warm_rows, filters, draws, *bias = upload(
             self._ops.device,
             np.array([generation.row for generation in generations], np.int32),
-            np.array(penalty_list * penalised, np.float32),
+            _matrix(penalty_list if penalised else []),
             np.array(warm, np.int32),
-            np.array(filter_list * filtered, np.float32),
-            np.array([(generations[index].temperature, *generations[index].uniforms) for index in warm], np.float32),
+            _matrix(filter_list if filtered else []),
+            _matrix([(generations[index].temperature, *generations[index].uniforms) for index in warm]),
             *_bias_columns(generations, biased),
         )
         if penalised:
@@ -89,6 +93,10 @@ class Sampler:
         block = _pick(blocks.sum(dim=2), outer)
         chosen = blocks.gather(1, block[..., None].expand(-1, 1, SAMPLING_BLOCK))[:, 0]
         return (block * SAMPLING_BLOCK + _pick(chosen, inner)).clamp_(max=self._vocabulary - 1)[:, 0]
+
+
+def _matrix(triples: list[Any]) -> np.ndarray:
+    return np.fromiter(itertools.chain.from_iterable(triples), np.float32, 3 * len(triples)).reshape(-1, 3)
 
 
 def _bias_columns(generations: list[Generation], biased: list[int]) -> list[np.ndarray]:

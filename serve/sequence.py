@@ -6,7 +6,7 @@ from typing import NamedTuple
 PENDING = -1  # stands for a token that the device has drawn and the host has yet to read
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Sequence:
     tokens: list[int]  # the prompt, then what has been generated
     unscored: range = range(0)  # prompt positions whose logits are still wanted

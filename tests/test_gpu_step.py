@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 
 from fp8_format import Fp8KitError
-from models import DEVICE, TOKENS
+from fp8_kernels import scaled_mm
+from models import DEVICE, FP8, TOKENS
 from serve import LLM, SamplingParams, cache_size, runner
 from serve.parallel.ranks import RankError, Ranks
 from simulated_cuda import simulated_cuda
@@ -84,6 +85,15 @@ def test_sampling_on_the_device_draws_the_cpus_tokens(tiny, quantized):
         for entry, right in zip(*scored, strict=True):
             assert (entry.token_id, list(entry.top)) == (right.token_id, list(right.top))
             assert entry.logprob == pytest.approx(right.logprob, abs=1e-4)
+
+
+@pytest.mark.parametrize("scales", [(1,), (256, 1), (2, 2)])
+def test_the_public_gemm_never_waits_for_the_device(scales):
+    with simulated_cuda() as gpu:
+        x, weight, scale = torch.ones(2, 256).cuda(), torch.ones(256, 256).to(FP8).cuda(), torch.ones(scales).cuda()
+        gpu.reset()
+        product = scaled_mm(x, weight, None, scale)
+        assert gpu.synchronisations == 0 and product.unique().tolist() == [256]
 
 
 def test_what_other_ranks_are_sent_does_not_grow_with_the_context(tiny):

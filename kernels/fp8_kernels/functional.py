@@ -64,7 +64,7 @@ def pack_weight(
         scale, group = weight_scale.repeat_interleave(_GROUP, 0)[:rows], _GROUP
     _require(bias is None or bias.shape == (rows,), f"bias must have shape {[rows]}")
     ops = _backend(backend, weight.device)
-    packed = ops.pack(weight[None], scale[None], bias, group)
+    packed = ops.pack(weight[None], scale[None], bias, group, in_blocks=bool(group))
     return PackedWeight(ops, replace(packed, counters=None))  # a caller may use several streams at once
 
 
