@@ -170,7 +170,7 @@ def decode_rates(folder: Path, sizes: Sizes) -> Iterator[float]:
         started = time.perf_counter()
         generate(streams)
         yield streams * sizes.tokens / (time.perf_counter() - started)
-    if not llm._engine.runner.graphs.sizes:
+    if not llm._engine.runner.graphs.buckets:
         raise ValueError("graphs were turned off: see the warning above")
     idle = idleness(partial(generate, streams, ceil_div(sizes.tokens, 4)))
     print(f"\nThe card's idle share of a step at {streams} streams: {idle}\n", flush=True)

@@ -75,10 +75,6 @@ class Graphs:
         self._replays: dict[Bucket, Callable[[], Tensor]] = {}
         self._checked: set[Bucket] = set()
 
-    @property
-    def sizes(self) -> list[int]:
-        return [bucket.shape.tokens for bucket in self.buckets]
-
     def record_all(self) -> None:
         """On padding alone, and the largest first, so that the others fit in its memory."""
         for bucket in sorted(self.buckets, reverse=True):
