@@ -4,6 +4,7 @@ It imports the engine only in a child process, where that commit's code can take
 """
 
 import argparse
+import gc
 import json
 import os
 import random
@@ -53,6 +54,7 @@ def measure(model: str, sequences: int, context: int, settings: dict[str, Any]) 
     while len(engine.step()) < sequences:
         pass
 
+    gc.collect()  # or a case would pay for the one before it
     started = time.perf_counter()
     for _ in range(STEPS):
         assert sum(not update.last for update in engine.step()) == sequences

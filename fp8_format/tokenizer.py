@@ -17,6 +17,7 @@ def find_vocabulary(source: Source) -> Path | None:
 
 class Tokenizer:
     def __init__(self, source: Source, chat_template: str | None = None) -> None:
+        from tokenizers.decoders import ByteLevel
         from transformers import AutoTokenizer
         from transformers.utils import logging
 
@@ -34,11 +35,12 @@ class Tokenizer:
         if chat_template is not None:
             self.backend.chat_template = chat_template
         # transformers' wrapper costs several times the decoding of a token, which the server does for each.
+        core = self.backend.backend_tokenizer if getattr(self.backend, "is_fast", False) else None
         self._decode: Callable[..., str] = (
-            self.backend.backend_tokenizer.decode
-            if getattr(self.backend, "is_fast", False)
-            else partial(self.backend.decode, clean_up_tokenization_spaces=False)
+            core.decode if core else partial(self.backend.decode, clean_up_tokenization_spaces=False)
         )
+        # Whether whole characters read the same whatever precedes them.
+        self.context_free = core is not None and isinstance(core.decoder, ByteLevel)
         self.encode("")  # the first call resets truncation and padding, which threads must not race to do
 
     @property

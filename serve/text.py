@@ -19,17 +19,26 @@ class TextStream:
 
     def push(self, token: int | None, last: bool) -> str:
         """The text that can now be released. With `last`, nothing is held back."""
-        tokenizer, skip, context, pending = self._tokenizer, self._skip_special, self._context, self._pending
+        pending = self._pending
         if token is not None:
             pending.append(token)
-        before, after = _decode_context(tokenizer, skip, *context), tokenizer.decode(context + pending, skip)
-        new = after[len(before) :] if after.startswith(before) else tokenizer.decode(pending, skip)
+        alone = self._tokenizer.context_free
+        new = _decode_few(self._tokenizer, self._skip_special, *pending) if alone else self._decode_in_context()
         if not last and new.endswith(_BROKEN):
             return self._until_stop(self._held + new.rstrip(_BROKEN)) or ""
-        if new or not before:  # a decoder drops the first space of a text, and must drop it only once
-            self._context = pending if new else (context + pending)[-8:]
+        if new:
+            self._context = pending
+        elif not _decode_few(self._tokenizer, self._skip_special, *self._context):
+            self._context = (self._context + pending)[-8:]  # a decoder drops a text's first space, and must do so once
         self._pending = []
         return self._release(self._held + new, last) if self._stops else new
+
+    def _decode_in_context(self) -> str:
+        before = _decode_few(self._tokenizer, self._skip_special, *self._context)
+        after = self._tokenizer.decode(self._context + self._pending, self._skip_special)
+        if after.startswith(before):
+            return after[len(before) :]
+        return self._tokenizer.decode(self._pending, self._skip_special)
 
     def _release(self, text: str, last: bool) -> str:
         if (cut := self._until_stop(text)) is not None:
@@ -46,8 +55,8 @@ class TextStream:
 
 
 @lru_cache(maxsize=1 << 15)
-def _decode_context(tokenizer: Tokenizer, skip_special: bool, *tokens: int) -> str:
-    """A context is nearly always a single token."""
+def _decode_few(tokenizer: Tokenizer, skip_special: bool, *tokens: int) -> str:
+    """Nearly always a single token."""
     return tokenizer.decode(list(tokens), skip_special)
 
 

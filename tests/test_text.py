@@ -15,6 +15,8 @@ class SentencePiece:
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     )
 
+    context_free = False
+
     def decode(self, ids, skip_special=True):
         return self.backend.decode(ids)
 

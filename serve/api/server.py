@@ -1,6 +1,7 @@
 """Runs the engine on the calling thread and HTTP on another, from start-up to drain."""
 
 import contextlib
+import gc
 import logging
 import os
 import resource
@@ -58,6 +59,7 @@ class Server:
             self._listener.listen(4096)
         except OSError as error:
             raise Fp8KitError(f"cannot listen on port {port}: {error.strerror}; choose another with --port") from None
+        gc.freeze()  # a full collection would walk torch and transformers, and stall the device for a tenth of a second
         http = threading.Thread(target=self._http.run, args=([self._listener],), name="http", daemon=True)
         http.start()
         logger.info("serving %s at http://%s:%d", self._name, f"[{host}]" if ":" in host else host, port)
@@ -72,6 +74,7 @@ class Server:
         http.join(timeout=2)
         self.bridge.engine.runner.close()
         self._last_resort.cancel()
+        gc.unfreeze()
         return int(died)
 
     def _rank_failed(self, reason: str) -> None:
