@@ -1,22 +1,42 @@
 """Errors that a user can mend."""
 
+import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 
 class Fp8KitError(ValueError):
     """Bad input. The message names the cause and, where there is one, the remedy."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class FormatError(Fp8KitError):
     """Everything that is wrong with one checkpoint."""
 
     def __init__(self, model: str, faults: Sequence[str]) -> None:
-        self.faults = [printable(fault) for fault in faults]
+        model, self.faults = printable(model), [printable(fault) for fault in faults]
         if len(faults) == 1:
             super().__init__(f"{model}: {self.faults[0]}")
         else:
             super().__init__("\n  ".join([f"{model} has {len(faults)} faults:", *self.faults]))
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # a line for each fault
+
+
+@contextlib.contextmanager
+def file_errors() -> Iterator[None]:
+    """Any look at a user's path can fail: its name is too long, a folder above it is private, or the disk is bad."""
+    try:
+        yield
+    except OSError as error:
+        raise Fp8KitError(os_reason(error)) from None
+
+
+def os_reason(error: OSError) -> str:
+    return f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
 
 
 def printable(text: object) -> str:

@@ -31,11 +31,15 @@ class Shards:
             filled += entry.nbytes
         self._entries: dict[str, Entry] = {}
         self.unwritten = {entry.name: entry.nbytes for entry in tensors}  # bytes still to come
-        for number, group in enumerate(groups, 1):
-            self._create(folder / f"model-{number:05}-of-{len(groups):05}.safetensors", group)
+        paths = [folder / f"model-{number + 1:05}-of-{len(groups):05}.safetensors" for number in range(len(groups))]
+        sizes = [path.exists() and path.stat().st_size for path in paths]
+        for path, group in zip(paths, groups, strict=True):
+            self._create(path, group)
+        self.reopened = sizes == [path.stat().st_size for path in paths]
+        self.paths = [*paths, folder / "model.safetensors.index.json"]
         files = {name: entry.path.name for name, entry in sorted(self._entries.items()) if entry.path}
         index = {"metadata": {"total_size": sum(self.unwritten.values())}, "weight_map": files}
-        write_json(folder / "model.safetensors.index.json", index)
+        write_json(self.paths[-1], index)
 
     def write(self, name: str, tensor: Tensor, first_row: int | None = None) -> None:
         """The whole tensor, or some of its rows, converted to the listed dtype."""

@@ -5,6 +5,7 @@ import ctypes
 import errno
 import fcntl
 import glob
+import hashlib
 import logging
 import os
 import shutil
@@ -13,11 +14,26 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .checkpoint import MANIFEST
-from .errors import Fp8KitError
+from .errors import Fp8KitError, os_reason, printable
 from .source import Source
 from .text_files import read_json_object
 
+RECORD = Path(".resume/record")  # in a partial folder, what a later run goes on from; its drafts lie beside it
+
 logger = logging.getLogger(__name__)
+
+
+def resolve_destination(out: str | os.PathLike[str]) -> Path:
+    """The absolute path behind any links. It need not exist."""
+    if printable(os.fspath(out)) != os.fspath(out):
+        raise Fp8KitError(f"{out} has a control character or bad UTF-8 in its name: choose another output folder")
+    try:
+        path = Path(os.path.realpath(os.path.expanduser(out)))
+        with contextlib.suppress(FileNotFoundError):
+            path.stat()
+    except OSError as error:
+        raise Fp8KitError(f"cannot write {out} ({error.strerror}): choose another output folder") from None
+    return path
 
 
 def check_destination(out: Path, source: Source, overwrite: bool) -> None:
@@ -34,7 +50,8 @@ def check_destination(out: Path, source: Source, overwrite: bool) -> None:
     if not out.is_dir():
         raise Fp8KitError(f"{out} is a file: choose another output folder")
     manifest = read_json_object(out / MANIFEST) if (out / MANIFEST).is_file() else {}
-    ours = {*manifest.get("files", ()), MANIFEST, ".DS_Store"}
+    listed = manifest.get("files")
+    ours = [*(listed if isinstance(listed, list) else ()), MANIFEST, ".DS_Store"]
     if foreign := next((name for name in _files(out) if name not in ours), None):
         raise Fp8KitError(
             f"{out} holds files that fp8kit did not write, such as {foreign}: choose another output folder"
@@ -58,30 +75,61 @@ def check_room(out: Path, needed_bytes: int) -> None:
 @contextlib.contextmanager
 def staged(out: Path, key: str, needed_bytes: int) -> Iterator[Path]:
     """A locked folder beside `out`. It outlives a kill or Ctrl-C, for a run with the same key to resume."""
-    partial = out.with_name(f".{out.name}.partial-{key}")
+    partial = out.with_name(_prefix(out) + key)
+    new_parents = [parent for parent in out.parents if not os.path.exists(parent)]
     try:
         partial.mkdir(parents=True, exist_ok=True)
         with _locked(partial, out), _discarded_on_error(partial):
             for other in _partials(out):
                 if other != partial:
                     with _locked(other, out):
-                        shutil.rmtree(other)
+                        _remove(other)
             check_room(out, needed_bytes)
+            _copy_access(out, partial, extra=0o700)  # now, so that the work is as private, and takes a setgid group
             yield partial
     except OSError as error:
-        raise Fp8KitError(f"could not write {out}, which is unchanged: {error}") from None
+        raise Fp8KitError(f"could not write {out}, which is unchanged: {os_reason(error)}") from None
+    finally:
+        for parent in new_parents:
+            with contextlib.suppress(OSError):  # it is not empty
+                parent.rmdir()
 
 
 @contextlib.contextmanager
 def _discarded_on_error(partial: Path) -> Iterator[None]:
     try:
         yield
-    except (Fp8KitError, OSError):  # it would only fail again; and a full disk gets its space back
-        shutil.rmtree(partial, ignore_errors=True)
+    except BaseException as error:
+        # A run that failed would only fail again; and a full disk gets its space back.
+        if isinstance(error, Fp8KitError | OSError) or not (partial / RECORD).exists():
+            _remove(partial)
+        else:
+            error.add_note(f"the work so far is in {partial}; run the same command to go on, or delete it")
         raise
-    except BaseException:
-        logger.warning("the work so far is in %s: run the same command to go on, or delete it", partial)
-        raise
+
+
+def _remove(folder: Path) -> None:
+    """Never raises: that would hide the first error, or report a published output as unchanged."""
+    with contextlib.suppress(OSError):  # an old output may be read-only
+        for each, _, _ in os.walk(folder):
+            os.chmod(each, 0o700)
+    shutil.rmtree(folder, ignore_errors=True)
+    if os.path.exists(folder):
+        logger.warning("could not delete %s, which is no longer needed", folder)
+
+
+def _copy_access(out: Path, partial: Path, extra: int = 0) -> None:
+    """The group, owner, ACL and mode of the folder that will be replaced, as far as this user may give them."""
+    if not out.exists():
+        return
+    old = out.stat()
+    for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
+        with contextlib.suppress(OSError):
+            os.chown(partial, owner, group)
+    with contextlib.suppress(PermissionError):  # a file system without modes
+        shutil.copystat(out, partial)
+        partial.chmod(old.st_mode | extra)
+        os.utime(partial)
 
 
 def sync(folder: Path) -> None:
@@ -94,19 +142,22 @@ def sync(folder: Path) -> None:
 
 
 def publish(partial: Path, out: Path) -> None:
-    sync(partial)
+    sync(partial)  # can take minutes, so the record outlasts it
+    shutil.rmtree(partial / RECORD.parent)
+    _copy_access(out, partial)
     if not out.exists():
         partial.rename(out)
     elif _exchange(partial, out):
-        shutil.rmtree(partial)
+        _remove(partial)
     else:  # for a moment there is no output, but never half of one
-        old = out.rename(partial.with_name(partial.name[:-16] + "0" * 16))
+        old = out.with_name(_prefix(out) + "0" * 16)
         try:
+            out.rename(old)
             partial.rename(out)
-        except BaseException:
-            old.rename(out)
-            raise
-        shutil.rmtree(old)
+        finally:
+            if not out.exists():
+                old.rename(out)
+            _remove(old)
 
 
 def _exchange(first: Path, second: Path) -> bool:
@@ -116,8 +167,14 @@ def _exchange(first: Path, second: Path) -> bool:
     return renameat2 is not None and renameat2(at_cwd, bytes(first), at_cwd, bytes(second), exchange) == 0
 
 
+def _prefix(out: Path) -> str:
+    """With a key, it must fit in the 255 bytes of a name."""
+    name = os.fsencode(out.name)
+    return f".{out.name if len(name) <= 200 else hashlib.sha256(name).hexdigest()}.partial-"
+
+
 def _partials(out: Path) -> list[Path]:
-    return list(out.parent.glob(f".{glob.escape(out.name)}.partial-" + "[0-9a-f]" * 16))
+    return list(out.parent.glob(glob.escape(_prefix(out)) + "[0-9a-f]" * 16))
 
 
 def _files(folder: Path) -> Iterator[str]:

@@ -25,6 +25,13 @@ class Writer:
         self.folder = folder
         self.shards = Shards(folder, plan.tensors)
         self.manifest: dict[str, object] = {}  # how the checkpoint was made
+        self.record = folder / staging.RECORD
+        self.record.parent.mkdir(exist_ok=True)
+        # Whatever else an interrupted run left may be out of date, and its record is void without its shards.
+        kept = [*self.shards.paths, self.record] if self.shards.reopened else self.shards.paths
+        for path in list(folder.rglob("*")):
+            if path not in kept and not path.is_dir():
+                path.unlink()
 
     def write_projection(self, projection: Projection, codes: Tensor, scale: Tensor) -> None:
         """`codes` are [out, in], and `scale` is the scheme's grid."""
@@ -70,7 +77,8 @@ def write_checkpoint(plan: Plan, out: Path, overwrite: bool, key: str) -> Iterat
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, folder / name)
         write_json(folder / "config.json", plan.config())
-        files = sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+        paths = (path for path in folder.rglob("*") if path.is_file() and path != writer.record)
+        files = sorted(str(path.relative_to(folder)) for path in paths)
         origin = {"format_version": FORMAT_VERSION, "source": source.name, "revision": source.revision}
         write_json(folder / MANIFEST, origin | writer.manifest | {"files": files})
         warnings = Checkpoint(open_source(folder)).warnings

@@ -4,7 +4,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from fp8_format.errors import file_errors
 
+
+@file_errors()
 def quantize(
     model: str | os.PathLike[str],
     out: str | os.PathLike[str],
@@ -27,8 +30,10 @@ def quantize(
     """Write an FP8 checkpoint of `model`, a hub id or a folder, and return its folder.
 
     `config` names a recipe or a recipe file; an argument that is not None overrides its value.
-    Bad input raises `fp8_format.Fp8KitError` and leaves `out` as it was.
+    Bad input or a failed write raises `fp8_format.Fp8KitError` and leaves `out` as it was.
     """
+    from fp8_format.staging import resolve_destination
+
     from .job import prepare
     from .pipeline import run
     from .recipe import load_recipe
@@ -46,6 +51,6 @@ def quantize(
         kv_cache=kv_cache,
         format=format,
     )
-    job = prepare(model, out, recipe, revision, device, overwrite)
+    job = prepare(model, resolve_destination(out), recipe, revision, device, overwrite)
     run(job)
     return job.out

@@ -7,6 +7,7 @@ import time
 
 from fp8_format.checkpoint import open_checkpoint
 from fp8_format.command import Parser
+from fp8_format.staging import resolve_destination
 
 from .engines import ENGINES, findings
 from .job import prepare
@@ -35,19 +36,22 @@ def main() -> None:
     add("--dry-run", action="store_true", help="show the plan; fetch no weights and write nothing")
     add("--overwrite", action="store_true", help="replace fp8kit's output for another model")
     options = vars(parser.parse_args())
-    request = {key: options.pop(key) for key in ("model", "out", "revision", "device", "overwrite", "dry_run")}
+    out = options.pop("out")
+    request = {key: options.pop(key) for key in ("model", "revision", "device", "overwrite", "dry_run")}
 
     started = time.monotonic()
-    job = prepare(recipe=load_recipe(**options), **request)
+    job = prepare(out=resolve_destination(out), recipe=load_recipe(**options), **request)
     if request["dry_run"]:
         print(describe_plan(job, whole=True), "Nothing was written.", sep="\n")
         return
     from .pipeline import run
 
     job, measurements = run(job)
-    print(describe_plan(job, whole=False), f"Done in {time.monotonic() - started:.0f} s.", sep="\n")
-    print(describe_measurements(job, measurements))
-    print(describe_verdicts(findings(open_checkpoint(job.out)), [*ENGINES]))
-    print(
-        "\nServe it with:\n ", shlex.join([sys.executable, "-m", "serve", "--model", os.path.join(request["out"], "")])
-    )
+    try:
+        print(describe_plan(job, whole=False), f"Done in {time.monotonic() - started:.0f} s.", sep="\n")
+        print(describe_measurements(job, measurements))
+        print(describe_verdicts(findings(open_checkpoint(job.out)), [*ENGINES]))
+        print("\nServe it with:\n ", shlex.join([sys.executable, "-m", "serve", "--model", os.path.join(out, "")]))
+    except BaseException as error:
+        error.add_note(f"{job.out} is complete")
+        raise

@@ -48,8 +48,6 @@ def run(job: Job) -> tuple[Job, list[Measurement]]:
             progress.finish_layer(LayerQuantizer(writer, job.recipe, layers[index], observed).run(pool))
             del observed  # before the next layer's statistics are allocated
             release_heap()
-        writer.pass_through()
-        progress.discard()
         writer.manifest["recipe"] = job.recipe.as_file()
         write_report(writer.folder, job, progress.measurements)
     return job, progress.measurements
@@ -100,8 +98,14 @@ def _workers() -> Iterator[Executor]:
         torch.set_num_threads(threads)
 
 
+class _Console(Console):
+    def show_cursor(self, show: bool = True) -> bool:
+        return False  # never hidden, since a run that is killed could not bring it back
+
+
 def _shown(steps: range, label: str) -> Iterable[int]:
-    return track(steps, label, console=Console(stderr=True))
+    console = _Console(stderr=True)
+    return track(steps, label, console=console) if console.is_terminal else steps
 
 
 def _device(name: str) -> torch.device:

@@ -7,12 +7,13 @@ import time
 from dataclasses import asdict
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from fp8_format import staging
 from fp8_format.checkpoint import FORMAT_VERSION
+from fp8_format.errors import Fp8KitError, first_line
 from fp8_format.writer import Writer
 
 from .job import Job
@@ -33,23 +34,38 @@ def work_key(job: Job, device: torch.device) -> str:
         job.samples,
         device.type,
     ]
-    return hashlib.sha256(json.dumps(work).encode()).hexdigest()[:16]
+    return _digest(json.dumps(work))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 class Progress:
     def __init__(self, writer: Writer, hidden: list[Tensor]) -> None:
         """`hidden` are the calibrator's states. They are restored in place if there is a run to resume."""
-        self._writer, self._hidden, self._path = writer, hidden, writer.folder / "progress"
+        self._writer, self._hidden, self._path = writer, hidden, writer.record
         self._not_before = 0.0
         self.layers_done = 0
         self.measurements: list[Measurement] = []
         if self._path.exists():
-            with safe_open(self._path, "pt") as saved:
-                state = json.loads(saved.metadata()["state"])
-                for index, batch in enumerate(hidden):
-                    batch.copy_(saved.get_tensor(str(index)))
-            self.layers_done, writer.shards.unwritten = state["layers_done"], state["unwritten"]
-            self.measurements = [Measurement(**each) for each in state["measurements"]]
+            try:
+                self._restore()
+            except (SafetensorError, ValueError, LookupError, TypeError, RuntimeError):
+                raise Fp8KitError(
+                    "the record of the interrupted run is damaged, so its work is deleted: run the same command again"
+                ) from None
+
+    def _restore(self) -> None:
+        with safe_open(self._path, "pt") as saved:
+            metadata = saved.metadata()
+            if _digest(metadata["state"]) != metadata["digest"]:
+                raise ValueError("the state is not as it was saved")
+            state = json.loads(metadata["state"])
+            for index, batch in enumerate(self._hidden):
+                batch.copy_(saved.get_tensor(str(index)))
+        self.layers_done, self._writer.shards.unwritten = state["layers_done"], state["unwritten"]
+        self.measurements = [Measurement(**each) for each in state["measurements"]]
 
     def finish_layer(self, measurements: list[Measurement]) -> None:
         """Saves as often as takes about a twentieth of the time."""
@@ -60,12 +76,12 @@ class Progress:
         started = time.monotonic()
         state = {"layers_done": self.layers_done, "unwritten": self._writer.shards.unwritten}
         state["measurements"] = [asdict(each) for each in self.measurements]
-        draft = self._path.with_suffix(".draft")
-        save_file({str(index): batch for index, batch in enumerate(self._hidden)}, draft, {"state": json.dumps(state)})
+        draft, text = self._path.with_suffix(".draft"), json.dumps(state)
+        tensors = {str(index): batch for index, batch in enumerate(self._hidden)}
+        try:
+            save_file(tensors, draft, {"state": text, "digest": _digest(text)})
+        except SafetensorError as error:  # how the library reports a failed write
+            raise OSError(first_line(error)) from None
         staging.sync(self._writer.folder)  # the record must never be ahead of the shards
         os.replace(draft, self._path)
         self._not_before = started + 20 * (time.monotonic() - started)
-
-    def discard(self) -> None:
-        for path in (self._path, self._path.with_suffix(".draft"), *self._writer.folder.glob(".tmp*")):
-            path.unlink(missing_ok=True)

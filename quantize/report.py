@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 from jinja2 import Environment
 
+from fp8_format.errors import printable
 from fp8_format.text_files import write_json
 
 from .job import Job
@@ -69,13 +70,13 @@ def write_report(folder: Path, job: Job, measurements: list[Measurement]) -> Non
         "measurements": [asdict(each) for each in measurements],
     }
     write_json(folder / f"{REPORT}.json", report)
-    template = Environment(autoescape=True).from_string(
+    template = Environment(autoescape=True, finalize=printable).from_string(
         Path(__file__).with_name("report.html").read_text(encoding="utf-8")
     )
     layers = [layer.name for layer in job.plan.checkpoint.layout.layers]
     maps = list(filter(None, (_heat_map(field, layers, measurements) for field in _MAPS)))
     page = template.render(report, maps=maps, roles=_ROLES.values())
-    (folder / f"{REPORT}.html").write_text(page, encoding="utf-8", errors="replace")
+    (folder / f"{REPORT}.html").write_text(page, encoding="utf-8")
 
 
 def _heat_map(field: str, layers: list[str], measurements: list[Measurement]) -> dict[str, Any] | None:

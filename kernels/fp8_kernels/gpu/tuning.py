@@ -66,17 +66,22 @@ def load(device: torch.device) -> dict[str, Any]:
         }
     except FileNotFoundError:
         return {}
-    except (OSError, ValueError, TypeError, AttributeError):
+    except (OSError, ValueError, TypeError, AttributeError, OverflowError, RecursionError):
         logger.warning("%s cannot be read, so the built-in tiles are used", path)
         return {}
 
 
 def save(ops: "TritonBackend") -> Path:
     path = cache_path(ops.device)
-    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(f".{os.getpid()}")
-    draft.write_text(json.dumps({key: astuple(tile) for key, tile in ops.tuned.items()}))
-    return draft.replace(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        draft.write_text(json.dumps({key: astuple(tile) for key, tile in ops.tuned.items()}))
+        return draft.replace(path)
+    except OSError as error:  # a failed write does not name its file
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def tune_gemm(ops: "TritonBackend", x: Activations, weight: Weight, routing: Routing | None, timer: Timer) -> Outcome:
