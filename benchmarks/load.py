@@ -1,4 +1,4 @@
-"""A bounded load test of a real server on loopback: concurrent streams, disconnects and bad requests."""
+"""A bounded load test of a real server on loopback: concurrent streams, disconnects, bad and costly requests."""
 
 import argparse
 import asyncio
@@ -18,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from quantize import quantize
 
+from .costly import Requests, costly_requests
 from .harness import machine, print_table, server
 from .random_model import TINY, save_random_llama
 
@@ -28,6 +29,8 @@ _BAD: list[dict[str, Any]] = [
     {"prompt": "a", "tools": [1]},
 ]
 _WAVE_SECONDS = 600
+_COSTLY_SECONDS, _COSTLY_PAUSE = 2, 0.2  # each kind is sent again and again for so long, with such pauses
+_SHORT = json.dumps({"prompt": [5, 6], "max_tokens": 16, "temperature": 0, "ignore_eos": True}).encode()
 
 Reply = tuple[int, asyncio.StreamReader, asyncio.StreamWriter]
 
@@ -43,11 +46,15 @@ class Client:
 
     async def request(self, path: str, body: object = None) -> Reply:
         reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
-        data = b"" if body is None else json.dumps(body).encode()
+        data = body if isinstance(body, bytes) else b"" if body is None else json.dumps(body).encode()
         writer.write(
             f"{'POST' if data else 'GET'} {path} HTTP/1.0\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
         )
-        return int((await reader.readuntil(b"\r\n\r\n")).split()[1]), reader, writer
+        try:
+            return int((await reader.readuntil(b"\r\n\r\n")).split()[1]), reader, writer
+        except asyncio.CancelledError:
+            writer.close()
+            raise
 
     async def get(self, path: str) -> tuple[int, str]:
         status, reader, writer = await self.request(path)
@@ -113,6 +120,53 @@ class Client:
         return held
 
 
+async def short_requests(client: Client, requests: Requests) -> tuple[float, set[int]]:
+    """The mean seconds of short requests, sent one after another while these run; and these ones' statuses."""
+
+    async def send(path: str, body: bytes) -> int:
+        status, reader, writer = await client.request(path, body)
+        while await reader.read(1 << 20):
+            pass
+        writer.close()
+        return status
+
+    async def repeat() -> set[int]:
+        statuses: set[int] = set()
+        while time.monotonic() < started + _COSTLY_SECONDS:
+            statuses.update(await asyncio.gather(*(send(*request) for request in requests())))
+            await asyncio.sleep(_COSTLY_PAUSE)
+        return statuses
+
+    started, count = time.monotonic(), 0
+    costly = asyncio.create_task(repeat())
+    while not costly.done() and time.monotonic() < started + 4 * _COSTLY_SECONDS:
+        client.outcomes["FAILED short request"] += await send("/v1/completions", _SHORT) != 200
+        count += 1
+    mean = (time.monotonic() - started) / count
+    if not costly.done():  # its answer is still being computed, which counts as accepted
+        costly.cancel()
+        return mean, {200}
+    return mean, costly.result()
+
+
+async def measure_costly(client: Client) -> list[str]:
+    context = json.loads((await client.get("/v1/models"))[1])["data"][0]["max_model_len"]
+    rows, faults = [], []
+    for name, (requests, usual, status) in costly_requests(context).items():
+        before, _ = await short_requests(client, usual)
+        client.slowest_health = 0
+        during, statuses = await short_requests(client, requests)
+        times = f"{1e3 * before:.1f} ms", f"{1e3 * during:.1f} ms", f"{during / before:.1f}x"
+        rows.append([name, ", ".join(map(str, statuses)), *times, f"{client.slowest_health:.2f} s"])
+        faults += [f"{name}: got {statuses}, not {status}"] * (statuses != {status})
+        faults += [f"{name}: short requests took over 3x their usual time"] * (during > 3 * before)
+        faults += [f"{name}: /health took over a second"] * (client.slowest_health > 1)
+        while any(await client.held()):
+            await asyncio.sleep(0.1)
+    print_table(["Beside short requests", "status", "their usual time", "now", "ratio", "slowest /health"], rows)
+    return faults
+
+
 async def measure(client: Client, process: psutil.Process, streams: int, waves: int, overload: bool) -> list[str]:
     resident, held = [], []
     health = asyncio.create_task(client.watch_health())
@@ -121,8 +175,6 @@ async def measure(client: Client, process: psutil.Process, streams: int, waves: 
         resident.append(process.memory_info().rss / 1e6)
     await asyncio.sleep(1)
     left = await client.held()
-    health_stopped = health.done()
-    health.cancel()
     rows = [
         *sorted((+client.outcomes).items()),
         ("sequences held at once, in the first wave", f"{held[0]:.0f}"),
@@ -131,15 +183,18 @@ async def measure(client: Client, process: psutil.Process, streams: int, waves: 
         ("resident MB after each wave", " ".join(f"{each:.0f}" for each in resident)),
     ]
     print_table([f"{waves} x {streams} streams", ""], rows)
-    faults = {name: True for name in +client.outcomes if name.startswith("FAILED")} | {
+    faults = {
         "429s came only without overload, or not with it": bool(client.outcomes["429"]) != overload,
         "the streams were not all open at once: raise --tokens": held[0] < streams and not overload,
-        "/health stopped answering": health_stopped,
         "/health took over a second": client.slowest_health > 1,
         "the cache did not end empty": any(left),
-        "memory grew by over 3% after the second wave": resident[-1] > 1.03 * resident[:2][-1],
+        "memory grew by over 3% after the first wave": resident[-1] > 1.03 * resident[0],
     }
-    return [fault for fault, happened in faults.items() if happened]
+    costly_faults = [] if overload else await measure_costly(client)
+    faults |= {name: True for name in +client.outcomes if name.startswith("FAILED")}
+    faults["/health stopped answering"] = health.done()
+    health.cancel()
+    return [fault for fault, happened in faults.items() if happened] + costly_faults
 
 
 def main() -> int:
@@ -147,7 +202,7 @@ def main() -> int:
     parser.add_argument("--model", help="default: a tiny random Llama")
     parser.add_argument("--streams", type=int, default=1024)
     parser.add_argument("--tokens", type=int, default=384, help="the longest answer; the shortest is half of it")
-    parser.add_argument("--waves", type=int, default=11, help="two fill the prefix cache, and set the mark for memory")
+    parser.add_argument("--waves", type=int, default=11, help="the first sets the mark for memory")
     parser.add_argument("--overload", action="store_true", help="allow only a quarter of the streams, and expect 429s")
     args, flags = parser.parse_known_args()
     if args.overload:
@@ -157,7 +212,10 @@ def main() -> int:
     with contextlib.ExitStack() as stack:
         if args.model is None:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            args.model = quantize(save_random_llama(scratch / "source", TINY), scratch / "out")
+            flags += ["--chat-template", "{% for message in messages %}{{ message.content }}{% endfor %}"]
+            args.model = quantize(
+                save_random_llama(scratch / "source", TINY | {"max_position_embeddings": 1 << 17}), scratch / "out"
+            )
         process, port = stack.enter_context(server(args.model, *flags))
         faults = asyncio.run(
             measure(Client(port, args.tokens), psutil.Process(process.pid), args.streams, args.waves, args.overload)

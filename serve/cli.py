@@ -120,4 +120,6 @@ def main() -> int:
         return 0
     from .api.server import Server
 
+    # On a CPU, a full step of prefill takes as long as some fifty of decoding.
+    engine.scheduler.paced = engine.runner.ops.device.type == "cpu" and settings.max_num_batched_tokens is None
     return Server(engine, listener, args.served_model_name or args.model, args.max_queued, args.api_key).run()

@@ -10,6 +10,7 @@ from functools import partial
 
 import torch
 
+from fp8_format.architecture import Architecture
 from fp8_format.checkpoint import open_checkpoint
 from fp8_format.errors import first_line
 from fp8_kernels.operands import PAGE
@@ -45,7 +46,9 @@ class Engine:
         # A CPU's cache costs memory only where it has been written, so old prefixes may not fill it.
         frugal = on_cpu and settings.kv_cache_memory_bytes is None
         blocks = BlockManager(runner.blocks, PAGE, runner.blocks // 16 if frugal else None)
-        self.scheduler: Scheduler[Generation] = Scheduler(blocks, settings.max_num_seqs, runner.step_tokens)
+        # On a CPU, a whole step's tokens deep in a context would hold the other sequences up for many seconds.
+        depth = _attention_depth(checkpoint.architecture) if on_cpu else runner.max_length
+        self.scheduler: Scheduler[Generation] = Scheduler(blocks, settings.max_num_seqs, runner.step_tokens, depth)
         self.overlap = not on_cpu  # a CPU has finished a step by the time that it is launched
         self._in_flight: list[Collector] = []
         self._long_after = long_context_start(checkpoint.architecture.rope) or runner.max_length
@@ -140,3 +143,9 @@ class Engine:
         self.abort(generation)
         logger.error("a request failed, and the others go on", exc_info=error)
         return [Update(generation, error=f"generation failed: {first_line(error)}")]
+
+
+def _attention_depth(a: Architecture) -> int:
+    """The context at which a token's attention takes as much arithmetic as its projections."""
+    queries, keys = a.heads * a.head_dim, a.kv_heads * a.head_dim
+    return a.hidden * (2 * queries + 2 * keys + 3 * max(a.mlp_widths) * max(a.top_k, 1)) // (2 * queries)

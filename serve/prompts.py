@@ -16,6 +16,9 @@ from .generation import Generation
 from .params import SamplingParams, with_defaults
 from .text import TextStream
 
+_SLICE = 1 << 14  # characters
+_CUT_TOKENS = 32  # more than cutting a text in two can add
+
 Prompt = str | collections.abc.Sequence[int]
 
 
@@ -37,24 +40,29 @@ class Prompts:
         self._eos = {
             token for each in named for token in (each if isinstance(each, list) else [each]) if token is not None
         }
-        self._longest_token = max(map(len, self.tokenizer.backend.get_vocab()))
 
     def complete(self, prompt: Prompt, params: SamplingParams) -> list[Generation]:
-        if isinstance(prompt, str):
-            self._check_size(len(prompt))
-            prompt = self.tokenizer.encode(prompt)
-        return self._generations(prompt, params, continues=True)
+        return self.generations(self.encode(prompt), params, continues=True)
 
-    def chat(self, messages: list[dict[str, Any]], params: SamplingParams, **variables: Any) -> list[Generation]:
+    def chat(self, messages: list[dict[str, Any]], params: SamplingParams) -> list[Generation]:
+        return self.generations(self.encode_chat(messages), params, continues=False)
+
+    def encode(self, prompt: Prompt) -> collections.abc.Sequence[int]:
+        if not isinstance(prompt, str):
+            return prompt
+        self._check_size(prompt)
+        return self.tokenizer.encode(prompt)
+
+    def encode_chat(self, messages: list[dict[str, Any]], **variables: Any) -> list[int]:
         if not messages or not all(isinstance(each, dict) and isinstance(each.get("role"), str) for each in messages):
             raise Fp8KitError("a conversation is a list of one or more messages, each with a role and content")
         turns = [message | {"content": _content(message.get("content"))} for message in messages]
-        self._check_size(sum(len(turn["content"]) for turn in turns))
-        return self._generations(self.tokenizer.encode_chat(turns, **variables), params, continues=False)
+        return self.tokenizer.encode_chat(turns, **variables)
 
-    def _generations(
+    def generations(
         self, ids: collections.abc.Sequence[int], params: SamplingParams, continues: bool
     ) -> list[Generation]:
+        """`continues` says that the answer's text follows the prompt's directly."""
         if not len(ids):
             raise Fp8KitError("the prompt is empty")
         room = self.max_length - len(ids)
@@ -85,10 +93,15 @@ class Prompts:
             raise Fp8KitError(f"{what} has a token id outside the vocabulary, 0 to {self.vocab - 1}")
         return ids
 
-    def _check_size(self, characters: int) -> None:
-        """Refuses what cannot fit however it is tokenized, without the cost of trying."""
-        if characters > self.max_length * self._longest_token:
-            raise Fp8KitError(f"the prompt has {characters} characters, and the context holds {self.max_length} tokens")
+    def _check_size(self, text: str) -> None:
+        """Refuses what cannot fit, for no more than the cost of tokenizing one context."""
+        if len(text) <= max(self.max_length // 2, _SLICE):
+            return
+        count = 0
+        for start in range(0, len(text), _SLICE):
+            count += len(self.tokenizer.encode(text[start : start + _SLICE], special_tokens=False)) - _CUT_TOKENS
+            if count > self.max_length:
+                raise Fp8KitError(f"the prompt has over {count} tokens, and the context holds {self.max_length}")
 
 
 def _content(content: Any) -> str:

@@ -1,7 +1,9 @@
 """Seeded property tests. A dict stands in for the cache, and remembers which prefix each slot was computed from."""
 
+import itertools
 from collections import Counter
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -25,10 +27,10 @@ REQUESTS = st.lists(
 
 
 @settings(max_examples=300)
-@given(REQUESTS, st.integers(8, 30), st.integers(1, 6), st.integers(1, 24), st.integers(0, 30))
-def test_no_leak_double_use_or_starvation(requests, total, max_sequences, max_tokens, keep):
+@given(REQUESTS, st.integers(8, 30), st.integers(1, 6), st.integers(1, 24), st.integers(0, 30), st.integers(4, 40))
+def test_no_leak_double_use_or_starvation(requests, total, max_sequences, max_tokens, keep, depth):
     blocks = BlockManager(total, PAGE, keep)
-    scheduler = Scheduler(blocks, max_sequences, max_tokens)
+    scheduler = Scheduler(blocks, max_sequences, max_tokens, depth)
     sequences = {Sequence(list(request["prompt"])): request for request in requests}
     cache, alive, clock = {}, [], 0
     while alive or clock <= 15:
@@ -41,8 +43,7 @@ def test_no_leak_double_use_or_starvation(requests, total, max_sequences, max_to
                 alive.remove(sequence)
         clock += 1
         step = scheduler.schedule()
-        assert [sequence for sequence, _ in step] == alive[: len(step)]  # in order of arrival
-        assert bool(step) == bool(alive)  # the oldest always advances
+        assert bool(step) == bool(alive)
         assert len(step) <= max_sequences and sum(len(chunk.tokens) for _, chunk in step) <= max_tokens
         rows = {chunk.row for _, chunk in step}
         assert len(rows) == len(step) and rows <= set(range(max_sequences))
@@ -68,6 +69,60 @@ def test_no_leak_double_use_or_starvation(requests, total, max_sequences, max_to
     assert blocks.used == 0
     whole = Sequence([9] * total * PAGE)
     assert blocks.admit(whole) and sorted(whole.blocks) == list(range(total))
+
+
+def prefill(scheduler):
+    """One step. A sequence leaves with its last prompt token."""
+    step = scheduler.schedule()
+    for sequence, chunk in step:
+        scheduler.blocks.advance(sequence, len(chunk.tokens))
+        if chunk.logits:
+            scheduler.remove(sequence)
+    return {sequence: len(chunk.tokens) for sequence, chunk in step}
+
+
+@pytest.mark.parametrize(("length", "steps"), [(2, 1), (200, 1), (1000, 4)])
+def test_a_short_request_passes_long_prefills(length, steps):
+    scheduler, short = Scheduler(BlockManager(20_000, PAGE), 8, 512), Sequence([9] * length)
+    for token in range(3):
+        scheduler.add(Sequence([token] * 15_000))
+    prefill(scheduler)
+    scheduler.add(short)
+    assert sum(prefill(scheduler).get(short, 0) for _ in range(steps)) == length
+
+
+def test_a_flood_of_short_requests_leaves_long_prefills_half_of_each_step():
+    scheduler, tokens = Scheduler(BlockManager(20_000, PAGE), 64, 512), itertools.count()
+    longs = [Sequence([next(tokens)] * 15_000) for _ in range(2)]
+    scheduler.waiting += longs
+    for _ in range(2 * 15_000 // 240):
+        scheduler.waiting += [Sequence([next(tokens)] * 50) for _ in range(12)]
+        prefill(scheduler)
+    assert not {*longs} & {*scheduler.running, *scheduler.waiting}
+
+
+def test_the_answers_to_one_prompt_still_share_its_prefill():
+    scheduler, computed = Scheduler(BlockManager(20_000, PAGE), 64, 512), 0
+    scheduler.waiting += [Sequence([1] * 5000) for _ in range(32)]
+    while scheduler.running or scheduler.waiting:
+        computed += sum(prefill(scheduler).values())
+    assert computed < 5000 + 2 * 512
+
+
+def test_a_paced_long_prompt_takes_about_as_many_tokens_as_the_others():
+    scheduler, long = Scheduler(BlockManager(20_000, PAGE), 64, 512), Sequence([0] * 15_000)
+    scheduler.paced, taken = True, []
+    scheduler.add(long)
+    for others in (0, 1, 40, 0):
+        scheduler.waiting += [Sequence([1, 2]) for _ in range(others)]
+        taken.append(prefill(scheduler)[long])
+    assert taken == [512, 7, 41, 512]
+
+
+def test_chunks_shrink_as_attention_grows_costly():
+    scheduler = Scheduler(BlockManager(20_000, PAGE), 8, 512, depth=1000)
+    scheduler.add(Sequence([1] * 15_000))
+    assert [sum(prefill(scheduler).values()) for _ in range(8)] == [512, 512, 256, 256, 256, 256, 171, 171]
 
 
 def test_old_prefixes_do_not_spread_over_untouched_memory():

@@ -1,7 +1,12 @@
+from types import SimpleNamespace
+
+import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
+from fp8_format import tokenizer as tokenizers
+from fp8_format.source import open_source
 from serve.text import TextStream
 
 PIECES = ["▁a", "b", "▁", "ab", "▁END", *(f"<0x{byte:02X}>" for byte in range(256))]
@@ -10,20 +15,23 @@ PIECES = ["▁a", "b", "▁", "ab", "▁END", *(f"<0x{byte:02X}>" for byte in ra
 class SentencePiece:
     """Llama 2's decoder: it drops a leading space, and spells unknown characters as bytes."""
 
-    backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(PIECES)}, []))
-    backend.decoder = decoders.Sequence(
+    context_free = False
+    core = Tokenizer(models.BPE({piece: index for index, piece in enumerate(PIECES)}, []))
+    core.decoder = decoders.Sequence(
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     )
+    backend = SimpleNamespace(convert_ids_to_tokens=PIECES.__getitem__)
 
-    context_free = False
+    def encode(self, text, special_tokens):
+        return [PIECES.index(f"▁{text}")]
 
     def decode(self, ids, skip_special=True):
-        return self.backend.decode(ids)
+        return self.core.decode(ids)
 
 
 UNITS = st.lists(
     st.integers(0, 4).map(lambda token: [token])
-    | st.sampled_from("é中🙂").map(lambda c: [5 + byte for byte in c.encode()]),
+    | st.sampled_from("é中🙂\n\ufffd").map(lambda c: [5 + byte for byte in c.encode()]),
     max_size=12,
 )
 
@@ -42,3 +50,23 @@ def test_streamed_text_is_the_continuation_up_to_the_first_stop(prompt, answer, 
     for index, token in enumerate(answer):
         text += "" if stream.stopped else stream.push(token, last=index == len(answer) - 1)
     assert text == expected
+
+
+@pytest.fixture(scope="module")
+def byte_level(tiny):
+    return tokenizers.Tokenizer(open_source(tiny()))
+
+
+@given(st.lists(st.sampled_from([*"a中🙂\ufffd".encode(), 0xFF, 256]), min_size=1, max_size=20), st.booleans())
+def test_any_bytes_stream_as_the_tokenizer_decodes_them(byte_level, tokens, skip):
+    stream = TextStream(byte_level, [], [], skip)
+    text = "".join(stream.push(token, last=at == len(tokens)) for at, token in enumerate(tokens, 1))
+    assert text == byte_level.decode(tokens, skip)
+
+
+@pytest.mark.parametrize("unit", ["\ufffd".encode(), b"\xe4", b"\x80"])
+def test_a_run_of_replacement_characters_is_released_as_it_comes(byte_level, unit):
+    for tokenizer, first_byte in ((byte_level, 0), (SentencePiece(), 5)):
+        stream = TextStream(tokenizer, [], [], True)
+        pieces = ["".join(stream.push(first_byte + byte, False) for byte in unit) for _ in range(3000)]
+        assert pieces[1:] == ["\ufffd"] * 2999

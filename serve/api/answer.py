@@ -6,18 +6,20 @@ import logging
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import AsyncIterator, Sequence
-from typing import Any
+from collections.abc import AsyncIterator, Mapping, Sequence
+from functools import partial
 
-from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ..generation import Generation, Update
 from .bridge import Bridge, Inbox
-from .choices import ChatChoice, TextChoice
-from .errors import ApiError, json_response
+from .choices import Choice
+from .errors import ApiError
+from .limits import Lanes
 from .protocol import Body
+
+_PART_BYTES = 1 << 20
 
 logger = logging.getLogger(__name__)
 
@@ -25,9 +27,10 @@ Updates = dict[Generation, list[Update]]
 
 
 class Answer(Response):
-    def __init__(self, bridge: Bridge, body: Body, choices: Sequence[ChatChoice | TextChoice], model: str) -> None:
+    def __init__(self, bridge: Bridge, lanes: Lanes, body: Body, choices: Sequence[Choice], model: str) -> None:
         super().__init__()
-        self._bridge, self._request = bridge, body
+        self._bridge, self._lanes = bridge, lanes
+        self._streamed, self._with_usage = body.stream, body.stream_options.include_usage
         self._choices = {choice.generation: choice for choice in choices}
         self._generated = 0
         kind = choices[0]
@@ -40,23 +43,25 @@ class Answer(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._bridge.submit(list(self._choices)) as inbox:
-            answering = asyncio.create_task(self._stream(inbox, send) if self._request.stream else self._whole(inbox))
+            answering = asyncio.create_task((self._stream if self._streamed else self._whole)(inbox, send))
             leaving = asyncio.create_task(_disconnect(receive))
             try:
                 done, _ = await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
             finally:
                 answering.cancel()
                 leaving.cancel()
-        if answering in done and (response := answering.result()):
-            await response(scope, receive, send)
+        if answering in done:
+            answering.result()
 
-    async def _whole(self, inbox: Inbox) -> Response:
-        collected: Updates = {generation: [] for generation in self._choices}
+    async def _whole(self, inbox: Inbox, send: Send) -> None:
+        cost = 0
         async for updates in self._updates(inbox):
-            for generation, new in updates.items():
-                collected[generation] += new
-        choices = await self._render(collected)
-        return json_response(self._envelope | {"choices": choices, "usage": self._usage()})
+            cost += (new_cost := self._cost(updates))
+            await self._lanes.spell(new_cost, partial(self._add, updates))
+        pieces = await self._lanes.spell(cost, self._document)
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % sum(map(len, pieces)))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await _send_pieces(send, pieces, last=True)
 
     async def _stream(self, inbox: Inbox, send: Send) -> None:
         headers = [
@@ -65,13 +70,12 @@ class Answer(Response):
             (b"x-accel-buffering", b"no"),
         ]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        with_usage = self._request.stream_options.include_usage
-        envelope = self._envelope | ({"usage": None} if with_usage else {})
+        opening = _opening(self._envelope | ({"usage": None} if self._with_usage else {}))
         try:
             async for updates in self._updates(inbox):
-                events = b"".join(_event(envelope | {"choices": [choice]}) for choice in await self._render(updates))
-                await send({"type": "http.response.body", "body": events, "more_body": True})
-            closing = _event(envelope | {"choices": [], "usage": self._usage()}) if with_usage else b""
+                events = await self._lanes.spell(self._cost(updates), partial(self._events, opening, updates))
+                await _send_pieces(send, events, last=False)
+            closing = _event(self._envelope | {"choices": [], "usage": self._usage()}) if self._with_usage else b""
         except ApiError as error:
             closing = _event(error.body)
         except Exception:
@@ -95,16 +99,41 @@ class Answer(Response):
             if error := next((update.error for update in arrived if update.error), None):
                 raise ApiError(503 if self._bridge.failure else 500, error)
 
-    async def _render(self, updates: Updates) -> list[dict[str, Any]]:
-        def render() -> list[dict[str, Any]]:
-            return [self._choices[generation].render(new, self._request.stream) for generation, new in updates.items()]
+    def _cost(self, updates: Updates) -> int:
+        return sum(self._choices[generation].cost(new) for generation, new in updates.items())
 
-        # Spelling out thousands of logprobs would hold up every other stream.
-        return render() if next(iter(updates)).params.logprobs is None else await run_in_threadpool(render)
+    def _add(self, updates: Updates) -> None:
+        for generation, new in updates.items():
+            self._choices[generation].add(new)
+
+    def _events(self, opening: str, updates: Updates) -> list[bytes]:
+        self._add(updates)
+        return [f"data: {opening}{self._choices[each].take(True)}]}}\n\n".encode() for each in updates]
+
+    def _document(self) -> list[bytes]:
+        opening = _opening(self._envelope | {"usage": self._usage()})
+        choices = enumerate(self._choices.values())
+        return [*(f"{', ' if at else opening}{choice.take(False)}".encode() for at, choice in choices), b"]}"]
 
     def _usage(self) -> dict[str, int]:
         prompt = sum(len(generation.prompt) for generation in self._choices if generation.index == 0)
         return {"prompt_tokens": prompt, "completion_tokens": self._generated, "total_tokens": prompt + self._generated}
+
+
+def _opening(envelope: Mapping[str, object]) -> str:
+    """An object's JSON up to its first choice."""
+    return f'{json.dumps(envelope)[:-1]}, "choices": ['
+
+
+async def _send_pieces(send: Send, pieces: list[bytes], last: bool) -> None:
+    """Large ones go a part at a time, so that a slow reader makes the socket hold no copy of them."""
+    if sum(map(len, pieces)) <= _PART_BYTES:
+        return await send({"type": "http.response.body", "body": b"".join(pieces), "more_body": not last})
+    for piece in pieces:
+        for start in range(0, len(piece), _PART_BYTES):
+            await send({"type": "http.response.body", "body": piece[start : start + _PART_BYTES], "more_body": True})
+            await asyncio.sleep(0)  # to a fast reader, sending never yields
+    await send({"type": "http.response.body", "more_body": not last})
 
 
 def _event(data: object) -> bytes:

@@ -1,14 +1,13 @@
 """The routes."""
 
-import asyncio
 import hmac
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
@@ -18,9 +17,10 @@ from fp8_format.errors import Fp8KitError
 from ..generation import Generation
 from .answer import Answer
 from .bridge import Bridge
-from .choices import ChatChoice, TextChoice
+from .choices import ChatChoice, Choice, TextChoice
 from .errors import ApiError, json_response
-from .protocol import MAX_BODY_BYTES, MAX_PROMPT_TOKENS, Body, ChatBody, CompletionBody
+from .limits import Lanes, fitted
+from .protocol import Body, ChatBody, CompletionBody
 
 B = TypeVar("B", bound=Body)
 
@@ -34,7 +34,7 @@ def create_app(bridge: Bridge, name: str, api_key: str | None = None) -> FastAPI
         "owned_by": "fp8kit",
         "max_model_len": prompts.max_length,
     }
-    tokenizing = asyncio.Semaphore(4)  # threads: more would only take the GIL from the engine
+    lanes = Lanes()
 
     async def authorise(request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
@@ -48,47 +48,36 @@ def create_app(bridge: Bridge, name: str, api_key: str | None = None) -> FastAPI
         if asked and asked.rstrip("/") != name.rstrip("/"):
             raise ApiError(404, f"this server has the model {name!r}, not {asked[:200]!r}", "model", "model_not_found")
 
-    def fitting(generations: list[Generation], body: Body, sequences: int) -> list[Generation]:
-        """`sequences` are those of the whole request, which share its limit equally."""
-        echoed = generations[0].params.prompt_logprobs
-        if len(generations[0].prompt) * sequences * (1 if echoed is None else 2 + echoed) > MAX_PROMPT_TOKENS:
-            raise ApiError(400, f"a request may hold {MAX_PROMPT_TOKENS} prompt tokens and logprobs in all: split it")
-        if (body.asked_tokens or 0) > generations[0].limit:
-            message = (
-                f"the context holds {prompts.max_length} tokens, and the request needs {len(generations[0].prompt)} "
-                f"for the prompt and {body.asked_tokens} for the answer"
-            )
-            raise ApiError(400, message, "max_tokens", "context_length_exceeded")
-        return generations
+    def generations(ids: Sequence[int], body: CompletionBody | ChatBody, sequences: int) -> list[Generation]:
+        bridge.check_room(sequences)  # this also ends a long batch's preparation when the server stops
+        params = fitted(body.params, body.asked_tokens, len(ids), sequences, prompts.max_length)
+        return prompts.generations(ids, params, continues=isinstance(body, CompletionBody))
 
-    def text_choices(body: CompletionBody) -> list[TextChoice]:
-        params, choices = body.params(), list[TextChoice]()
-        batch = body.prompts()
+    def text_choices(body: CompletionBody) -> list[Choice]:
+        batch, choices = body.prompts(), list[Choice]()
         for prompt in batch:
-            generations, echo = fitting(prompts.complete(prompt, params), body, len(batch) * body.n), None
+            made, echo = generations(prompts.encode(prompt), body, len(batch) * body.n), None
             if body.echo:
-                echo = (
-                    prompt if isinstance(prompt, str) else prompts.tokenizer.decode(prompt, params.skip_special_tokens)
-                )
-            choices += [TextChoice(len(choices) + each.index, each, prompts.tokenizer, echo) for each in generations]
+                echo = prompt if isinstance(prompt, str) else prompts.tokenizer.decode(prompt, body.skip_special_tokens)
+            choices += [TextChoice(len(choices) + each.index, each, prompts.tokenizer, echo) for each in made]
         return choices
 
-    def chat_choices(body: ChatBody) -> list[ChatChoice]:
-        generations = fitting(prompts.chat(body.turns(), body.params(), **body.chat_template_kwargs), body, body.n)
-        return [ChatChoice(each.index, each, prompts.tokenizer) for each in generations]
+    def chat_choices(body: ChatBody) -> list[Choice]:
+        made = generations(prompts.encode_chat(body.turns(), **body.chat_template_kwargs), body, body.n)
+        return [ChatChoice(each.index, each, prompts.tokenizer) for each in made]
 
-    async def answer(
-        request: Request, kind: type[B], choices: Callable[[B], list[TextChoice] | list[ChatChoice]]
-    ) -> Answer:
-        def prepare(raw: bytes) -> Answer:
-            body = kind.parse(raw)
-            require_model(body.model)
-            return Answer(bridge, body, choices(body), name)
+    async def answer(request: Request, kind: type[B], choices: Callable[[B], list[Choice]]) -> Response:
+        def prepare(raw: bytearray) -> Response:
+            try:
+                bridge.check_room(1)  # under overload, refuse before the cost of parsing and tokenizing
+                body = kind.parse(raw)
+                require_model(body.model)
+                return Answer(bridge, lanes, body, choices(body), name)
+            except (ApiError, Fp8KitError) as error:  # raised through a future, it would keep the parsed body alive
+                return _error_response(error)
 
-        raw = await _read_body(request)
-        bridge.check_room(1)  # under overload, refuse before the cost of tokenizing
-        async with tokenizing:
-            return await run_in_threadpool(prepare, raw)
+        async with lanes.body(request) as raw:
+            return await lanes.prepare(len(raw), partial(prepare, raw))
 
     app = FastAPI(title="fp8kit", openapi_url=None)
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(authorise)])
@@ -124,19 +113,11 @@ def create_app(bridge: Bridge, name: str, api_key: str | None = None) -> FastAPI
     return app
 
 
-async def _read_body(request: Request) -> bytes:
-    too_large = ApiError(413, f"the body is over {MAX_BODY_BYTES} bytes")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    async for piece in request.stream():
-        body += piece
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
-    return bytes(body)
-
-
 async def _as_error(_request: Request, error: Exception) -> Response:
+    return _error_response(error)
+
+
+def _error_response(error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, error.detail)
     elif isinstance(error, Fp8KitError | ClientDisconnect):

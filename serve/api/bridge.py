@@ -35,11 +35,10 @@ class Bridge:
         self.engine, self.metrics = engine, Metrics(engine)
         self.capacity = engine.scheduler.max_sequences + max_queued
         self.failure: str | None = None  # why no more work is taken
-        self._commands: queue.SimpleQueue[tuple[Callable[[Generation], None], list[Generation]]] = queue.SimpleQueue()
+        # Not SimpleQueue: on Python 3.11 its timed wait never ends if a signal interrupts it past its deadline.
+        self._commands: queue.Queue[tuple[Callable[[Generation], None], list[Generation]]] = queue.Queue()
         self._open: dict[Generation, _Open] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
-
-    # On the event loop.
 
     def check_room(self, count: int) -> None:
         if self.failure:
@@ -49,6 +48,8 @@ class Bridge:
         if len(self._open) + count > self.capacity:
             self.metrics.rejected.inc()
             raise ApiError(429, "the queue is full: try again shortly", code="rate_limit_exceeded")
+
+    # On the event loop.
 
     @contextlib.contextmanager
     def submit(self, generations: list[Generation]) -> Iterator[Inbox]:

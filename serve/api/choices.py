@@ -1,107 +1,133 @@
-"""Spells the engine's updates as OpenAI's choices. A stream's chunks and a whole answer use the same code."""
+"""Spells the engine's updates as OpenAI's choices. A stream's chunks and a whole answer use the same code.
 
-import contextlib
-import re
+Logprobs become JSON a token at a time, as they arrive. That text is a fifth of the size of their
+objects, and no long call into the encoder keeps the other threads from the interpreter.
+"""
+
+import json
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
 from fp8_format.tokenizer import Tokenizer
 
 from ..generation import Generation, Update
 from ..outputs import TokenLogprobs
-from ..text import TextStream
+from ..text import TextStream, token_bytes
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
-# Byte-level vocabularies write printable bytes as themselves, and the others from U+0100 upwards.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
-_BYTE_OF |= {chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
 
-
-@lru_cache(maxsize=1 << 16)
-def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
-    """What one token adds to a text, even where that is part of a character."""
-    text, piece = tokenizer.decode([token], skip_special=False), tokenizer.backend.convert_ids_to_tokens(token) or ""
-    if re.fullmatch("<0x[0-9A-F]{2}>", piece):
-        return bytes([int(piece[3:5], 16)])
-    if "\N{REPLACEMENT CHARACTER}" in text:
-        with contextlib.suppress(KeyError):
-            return bytes(_BYTE_OF[character] for character in piece)
-    return (piece.replace("▁", " ") if piece.startswith("▁") else text).encode()
-
-
-def token_text(tokenizer: Tokenizer, token: int) -> str:
-    raw = token_bytes(tokenizer, token)
-    try:
-        return raw.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
-
-
-class ChatChoice:
-    id_prefix, whole, chunk = "chatcmpl", "chat.completion", "chat.completion.chunk"
+class Choice:
+    id_prefix: str
+    whole: str  # the names of the objects that hold it
+    chunk: str
+    columns: tuple[str, ...]  # the lists of its logprobs
 
     def __init__(self, index: int, generation: Generation, tokenizer: Tokenizer) -> None:
         self.index, self.generation, self._tokenizer = index, generation, tokenizer
-        self._begun = False
+        self._texts: list[str] = []
+        self._columns: list[list[str]] = [[] for _ in self.columns]
+        self._finish_reason: str | None = None
 
-    def render(self, updates: Sequence[Update], streamed: bool) -> dict[str, Any]:
-        message = {"content": "".join(update.text for update in updates)} | (
-            {} if self._begun else {"role": "assistant"}
-        )
-        self._begun = True
-        logprobs = None
+    def cost(self, updates: Sequence[Update]) -> int:
+        """The logprobs that `add` would spell."""
+        alternatives = self.generation.params.logprobs
+        return 0 if alternatives is None else len(updates) * (1 + alternatives)
+
+    def add(self, updates: Sequence[Update]) -> None:
+        self._texts.append("".join(update.text for update in updates))
+        self._finish_reason = updates[-1].finish_reason
+        for update in updates:
+            if update.logprobs:
+                self._add_logprobs(update.logprobs.token_id, update.logprobs)
+
+    def take(self, streamed: bool) -> str:
+        """As JSON, all that has been added since the last time."""
+        logprobs = "null"
         if self.generation.params.logprobs is not None:
-            logprobs = {"content": [self._with_alternatives(update.logprobs) for update in updates if update.logprobs]}
-        key = "delta" if streamed else "message"
-        return {"index": self.index, key: message, "logprobs": logprobs, "finish_reason": updates[-1].finish_reason}
+            lists = (f'"{name}": [{", ".join(cells)}]' for name, cells in zip(self.columns, self._columns, strict=True))
+            logprobs = f"{{{', '.join(lists)}}}"
+        fields = {"index": self.index, **self._content("".join(self._texts), streamed)}
+        self._texts, self._columns = [], [[] for _ in self.columns]
+        return (
+            f'{json.dumps(fields)[:-1]}, "logprobs": {logprobs}, "finish_reason": {json.dumps(self._finish_reason)}}}'
+        )
 
-    def _with_alternatives(self, chosen: TokenLogprobs) -> dict[str, Any]:
-        return self._entry(chosen.token_id, chosen.logprob) | {
-            "top_logprobs": [self._entry(*pair) for pair in chosen.top.items()]
-        }
+    def _add_logprobs(self, token: int, scored: TokenLogprobs | None) -> None:
+        raise NotImplementedError
 
-    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
-        text, raw = token_text(self._tokenizer, token), token_bytes(self._tokenizer, token)
-        return {"token": text, "logprob": max(logprob, _LEAST_LOGPROB), "bytes": list(raw)}
+    def _content(self, text: str, streamed: bool) -> dict[str, object]:
+        raise NotImplementedError
 
 
-class TextChoice:
+class ChatChoice(Choice):
+    id_prefix, whole, chunk, columns = "chatcmpl", "chat.completion", "chat.completion.chunk", ("content",)
+    _begun = False
+
+    def _content(self, text: str, streamed: bool) -> dict[str, object]:
+        message, self._begun = {"content": text} | ({} if self._begun else {"role": "assistant"}), True
+        return {"delta" if streamed else "message": message}
+
+    def _add_logprobs(self, token: int, scored: TokenLogprobs | None) -> None:
+        assert scored is not None
+        top = ", ".join(f"{{{self._fields(*pair)}}}" for pair in scored.top.items())
+        self._columns[0].append(f'{{{self._fields(token, scored.logprob)}, "top_logprobs": [{top}]}}')
+
+    def _fields(self, token: int, logprob: float) -> str:
+        text, raw = _spelling(self._tokenizer, token)
+        return f'"token": {text}, "logprob": {max(logprob, _LEAST_LOGPROB)}, "bytes": {raw}'
+
+
+class TextChoice(Choice):
     id_prefix, whole, chunk = "cmpl", "text_completion", "text_completion"
+    columns = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
     def __init__(self, index: int, generation: Generation, tokenizer: Tokenizer, echo: str | None) -> None:
-        self.index, self.generation, self._tokenizer, self._echo = index, generation, tokenizer, echo
+        super().__init__(index, generation, tokenizer)
+        self._echo = echo  # until it has been added
         self._offset = 0  # of the next token, in the text
-        self._spelled = TextStream(
-            tokenizer, generation.prompt if echo is None else [], [], generation.params.skip_special_tokens
-        )
+        context = generation.prompt if echo is None else []
+        self._spelled = TextStream(tokenizer, context, [], generation.params.skip_special_tokens)
 
-    def render(self, updates: Sequence[Update], streamed: bool) -> dict[str, Any]:
-        text, logprobs = (self._echo or "") + "".join(update.text for update in updates), None
-        if self.generation.params.logprobs is not None:
-            echoed = (
-                [] if self._echo is None else zip(self.generation.prompt, self.generation.prompt_logprobs, strict=True)
-            )
-            scored = [*echoed, *((update.logprobs.token_id, update.logprobs) for update in updates if update.logprobs)]
-            logprobs = {
-                "tokens": [token_text(self._tokenizer, token) for token, _ in scored],
-                "token_logprobs": [each and max(each.logprob, _LEAST_LOGPROB) for _, each in scored],
-                "top_logprobs": [each and self._alternatives(each) for _, each in scored],
-                "text_offset": [self._advance(token) for token, _ in scored],
-            }
-        self._echo = None
-        return {"index": self.index, "text": text, "logprobs": logprobs, "finish_reason": updates[-1].finish_reason}
+    def cost(self, updates: Sequence[Update]) -> int:
+        echoed = 0 if self._echo is None else len(self.generation.prompt_logprobs)
+        return super().cost(updates) + echoed * (1 + (self.generation.params.logprobs or 0))
 
-    def _alternatives(self, chosen: TokenLogprobs) -> dict[str, float]:
+    def add(self, updates: Sequence[Update]) -> None:
+        generation = self.generation
+        if self._echo is not None:
+            self._texts.append(self._echo)
+            if generation.params.logprobs is not None:
+                for token, scored in zip(generation.prompt, generation.prompt_logprobs, strict=True):
+                    self._add_logprobs(token, scored)
+            self._echo, generation.prompt_logprobs = None, []
+        super().add(updates)
+
+    def _content(self, text: str, streamed: bool) -> dict[str, object]:
+        return {"text": text}
+
+    def _add_logprobs(self, token: int, scored: TokenLogprobs | None) -> None:
+        """Nothing scores a prompt's first token."""
+        values = (str(max(scored.logprob, _LEAST_LOGPROB)), self._alternatives(scored)) if scored else ("null", "null")
+        cells = _spelling(self._tokenizer, token)[0], *values, str(self._offset)
+        for column, cell in zip(self._columns, cells, strict=True):
+            column.append(cell)
+        self._offset += len(self._spelled.push(token, last=False))
+
+    def _alternatives(self, chosen: TokenLogprobs) -> str:
         """The likeliest tokens and the chosen one. Of two that read alike, the likelier stays."""
         alternatives: dict[str, float] = {}
         for token, logprob in (chosen.top | {chosen.token_id: chosen.logprob}).items():
-            alternatives.setdefault(token_text(self._tokenizer, token), max(logprob, _LEAST_LOGPROB))
-        return alternatives
+            alternatives.setdefault(_spelling(self._tokenizer, token)[0], max(logprob, _LEAST_LOGPROB))
+        return f"{{{', '.join(f'{text}: {logprob}' for text, logprob in alternatives.items())}}}"
 
-    def _advance(self, token: int) -> int:
-        start = self._offset
-        self._offset += len(self._spelled.push(token, last=False))
-        return start
+
+@lru_cache(maxsize=1 << 16)
+def _spelling(tokenizer: Tokenizer, token: int) -> tuple[str, str]:
+    """A token's text and its bytes, as JSON."""
+    raw = token_bytes(tokenizer, token)
+    try:
+        text = raw.decode()
+    except UnicodeDecodeError:
+        text = "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+    return json.dumps(text), json.dumps(list(raw))

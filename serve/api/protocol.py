@@ -1,17 +1,14 @@
 """Request bodies. A field that we do not implement is refused by name, unless its value asks for nothing."""
 
 import json
+from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from ..params import SamplingParams
+from ..params import MAX_LISTED_TOKENS, SamplingParams
 from .errors import ApiError
-
-MAX_BODY_BYTES = 8 << 20
-MAX_SEQUENCES = 1024  # prompts times n, in one request
-MAX_MESSAGES = 4096
-MAX_PROMPT_TOKENS = 1 << 22  # over all of a request's sequences; an echoed logprob counts as one more
+from .limits import MAX_MESSAGES, MAX_SEQUENCES, check_containers
 
 # These have no effect on the answer.
 _LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "parallel_tool_calls")
@@ -63,7 +60,8 @@ class Body(_Strict):
     skip_special_tokens: bool = True
 
     @classmethod
-    def parse(cls, raw: bytes) -> Self:
+    def parse(cls, raw: bytearray) -> Self:
+        check_containers(raw)
         try:
             fields = json.loads(raw)
         except (ValueError, RecursionError):
@@ -77,6 +75,9 @@ class Body(_Strict):
         }
         if unknown := next((name for name in fields if name not in cls.model_fields), None):
             raise ApiError(400, f"{unknown[:100]!r} is not supported by this server", unknown, "unsupported_parameter")
+        for name, value in fields.items():  # validation makes a record of every item that is wrong
+            if name not in ("prompt", "messages") and isinstance(value, list | dict) and len(value) > MAX_LISTED_TOKENS:
+                raise ApiError(400, f"{name} takes up to {MAX_LISTED_TOKENS} items, and has {len(value)}", name)
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
@@ -112,6 +113,7 @@ class CompletionBody(Body):
             raise ApiError(400, "prompt must be a string, a list of token ids, or a list of either", "prompt")
         return prompts
 
+    @cached_property
     def params(self) -> SamplingParams:
         return self._params(logprobs=self.logprobs, prompt_logprobs=self.logprobs if self.echo else None)
 
@@ -140,6 +142,7 @@ class ChatBody(Body):
             turns.append(turn | ({"name": message["name"]} if isinstance(message.get("name"), str) else {}))
         return turns
 
+    @cached_property
     def params(self) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")

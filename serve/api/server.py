@@ -18,7 +18,8 @@ from ..engine import Engine
 from .app import create_app
 from .bridge import Bridge
 
-DRAIN_SECONDS = 25  # within the 30 that Kubernetes allows
+DRAIN_SECONDS = 25
+_GRACE_SECONDS = 4  # for the last step. Together they are within the 30 that Kubernetes allows
 LINGER_SECONDS = 3  # a dead engine's server says so for this long, then exits to be restarted
 
 logger = logging.getLogger(__name__)
@@ -36,8 +37,8 @@ class Server:
         )
         self._http = uvicorn.Server(config)
         self._deadline = float("inf")
-        # The engine's thread may never return from a collective with a lost rank.
-        self._last_resort = threading.Timer(LINGER_SECONDS + 5, os._exit, [1])
+        self._exit_by = float("inf")
+        self._done = threading.Event()
         if engine.runner.ranks:
             engine.runner.ranks.on_failure = self._rank_failed
             self.bridge.failure = engine.runner.ranks.failure
@@ -45,6 +46,7 @@ class Server:
     def stop(self) -> None:
         """Take no new connections, and let open requests finish. A second call ends them at once."""
         self._deadline = time.monotonic() + (0 if self._http.should_exit else DRAIN_SECONDS)
+        self._exit_by = min(self._exit_by, self._deadline + _GRACE_SECONDS)
         self._http.should_exit = True
 
     def run(self) -> int:
@@ -62,6 +64,7 @@ class Server:
         gc.freeze()  # a full collection would walk torch and transformers, and stall the device for a tenth of a second
         http = threading.Thread(target=self._http.run, args=([self._listener],), name="http", daemon=True)
         http.start()
+        threading.Thread(target=self._exit_if_stuck, daemon=True).start()
         logger.info("serving %s at http://%s:%d", self._name, f"[{host}]" if ":" in host else host, port)
 
         self.bridge.run(lambda: http.is_alive() and not self.bridge.failure and time.monotonic() < self._deadline)
@@ -73,11 +76,20 @@ class Server:
         self._http.should_exit = True
         http.join(timeout=2)
         self.bridge.engine.runner.close()
-        self._last_resort.cancel()
+        self._done.set()
         gc.unfreeze()
         return int(died)
 
     def _rank_failed(self, reason: str) -> None:
         logger.error("the engine has died: %s", reason)
         self.bridge.fail(f"the engine has died: {reason}")
-        self._last_resort.start()
+        self._exit_by = time.monotonic() + LINGER_SECONDS + _GRACE_SECONDS
+
+    def _exit_if_stuck(self) -> None:
+        """The engine's thread may never return: from a kernel, or from a collective with a lost rank."""
+        while not self._done.wait(0.2):
+            if time.monotonic() > self._exit_by:
+                self.bridge.fail(self.bridge.failure or "the server is shutting down")
+                logger.error("the engine did not finish its step, so the server exits without it")
+                time.sleep(0.5)  # for open requests to be told
+                os._exit(1)

@@ -1,0 +1,99 @@
+"""What one request may cost. Each limit is checked before its cost is paid, and costly work waits in its own lane."""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import TypeVar
+
+from starlette.requests import Request
+
+from ..params import SamplingParams
+from .errors import ApiError
+
+MAX_BODY_BYTES = 8 << 20
+MAX_HELD_BYTES = 128 << 20  # of large bodies, over all requests that are being read or prepared
+BODY_SECONDS = 300
+MAX_CONTAINERS = 1 << 17  # JSON arrays and objects: each takes some 25 times its text to hold
+MAX_SEQUENCES = 1024  # prompts times n
+MAX_MESSAGES = 4096
+# Over all of a request's sequences:
+MAX_PROMPT_TOKENS = 1 << 22  # an echoed logprob counts as one more
+MAX_ANSWER_TOKENS = 1 << 24
+MAX_ANSWER_LOGPROBS = 1 << 21  # alternatives included
+
+_SMALL_BYTES, _MEDIUM_BYTES = 32 << 10, 1 << 20
+_INLINE_LOGPROBS = 256  # spelling these takes less than a hand-over to a thread
+_JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+
+T = TypeVar("T")
+
+
+class Lanes:
+    """Threads for the work around the engine. They are few, since each takes the interpreter from it."""
+
+    def __init__(self) -> None:
+        self._small, self._medium, self._large, self._spelling = (ThreadPoolExecutor(count) for count in (2, 1, 1, 1))
+        self._held_bytes = 0
+
+    @contextlib.asynccontextmanager
+    async def body(self, request: Request) -> AsyncIterator[bytearray]:
+        too_large = ApiError(413, f"the body is over {MAX_BODY_BYTES} bytes")
+        if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            raise too_large
+        body = bytearray()
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                async for piece in request.stream():
+                    body += piece
+                    self._held_bytes += len(piece)
+                    if len(body) > MAX_BODY_BYTES:
+                        raise too_large
+                    if len(body) > _SMALL_BYTES and self._held_bytes > MAX_HELD_BYTES:
+                        raise ApiError(429, "too many large requests: try again shortly", code="rate_limit_exceeded")
+            yield body
+        except TimeoutError:
+            raise ApiError(408, f"the body did not arrive within {BODY_SECONDS} s") from None
+        finally:
+            self._held_bytes -= len(body)
+
+    async def prepare(self, size: int, work: Callable[[], T]) -> T:
+        """A body waits only behind others of about its size."""
+        lane = self._small if size <= _SMALL_BYTES else self._medium if size <= _MEDIUM_BYTES else self._large
+        return await asyncio.get_running_loop().run_in_executor(lane, work)
+
+    async def spell(self, logprobs: int, work: Callable[[], T]) -> T:
+        if logprobs <= _INLINE_LOGPROBS:
+            return work()
+        return await asyncio.get_running_loop().run_in_executor(self._spelling, work)
+
+
+def check_containers(raw: bytes | bytearray) -> None:
+    def containers(text: bytes | bytearray) -> int:
+        return text.count(b"[") + text.count(b"{")
+
+    if containers(raw) > MAX_CONTAINERS and containers(_JSON_STRING.sub(b"", raw)) > MAX_CONTAINERS:
+        raise ApiError(400, f"the body has over {MAX_CONTAINERS} arrays and objects")
+
+
+def fitted(params: SamplingParams, asked: int | None, prompt: int, sequences: int, context: int) -> SamplingParams:
+    """For one of a request's `sequences`, which share its limits equally.
+
+    An answer length that was `asked` for is kept or refused. The default is cut to fit.
+    """
+    echoed = params.prompt_logprobs
+    if prompt * sequences * (1 if echoed is None else 2 + echoed) > MAX_PROMPT_TOKENS:
+        raise ApiError(400, f"a request may hold {MAX_PROMPT_TOKENS} prompt tokens and logprobs in all: split it")
+    if asked and prompt < context < prompt + asked:
+        needs = f"the request needs {prompt} for the prompt and {asked} for the answer"
+        raise ApiError(400, f"the context holds {context} tokens, and {needs}", "max_tokens", "context_length_exceeded")
+    most, limit = MAX_ANSWER_TOKENS // sequences, f"{MAX_ANSWER_TOKENS} tokens"
+    if params.logprobs is not None:
+        most, limit = MAX_ANSWER_LOGPROBS // (sequences * (1 + params.logprobs)), f"{MAX_ANSWER_LOGPROBS} logprobs"
+    if (asked or 0) > most:
+        raise ApiError(
+            400, f"a request's answers may hold {limit} in all: lower max_tokens to {most}, or split it", "max_tokens"
+        )
+    return params if params.max_tokens is not None else replace(params, max_tokens=most)
