@@ -19,7 +19,7 @@ def costly_requests(context: int) -> dict[str, tuple[Requests, Requests, int]]:
         prompt = random.choices(range(3, 250), k=min(15_000, context - 1))  # never a cached prefix
         return fixed("completions", prompt=prompt, max_tokens=1)()
 
-    many = {"messages": [{"role": "user", "content": "Hi"}], "n": 128, "ignore_eos": True}
+    many: dict[str, Any] = {"messages": [{"role": "user", "content": "Hi"}], "n": 128, "ignore_eos": True}
     scored = many | {"logprobs": True, "top_logprobs": 20}
     words, nothing = " ".join(f"word{index}" for index in range(200_000)), fixed("", 0)
     return {

@@ -172,6 +172,7 @@ async def measure(client: Client, process: psutil.Process, streams: int, waves: 
     health = asyncio.create_task(client.watch_health())
     for _ in range(waves):
         held.append(await asyncio.wait_for(client.wave(streams), _WAVE_SECONDS))
+        await asyncio.sleep(0.5)  # an idle server hands freed memory back
         resident.append(process.memory_info().rss / 1e6)
     await asyncio.sleep(1)
     left = await client.held()

@@ -9,9 +9,13 @@ from .sequence import Sequence
 
 class BlockManager:
     def __init__(self, total: int, block_tokens: int, keep: int | None = None) -> None:
-        """Beyond the first `keep` blocks, untouched memory is used only when no idle prefix can give way."""
+        """Beyond the first `keep` blocks, untouched memory is used only when no idle prefix can give way.
+
+        Until a prefix has been reused, and so shown that they are worth keeping, half as many are kept.
+        """
         self.total, self.block_tokens = total, block_tokens
-        self._keep = total if keep is None else min(keep, total)
+        self._most_kept = total if keep is None else min(keep, total)
+        self._keep = total if keep is None else self._most_kept // 2
         self._touched = 0  # blocks from here on have never been used
         self._users: Counter[int] = Counter()
         self._blank: list[int] = []
@@ -36,6 +40,7 @@ class BlockManager:
             return False
         for block in prefix:
             self._idle.pop(block, None)
+            self._keep = self._most_kept
         self._users.update(prefix)
         sequence.blocks, sequence.offered, sequence.computed = prefix, len(prefix), len(prefix) * self.block_tokens
         return self.grow(sequence)

@@ -9,7 +9,7 @@ from dataclasses import fields
 from typing import TYPE_CHECKING
 
 from fp8_format.command import Parser
-from fp8_format.errors import Fp8KitError
+from fp8_format.errors import Fp8KitError, printable
 
 from .params import SamplingParams
 from .settings import CHOICES, Settings
@@ -86,7 +86,8 @@ def print_answer(engine: "Engine", prompt: str, params: SamplingParams) -> None:
         for update in engine.step():
             if update.error:
                 raise Fp8KitError(update.error)
-            print(update.text, end="\n" if update.last else "", flush=True)
+            text = "".join(each if each in "\n\t" else printable(each) for each in update.text)
+            print(text, end="\n" if update.last else "", flush=True)
 
 
 def main() -> int:

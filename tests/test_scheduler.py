@@ -125,12 +125,13 @@ def test_chunks_shrink_as_attention_grows_costly():
     assert [sum(prefill(scheduler).values()) for _ in range(8)] == [512, 512, 256, 256, 256, 256, 171, 171]
 
 
-def test_old_prefixes_do_not_spread_over_untouched_memory():
-    blocks, touched = BlockManager(1000, PAGE, keep=10), set()
-    for token in range(200):
+@pytest.mark.parametrize(("reused", "kept"), [(False, 10), (True, 20)])
+def test_old_prefixes_do_not_spread_over_untouched_memory(reused, kept):
+    blocks, touched = BlockManager(1000, PAGE, keep=20), set()
+    for token in [0] * reused + list(range(200)):
         sequence = Sequence([token] * 3 * PAGE)
         assert blocks.admit(sequence)
-        blocks.advance(sequence, 3 * PAGE)
+        blocks.advance(sequence, 3 * PAGE - sequence.computed)
         touched.update(sequence.blocks)
         blocks.release(sequence)
-    assert len(touched) == 10
+    assert len(touched) == kept

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from fp8_format.errors import first_line
+from fp8_format.heap import release_heap
 
 from ..engine import Engine
 from ..generation import Generation, Update
@@ -86,7 +87,7 @@ class Bridge:
     def run(self, keep_going: Callable[[], bool]) -> None:
         """Step the engine until `keep_going` says no, or until it fails."""
         held: list[tuple[float, Update]] = []  # with the time of their step
-        due = 0.0
+        due, worked = 0.0, False
         try:
             while keep_going():
                 with contextlib.suppress(queue.Empty):
@@ -95,6 +96,9 @@ class Bridge:
                         for generation in generations:
                             command(generation)
                         due = 0.0  # a first token goes at once
+                if worked and not self.engine.busy:  # nothing has come for a whole timeout
+                    release_heap()  # a batch's logits leave holes in the heap, tens of megabytes each
+                worked = self.engine.busy
                 updates, now = self.engine.step(), time.monotonic()
                 held += [(now, update) for update in updates]
                 if held and (now >= due or any(update.last for update in updates)):
