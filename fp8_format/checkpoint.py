@@ -2,15 +2,16 @@
 
 import logging
 import os
+import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from . import dialects
-from .architecture import parse_architecture
+from .architecture import parse_architecture, shadowed_rope, text_config
 from .errors import FormatError, Fp8KitError, some
-from .experts import unstack
+from .experts import unstack, with_disk_names
 from .families import WRAPPERS
 from .layout import Layer, Layout, Projection, members
 from .scheme import BLOCK, Scheme
@@ -22,6 +23,8 @@ MANIFEST = "fp8kit.json"
 FORMAT_VERSION = 1
 NO_KV_SCALES = "the config asks for an FP8 KV cache, but has no scales for it"
 _BUFFERS = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")  # older files hold them; they are derived
+_HEAD = re.compile(r"(?!lm_head\.)(\w+_heads?|score|classifier|qa_outputs)\.([\w.]+\.)?(weight|bias)")
+_TASK_MODEL = re.compile(r"\w+For(\w+Classification|QuestionAnswering)")
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +52,8 @@ class Checkpoint:
         if manifest.is_file() and read_json_object(manifest).get("format_version") != FORMAT_VERSION:
             raise Fp8KitError(f"{manifest} is not in format version {FORMAT_VERSION}: upgrade fp8kit")
         self.layout = layout = Layout(self.architecture, source.entries, source.config.get("model_type") in WRAPPERS)
-        self.entries = unstack(source.entries, layout)
+        self.whole = with_disk_names(self._without_unused_heads(), layout)  # experts still stacked, if they were
+        self.entries = unstack(self.whole, layout)
         self.stored: dict[str, Stored] = {}
         self.kv_scales: dict[str, tuple[Entry, Entry]] = {}  # by attention module
         self.disagreements: dict[str, list[str]] = defaultdict(list)  # where the meaning is still certain
@@ -65,14 +69,28 @@ class Checkpoint:
         for layer in layout.layers:
             self._take_layer(layer)
         for name, entry in self._unclaimed.items():
-            if not (layout.in_tower(name) or name.endswith(_BUFFERS)):
+            if not (layout.in_tower(name) or f".{name}".endswith(_BUFFERS)):
                 self._faults.append(f"{name}: unexpected tensor ({entry})")
         if self._faults:
             raise FormatError(source.name, list(dict.fromkeys(self._faults)))
+        if lost := shadowed_rope(text_config(source.config)):
+            logger.warning("kept %s from rope_parameters; beside rope_scaling, transformers would drop it", lost)
 
     @property
     def warnings(self) -> list[str]:
         return [f"{what}: {some(names)}" for what, names in (self.disagreements | self.remarks).items()]
+
+    def _without_unused_heads(self) -> dict[str, Entry]:
+        """A trainer's value head, and the like, reads the model's output and changes nothing in it."""
+        source = self.source
+        heads = [name for name, entry in source.entries.items() if _HEAD.fullmatch(name) and entry.dtype in FLOATS]
+        if heads and (task := _TASK_MODEL.search(str(source.config.get("architectures")))):
+            raise Fp8KitError(
+                f"{source.name} is a {task[0]}, which answers through {heads[0]}: give a model that generates text"
+            )
+        if heads:
+            logger.warning("left out a head that the language model does not use: %s", some(heads))
+        return {name: entry for name, entry in source.entries.items() if name not in heads}
 
     def _take_unquantized(self) -> None:
         layout = self.layout

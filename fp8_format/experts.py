@@ -1,5 +1,6 @@
-"""Presents experts that are stacked on disk as one 2-D tensor each, as the layout names them."""
+"""Presents experts as the layout names them, one 2-D tensor each, however they were saved."""
 
+import re
 from dataclasses import replace
 
 from .layout import Layout, Stack
@@ -16,6 +17,23 @@ _SUFFIXES = {  # stacked: per expert
     ".input_scale": "input_scale",
     "_activation_scale": "input_scale",
 }
+
+
+def with_disk_names(entries: dict[str, Entry], layout: Layout) -> dict[str, Entry]:
+    """save_original_format=False writes an expert block under transformers' own names for it."""
+    moe = layout.architecture.family.experts
+    if moe is None:
+        return entries
+    router = re.compile(rf"\.{moe.block}\.{moe.memory_router}\.(?=\w+$)")
+    renamed = {}
+    for name, entry in entries.items():
+        wanted = router.sub(f".{moe.block}.{moe.router}.", name.replace(f".{moe.memory_block}.", f".{moe.block}."))
+        if moe.stacked:
+            for on_disk, in_memory in _STACKED_NAMES.values():
+                wanted = re.sub(rf"\.{in_memory}$", f".{on_disk}.weight", wanted)
+        # Of a tensor under both names, one is left to be reported as unexpected.
+        renamed[name if wanted in entries or layout.in_tower(name) else wanted] = entry
+    return renamed
 
 
 def unstack(entries: dict[str, Entry], layout: Layout) -> dict[str, Entry]:

@@ -1,6 +1,6 @@
 """Model families, as data: their on-disk names, and the config values that each one honours."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -12,11 +12,13 @@ class Experts:
     down: str
     memory_block: str  # transformers' names for the block and the router
     memory_router: str = "gate"
+    stacked: bool = False  # engines expect 16-bit experts in one tensor
 
 
 @dataclass(frozen=True)
 class Family:
     defaults: dict[str, Any]  # as in transformers. A key that is absent here has no effect there either
+    spellings: dict[str, tuple[str, ...]] = field(default_factory=dict)  # of those keys; the first one present wins
     root: str = "model."
     embedding: str = "embed_tokens"
     positions: str | None = None  # learned, in place of RoPE
@@ -83,6 +85,15 @@ _GPT2 = Family(
         "scale_attn_weights": True,
         "add_cross_attention": False,
     },
+    spellings={
+        "hidden_size": ("hidden_size", "n_embd"),
+        "num_hidden_layers": ("num_hidden_layers", "n_layer"),
+        "num_attention_heads": ("num_attention_heads", "n_head"),
+        "max_position_embeddings": ("max_position_embeddings", "n_positions"),
+        "intermediate_size": ("n_inner",),
+        "hidden_act": ("activation_function",),
+        "rms_norm_eps": ("layer_norm_epsilon",),
+    },
     root="transformer.",
     embedding="wte",
     positions="wpe",
@@ -102,6 +113,7 @@ _GPT2 = Family(
 FAMILIES = {
     "llama": Family(_LLAMA),
     "mistral": Family(_MISTRAL | {"sliding_window": 4096}),
+    "ministral": Family(_MISTRAL | {"sliding_window": 4096, "layer_types": None}),
     "qwen2": Family(_QWEN_DENSE, biases=("qkv",)),
     "qwen3": Family(_QWEN_DENSE | {"head_dim": 128, "attention_bias": False}, qk_norm=True),
     "phi3": Family(
@@ -124,6 +136,7 @@ FAMILIES = {
     "gpt_bigcode": replace(_GPT2, defaults=_GPT2.defaults | {"hidden_act": "gelu_pytorch_tanh", "multi_query": True}),
     "mixtral": Family(
         _MISTRAL | _EIGHT_EXPERTS | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None},
+        spellings={"num_local_experts": ("num_experts", "num_local_experts")},
         experts=Experts("block_sparse_moe", "gate", ("w1", "w3"), "w2", "mlp"),
     ),
     "qwen3_moe": Family(
@@ -141,29 +154,25 @@ FAMILIES = {
             "decoder_sparse_step": 1,
             "mlp_only_layers": None,
         },
+        spellings={"num_local_experts": ("num_local_experts", "num_experts")},
         qk_norm=True,
         experts=Experts("mlp", "gate", ("gate_proj", "up_proj"), "down_proj", "mlp"),
     ),
     "granitemoe": Family(
         _COMMON | _GRANITE | _EIGHT_EXPERTS,
         experts=Experts(
-            "block_sparse_moe", "router.layer", ("gate_proj", "up_proj"), "down_proj", "block_sparse_moe", "router"
+            "block_sparse_moe",
+            "router.layer",
+            ("gate_proj", "up_proj"),
+            "down_proj",
+            "block_sparse_moe",
+            "router",
+            stacked=True,
         ),
     ),
 }
 
-# Other spellings of the keys above.
-ALIASES = {
-    "hidden_size": "n_embd",
-    "intermediate_size": "n_inner",
-    "num_hidden_layers": "n_layer",
-    "num_attention_heads": "n_head",
-    "hidden_act": "activation_function",
-    "max_position_embeddings": "n_positions",
-    "rms_norm_eps": "layer_norm_epsilon",
-    "num_local_experts": "num_experts",
-}
-
 # Multimodal wrappers, with their text model's default family, and the modules that we leave alone.
 WRAPPERS = {"llava": "llama", "mistral3": "mistral", "ultravox": "llama"}
+TIED_WRAPPERS = ("mistral3",)  # unless the config says otherwise
 TOWERS = ("vision_tower", "audio_tower", "multi_modal_projector")

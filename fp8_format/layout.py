@@ -86,7 +86,8 @@ class Layout:
         self.architecture = a = architecture
         self.wrapped = wrapped
         family = a.family
-        roots = [f"language_model.{family.root}", "model.language_model."] if wrapped else [family.root, ""]
+        nested = [f"language_model.{family.root}", "model.language_model.", "language_model."]
+        roots = nested if wrapped else [family.root, ""]
         self.root = max(roots, key=lambda root: sum(name.startswith(f"{root}{family.layers}.") for name in names))
         self.embedding = Projection(self.root + family.embedding, a.vocab, a.hidden)
         self.positions = Projection(self.root + family.positions, a.context, a.hidden) if family.positions else None

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from . import dialects
+from .architecture import with_whole_rope
 from .checkpoint import Checkpoint
 from .errors import Fp8KitError
 from .families import TOWERS
@@ -72,14 +73,14 @@ class Plan:
 
     @cached_property
     def copied(self) -> dict[str, Entry]:
-        """The source's tensors that pass through. Ignored experts stay stacked if they were."""
-        checkpoint = self.checkpoint
+        """The source's tensors that pass through. Ignored experts stay stacked where engines expect that."""
+        checkpoint, experts = self.checkpoint, self.checkpoint.architecture.family.experts
         replaced = {checkpoint.stored[each.name].weight for each in (*self.quantized, *self.dequantized)}
         gone = {(entry.path, entry.name) for entry in replaced}
         suffixes = (*dialects.WEIGHT_SCALES, *dialects.INPUT_SCALES, "_scale", "_scale_inv")
         copied = {
             name: entry
-            for name, entry in checkpoint.source.entries.items()
+            for name, entry in (checkpoint.whole if experts and experts.stacked else checkpoint.entries).items()
             if checkpoint.layout.in_tower(name) or not ((entry.path, entry.name) in gone or name.endswith(suffixes))
         }
         for name, entry in copied.items():
@@ -100,14 +101,14 @@ class Plan:
         return sum(entry.nbytes for entry in self.tensors)
 
     def config(self) -> dict[str, Any]:
-        """The source's config, with ours at the top level and no other."""
+        """The source's config, with our quantization config at the top level and no other."""
 
-        def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
-            return {key: value for key, value in config.items() if key not in dialects.CONFIG_KEYS}
+        def portable(config: dict[str, Any]) -> dict[str, Any]:
+            return with_whole_rope({key: value for key, value in config.items() if key not in dialects.CONFIG_KEYS})
 
-        config = without_quantization(self.checkpoint.source.config)
+        config = portable(self.checkpoint.source.config)
         if isinstance(config.get("text_config"), dict):
-            config["text_config"] = without_quantization(config["text_config"])
+            config["text_config"] = portable(config["text_config"])
         ours = dialects.spell_config(self.dialect, self.scheme, self._ignore_list(), self.kv_cache)
         return config | {"quantization_config": ours}
 

@@ -1,6 +1,7 @@
 """Runs the samples through the original model with transformers, one decoder layer at a time."""
 
 import contextlib
+import copy
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -16,7 +17,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, AutoConfig,
 from transformers.activations import ACT2FN
 
 from fp8_format import cast
-from fp8_format.architecture import text_config
+from fp8_format.architecture import text_config, with_whole_rope
+from fp8_format.checkpoint import Checkpoint
 from fp8_format.errors import Fp8KitError
 from fp8_format.layout import Layer, Projection, members
 from fp8_format.plan import Plan
@@ -61,10 +63,8 @@ class Calibrator:
         self.dtype = fast_dtype(torch_dtype(embedding.dtype), device)
         AttentionInterface.register(_ATTENTION, _observed_attention)
         AttentionMaskInterface.register(_ATTENTION, AttentionMaskInterface()["sdpa"])
-        raw = {key: value for key, value in text_config(checkpoint.source.config).items() if key != "auto_map"}
-        self._config = AutoConfig.for_model(**raw)
-        with init_empty_weights(include_buffers=False):
-            model = AutoModel.from_config(self._config, attn_implementation=_ATTENTION).eval()
+        model = _empty_model(checkpoint)
+        self._config = model.config
         if layout.positions:
             table = {"weight": read_matrix(checkpoint, layout.positions).to(self.dtype)}
             model.get_submodule(layout.positions.name.removeprefix(layout.root)).load_state_dict(table, assign=True)
@@ -184,6 +184,18 @@ class _Experts(nn.Module):
                 (gate, up, down), rows = (self.linears[each.name] for each in members(groups)), x[tokens]
                 out.index_add_(0, tokens, down(self.activation(gate(rows)) * up(rows)) * shares[tokens, slots, None])
         return out.to(hidden.dtype).view_as(hidden)
+
+
+def _empty_model(checkpoint: Checkpoint) -> Any:
+    raw = copy.deepcopy(with_whole_rope(text_config(checkpoint.source.config)))  # transformers fills in nested dicts
+    raw.pop("auto_map", None)
+    raw["head_dim"] = checkpoint.architecture.head_dim  # Ministral's class does not derive it
+    try:
+        with init_empty_weights(include_buffers=False):
+            return AutoModel.from_config(AutoConfig.for_model(**raw), attn_implementation=_ATTENTION).eval()
+    except Exception as error:  # its validators' errors have no common base
+        reason = " ".join(str(error).split())
+        raise Fp8KitError(f"config.json: transformers, which runs the calibration, rejects it: {reason}") from None
 
 
 def _watch_input(seen: InputStatistics, _linear: nn.Module, args: tuple[Tensor]) -> None:

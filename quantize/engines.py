@@ -5,8 +5,9 @@ The rules come from reading the versions below. Only transformers was also run.
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from fp8_format.architecture import shadowed_rope, text_config
 from fp8_format.checkpoint import NO_KV_SCALES, Checkpoint
 from fp8_format.dialects import COMPRESSED_TENSORS, FBGEMM, FP8_DIALECT, MODELOPT, QuantConfig
 from fp8_format.errors import some
@@ -35,6 +36,8 @@ def dialect_findings(
 ) -> Iterator[Finding]:
     """What follows from the config and the tensors' suffixes alone, for a model of any family."""
     weights = {scheme.weights for scheme in schemes}
+    if quant.where.endswith("compression_config"):
+        yield Finding("transformers", "it does not read compression_config, so it drops the scales and outputs garbage")
     if quant.dialect == FP8_DIALECT:
         if "channel" in weights:
             yield Finding("vllm transformers", "the fp8 dialect has no per-channel form there")
@@ -53,8 +56,7 @@ def dialect_findings(
         elif "block" in weights:
             yield Finding("tgi", "block scales need a Hopper GPU, and layers that are not fused on disk", "", False)
     elif quant.dialect == COMPRESSED_TENSORS:
-        if quant.raw.get("quantization_status") not in ("compressed", "frozen"):
-            yield Finding("tgi transformers", "quantization_status is not `compressed`, so it refuses or outputs NaN")
+        yield from _compressed_findings(quant.raw)
         if scale_names - {"weight_scale"}:
             yield Finding(_ALL, "in this dialect it expects scales to be named weight_scale")
         if "block" in weights:
@@ -70,6 +72,23 @@ def dialect_findings(
             yield Finding("sglang", "it reads only per-tensor ModelOpt checkpoints")
     if any((scheme.weights, scheme.activations) == ("block", "static") for scheme in schemes):
         yield Finding("vllm sglang", "it refuses block weights with static activations")
+
+
+def _compressed_findings(raw: dict[str, Any]) -> Iterator[Finding]:
+    """Labels that our reader has no need of, but from which transformers decides whether to apply the scales."""
+    if (status := raw.get("quantization_status")) != "compressed":
+        engines = "transformers" if status == "frozen" else "tgi transformers"
+        yield Finding(engines, f"quantization_status is {status!r}, not 'compressed', so it refuses or outputs NaN")
+    if raw["quant_method"] != COMPRESSED_TENSORS:
+        yield Finding("transformers", f"it does not know quant_method {raw['quant_method']!r}, and outputs garbage")
+    if raw.get("format", "") is None:
+        yield Finding("transformers", "it refuses a null format")
+    for name, group in raw["config_groups"].items():
+        if group.get("weights") and group.get("format") not in (None, "float-quantized", "naive-quantized"):
+            yield Finding(
+                "transformers",
+                f"it takes the format {group['format']!r} of {name} at its word, and misreads the weights",
+            )
 
 
 def findings(checkpoint: Checkpoint) -> list[Finding]:
@@ -94,6 +113,8 @@ def _config_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Fin
             yield Finding(
                 "vllm sglang transformers", f"it trusts the config, which the tensors contradict at {some(names, 1)}"
             )
+    if lost := shadowed_rope(text_config(checkpoint.source.config)):
+        yield Finding("transformers", f"beside rope_scaling it drops {' and '.join(lost)} from rope_parameters")
     if quant.where.startswith("text_config"):
         unaware = _ALL if checkpoint.source.text_model else "sglang tgi transformers"
         yield Finding(

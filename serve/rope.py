@@ -12,9 +12,11 @@ def long_context_start(rope: dict[str, Any] | None) -> int | None:
     return int(rope["original_max_position_embeddings"]) if rope and rope["rope_type"] == "longrope" else None
 
 
-def stretched_context(rope: dict[str, Any] | None) -> float:
-    """What YaRN reaches, which a config may leave out of its own context length. Otherwise 0."""
-    return rope["factor"] * rope["original_max_position_embeddings"] if rope and rope["rope_type"] == "yarn" else 0
+def stretched_context(rope: dict[str, Any] | None) -> int:
+    """What the scaling reaches, which a config may leave out of its own context length. Otherwise 0."""
+    if rope is None or rope["rope_type"] == "default":
+        return 0
+    return int(rope["factor"] * rope["original_max_position_embeddings"])
 
 
 def rotary_table(rope: dict[str, Any], length: int) -> Tensor:

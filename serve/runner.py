@@ -40,8 +40,8 @@ class Runner:
         """With a tensor-parallel size above 1 and no `ranks` to join, it starts workers of its own."""
         a = checkpoint.architecture
         length = settings.max_model_len or a.context
-        if length > max(a.context, stretched_context(a.rope)):
-            raise Fp8KitError(f"--max-model-len {length} is beyond the model's context of {a.context} tokens")
+        if length > (reach := max(a.context, stretched_context(a.rope))):
+            raise Fp8KitError(f"--max-model-len {length} is beyond the model's context of {reach} tokens")
         size = settings.tensor_parallel_size
         self._vocabulary = [len(Partition(a, rank, size).share(a.vocab)) for rank in range(size)]  # refuses a bad size
         if ranks is None and size > 1:

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from conftest import run
 from foreign import (
@@ -25,6 +26,7 @@ from fp8_kernels import scaled_mm
 from fp8_kernels.gpu.backend import to_fnuz
 from models import (
     FP8,
+    TOKENS,
     assert_tight,
     config_of,
     distance,
@@ -343,6 +345,33 @@ def test_check_exits_with_one_for_an_inconsistent_file_or_a_refusing_engine(tiny
     assert status(rewrite(fp8, tmp_path / "odd", config=config_of(fp8) | {"quantization_config": DYNAMIC})) == 1
     unknown = rewrite(fp8, tmp_path / "unknown", config=config_of(fp8) | {"model_type": "olmo"})
     assert [status(unknown), status(unknown, "--for", "transformers")] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("where", "change", "misread"),
+    [
+        ("quantization_config", {}, False),
+        ("quantization_config", {"quantization_status": "frozen"}, True),
+        ("quantization_config", {"quant_method": "compressed_tensors"}, True),
+        ("group", {"format": "dense"}, True),
+        ("group", {"format": "naive-quantized"}, False),
+        ("compression_config", {}, True),
+    ],
+)
+def test_check_fails_just_the_labels_that_transformers_misreads(
+    tiny, quantized, where, change, misread, tmp_path, monkeypatch
+):
+    config = config_of(quantized(tiny()))
+    quant = config.pop("quantization_config")
+    (quant["config_groups"]["group_0"] if where == "group" else quant).update(change)
+    config["quantization_config" if where == "group" else where] = quant
+    folder = rewrite(quantized(tiny()), tmp_path / "fp8", config=config)
+    with torch.no_grad():
+        logits = AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([TOKENS])).logits[0]
+    assert (distance(logits, transformers_logits(tiny())) < 0.2) != misread
+    monkeypatch.setattr(sys, "argv", ["check", str(folder), "--for", "transformers"])
+    assert check.main() == misread
+    assert_mended(folder)
 
 
 def test_check_imports_neither_transformers_nor_torch_and_convert_runs_as_a_command(tiny, tmp_path):

@@ -31,10 +31,10 @@ ORIGINAL = {"original_max_position_embeddings": 32}
 
 
 def test_the_tests_cover_every_family():
-    assert FAMILIES.keys() == families.FAMILIES.keys()
+    assert {*FAMILIES, "ministral"} == families.FAMILIES.keys()  # that one is in test_config_values.py
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", families.FAMILIES)
 def test_defaults_are_those_of_transformers(family):
     ours, theirs = (
         parse_architecture(config) for config in ({"model_type": family}, AutoConfig.for_model(family).to_dict())
