@@ -22,6 +22,7 @@ _CHOICES = {
 }
 _COUNTS = {"samples": 1, "max_length": 2, "keep_worst": 0}  # the least of each
 _SWITCHES = ("kv_cache", "equalise")
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _DATA_KEYS = ("calibration", "calibration_split", "calibration_config", "samples", "max_length", "text_column")
 _MAX_BYTES = 1 << 20
 
@@ -106,8 +107,9 @@ def _read(path: Path) -> dict[str, Any]:
         raise Fp8KitError(f"{path} is over 1 MB, so it is not a recipe")
     text = read_text(path).replace("\N{NO-BREAK SPACE}", " ").expandtabs(2)
     try:
-        document, root = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:  # an impossible date is a ValueError
+        # Values stay text, and each key reads its own: to YAML 1.1, 064 is 52, 1:30 is 90 and the language `no` false.
+        document, root = yaml.load(text, yaml.BaseLoader), yaml.compose(text, yaml.SafeLoader)
+    except (yaml.YAMLError, RecursionError) as error:
         raise Fp8KitError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if root is None or not isinstance(document, dict):
         raise Fp8KitError(f"{path} must hold lines such as `weights: channel`")
@@ -117,7 +119,7 @@ def _read(path: Path) -> dict[str, Any]:
     names = [field.name for field in fields(Recipe)]
     if unknown := next((key for key in keys if key not in names), None):
         raise Fp8KitError(f"{path}: unknown key {unknown!r}{_hint(unknown, names)}")
-    return {_key(key): value for key, value in document.items()}
+    return {_key(key.value): None if node.tag.endswith(":null") else document[key.value] for key, node in root.value}
 
 
 def _key(spelling: object) -> str:
@@ -134,9 +136,9 @@ def _checked(key: str, value: Any, where: str) -> Any:
             raise Fp8KitError(f"{where}{key} must be a whole number of at least {_COUNTS[key]}, not {value!r}")
         return int(value)
     if key in _SWITCHES:
-        if str(value).lower() not in ("true", "false"):
+        if str(value).lower() not in _TRUTH:
             raise Fp8KitError(f"{where}{key} must be true or false, not {value!r}")
-        return str(value).lower() == "true"
+        return _TRUTH[str(value).lower()]
     if key == "ignore":
         patterns = [value] if isinstance(value, str) else value
         if not isinstance(patterns, list | tuple) or not all(

@@ -14,8 +14,10 @@ from fp8_format.checkpoint import open_checkpoint
 from fp8_format.tokenizer import Tokenizer
 from models import BOS
 from quantize import quantize
+from quantize.job import prepare
 from quantize.recipe import load_recipe
 from quantize.samples import load_samples
+from quantize.summary import describe_plan
 from serve import LLM, SamplingParams
 
 TEXTS = ["Plain words.", 'Commas, "quotes"; and\ntwo lines', "Grüße, 世界"]
@@ -146,16 +148,16 @@ def test_context_joins_the_question_and_a_column_can_be_named(load):
         ("empty.jsonl", "", "holds no text"),
         ("header.csv", "id,text\n", "holds no text"),
         ("latin.txt", "Grüße aus Köln".encode("latin-1"), "not UTF-8"),
-        ("broken.jsonl", LINES + '{"text": oops}\n', "line 4: not valid JSON"),
+        ("broken.jsonl", '{"text": oops}\n', "row 1: not valid JSON"),
         ("cut.json", json.dumps(ROWS)[:-1], "not valid JSON"),
         ("two.jsonl", '{"title": "a", "body": "b"}', "--text-column one of title, body"),
         ("ids.jsonl", '{"id": "abc", "input_ids": [1, 2]}', "--text-column"),
         ("tokens.jsonl", '{"text": [1, 2]}', "token ids"),
         ("unsplit.jsonl", '{"id;text": "1;a"}', "--text-column"),
         ("headless.csv", "First sentence\nSecond sentence\n", "no header"),
-        ("comma.csv", "id,text\n1,a, b\n", "line 2: more cells"),
+        ("comma.csv", "id,text\n1,a, b\n", "row 1: more cells"),
         ("quote.csv", 'id,text\n1,"open\n2,b\n', "check the quotes"),
-        ("fake.parquet", "text", "cannot be read as Parquet"),
+        ("fake.parquet", "text", "not valid PARQUET"),
         ("a.xlsx", "text", "must end in"),
     ],
 )
@@ -188,3 +190,11 @@ def test_only_the_start_of_a_huge_file_is_read(load, name, head, row):
         assert len(load(name, samples=5, max_length=32)) == 5
     finally:
         path.unlink()
+
+
+def test_the_summary_shows_the_first_sample_escaped_and_the_notes_do_not(tiny, tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"text": "secret\x1b[2J\u202e\nline " + "x" * 400}))
+    recipe = load_recipe("static", calibration=tmp_path / "a.jsonl")
+    job = prepare(str(tiny()), tmp_path / "out", recipe, None, "cpu", False)
+    assert r"secret\x1b[2J\u202e\nline xx" in describe_plan(job, whole=False)
+    assert "x" * 400 not in describe_plan(job, whole=False) and "secret" not in str(job.notes)

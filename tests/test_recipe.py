@@ -1,4 +1,5 @@
 import pytest
+import yaml
 
 from fp8_format import Fp8KitError
 from quantize.recipe import built_in_recipes, load_recipe
@@ -43,7 +44,9 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, saved):
         ("weights: tensor\nweights: block", "twice"),
         ("activations: null", "did you mean none"),
         ("weights: [", "not valid YAML"),
-        ("calibration: 2024-13-45", "not valid YAML: month"),
+        ("activations: static\nsamples: 1:30", "whole number.*'1:30'"),
+        ("activations: static\nsamples: 0x40", "whole number.*'0x40'"),
+        ("max-length: 8\nMax_Length: 9", "twice"),
         ("", "must hold lines"),
         ("activations: static\nsamples: 0", "at least 1"),
         ("kv_cache: maybe", "true or false"),
@@ -58,3 +61,26 @@ def test_mistakes_are_named(tmp_path, text, message):
     (tmp_path / "r.yaml").write_text(text)
     with pytest.raises(Fp8KitError, match=message):
         load_recipe(tmp_path / "r.yaml")
+
+
+@pytest.mark.parametrize(
+    ("key", "written", "meant"),
+    [
+        ("samples", "064", 64),
+        ("max_length", "0100", 100),
+        ("calibration_config", "no", "no"),
+        ("calibration_config", "1.10", "1.10"),
+        ("calibration_split", "2024-01-31", "2024-01-31"),
+        ("text_column", "1", "1"),
+        ("ignore", "[1.10]", ("1.10",)),
+        ("kv_cache", "yes", True),
+        ("equalise", "Off", False),
+        ("text_column", "~", None),
+    ],
+)
+def test_a_value_means_what_was_typed_and_survives_saving(tmp_path, key, written, meant):
+    (tmp_path / "r.yaml").write_text(f"activations: static\n{key}: {written}\n")
+    recipe = load_recipe(tmp_path / "r.yaml")
+    assert getattr(recipe, key) == meant
+    (tmp_path / "r.yaml").write_text(yaml.safe_dump(recipe.as_file()))
+    assert load_recipe(tmp_path / "r.yaml") == recipe

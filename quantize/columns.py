@@ -1,0 +1,128 @@
+"""Which column of a row holds the text or the conversation."""
+
+import ast
+import contextlib
+import itertools
+import json
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from fp8_format.errors import Fp8KitError, printable, some
+
+from .rows import HALF_CHARACTER
+
+_CHATS = ("messages", "conversations", "conversation")
+_TEXTS = ("text", "content", "article", "document", "sentence")
+_PROMPTS = ("prompt", "instruction", "question", "input")
+_RESPONSES = ("response", "completion", "output", "answer")
+KNOWN = {*_CHATS, *_TEXTS, *_PROMPTS, *_RESPONSES}
+_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
+_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<=\})\s+(?=\{)""")
+_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+
+Chat = list[dict[str, Any]]
+
+
+def named_rows(rows: Iterator[Any], known: set[str], patience: int) -> Iterator[Any]:
+    """Lower-cases the keys. Among rows with a known column, one without any has merely left out an empty cell."""
+    rows, ahead = itertools.tee(map(_named, rows))
+    recognised = any(isinstance(row, dict) and known & {*row} for row in itertools.islice(ahead, patience))
+    del ahead  # or it would keep every row
+    for row in rows:
+        yield {} if recognised and isinstance(row, dict) and known.isdisjoint(row) else row
+
+
+def _named(row: Any) -> Any:
+    """Cells without names are numbered, as pandas does. A list of messages is one cell."""
+    if isinstance(row, list) and not all(isinstance(each, dict) for each in row):
+        row = dict(enumerate(row))
+    return {str(key).strip().lower(): value for key, value in row.items()} if isinstance(row, dict) else row
+
+
+def content(row: Any, column: str | None) -> str | Chat:
+    """A row's text or conversation; empty if it has none."""
+    if isinstance(row, Fp8KitError):
+        raise row
+    if not isinstance(row, dict):
+        return _cell(row, chat=isinstance(row, list))
+    filled = {key: value for key, value in row.items() if not _empty(value)}
+    if column in row or not filled:
+        value = filled.get(column or "")
+        return _cell(_restored(value, column in _CHATS), chat=column in _CHATS)
+    columns = printable(some([name[:40] for name in row], 20))
+    if column:
+        raise Fp8KitError(f"there is no column {column!r}; the columns are {columns}")
+    if chat := next((key for key in _CHATS if key in filled), None):
+        return _cell(_restored(filled[chat], chat=True), chat=True)
+    texts = [key for key in _TEXTS if key in row]
+    if "text" in filled:
+        return _cell(filled["text"])
+    prompts, responses = ([_restored(filled[key]) for key in keys if key in filled] for keys in (_PROMPTS, _RESPONSES))
+    if prompts and all(isinstance(part, list) for part in prompts + responses):
+        return _cell([turn for part in prompts + responses[:1] for turn in part], chat=True)
+    if prompts and (responses or not texts):
+        question = "\n\n".join(filter(None, map(_text, [*prompts, filled.get("context")])))
+        return _cell(
+            [{"role": "user", "content": question}, *({"role": "assistant", "content": r} for r in responses[:1])], True
+        )
+    if not texts and any(key in row for key in (*_CHATS, *_PROMPTS)):
+        return ""
+    # A lone column needs no known name, unless that name is a whole header that was not split.
+    candidates = texts or [key for key in row if len(row) == 1 and isinstance(row[key], str) and not {*key} & {*";\t|"}]
+    if all(map(str.isdecimal, row)):  # without names, the text is the one cell that is not a number
+        candidates = [key for key in row if not isinstance(row[key], int | float)]
+    if len(candidates) != 1 and "text" not in row:
+        raise Fp8KitError(f"it is not clear which column holds the text: give --text-column one of {columns}")
+    return _cell(filled.get(candidates[0]))
+
+
+def _restored(value: Any, chat: bool = False) -> Any:
+    """A table holds a conversation as JSON, as Python prints it, or as NumPy does, without commas."""
+    if not isinstance(value, str) or not (chat or _CHAT_AS_TEXT.match(value)):
+        return value
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(value, strict=False)
+    try:
+        return ast.literal_eval(_STRING_OR_GAP.sub(lambda found: found[1] or ",", value.strip()))
+    except (ValueError, SyntaxError, TypeError, RecursionError):
+        raise Fp8KitError("the conversation is neither JSON nor a Python list") from None
+
+
+def _cell(value: Any, chat: bool = False) -> str | Chat:
+    if not chat and not isinstance(value, list):
+        return _text(value)
+    if not value:
+        return ""
+    if not chat and not any(isinstance(each, dict) for each in value):
+        raise Fp8KitError(
+            "expected text or a conversation, but found a list: token ids and lists of lines are not read"
+        )
+    turns = []
+    for turn in value if isinstance(value, list) else [value]:
+        turn = {str(key).strip().lower(): part for key, part in turn.items()} if isinstance(turn, dict) else {}
+        role = str(turn.get("role") or turn.get("from") or "").strip().lower()
+        if not role:
+            raise Fp8KitError("each message needs a role and content, or from and value")
+        turns.append(
+            {"role": _ROLES.get(role, role), "content": _text(turn.get("content")) or _text(turn.get("value"))}
+        )
+    return turns if any(turn["content"] for turn in turns) else ""
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list):  # content parts
+        return "\n".join(_text(part.get("text")) for part in value if isinstance(part, dict) and part.get("text"))
+    if isinstance(value, dict | bytes):
+        raise Fp8KitError(f"expected text, but found a {type(value).__name__}")
+    if isinstance(value, str) and re.search(f"[\ud800-\udfff{HALF_CHARACTER}]", value):
+        raise Fp8KitError("the text holds half a character (a lone surrogate)")
+    return "" if _empty(value) else str(value).replace("\r\n", "\n").replace("\r", "\n").strip()
+
+
+def _empty(value: Any) -> bool:
+    """pandas saves an empty cell as NaN."""
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
