@@ -11,15 +11,16 @@ from typing import Any
 
 import ijson
 
-from fp8_format.errors import Fp8KitError, first_line
+from fp8_format.errors import Fp8KitError, first_line, printable
 from fp8_format.text_files import open_text
 
 HALF_CHARACTER = "\uffff"  # stands for a lone surrogate, which ijson would turn into another character
 _SURROGATES = re.compile(r"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f]..", re.IGNORECASE)
-_NAN = re.compile(r'(?<=[^\\]": )NaN(?=\s*[,}])')  # Python writes it for an empty cell, and ijson refuses it
+_NAN = re.compile(r'(?<=[^\\]": )(NaN|-?Infinity)(?=\s*[,}])')  # Python writes these, and ijson refuses them
 _DOUBLED_QUOTE = re.compile(r'(^|\t)"[^"]*""', re.MULTILINE)
 _STRAY_QUOTE = re.compile(r'[^"\t\n ] *"[^"\t\n]')
 _QUOTES = "check the quotes (a cell that starts with one must end with one, and double those inside), or save as JSONL"
+_HEADER = "put the column names on the first line, and give --text-column"
 _WRAPPERS = {"data", "rows", "train"}
 _PIECE, _MAX_ROW = 1 << 16, 1 << 26  # characters
 
@@ -64,6 +65,8 @@ def dataset_rows(name: str, config: str | None, split: str | None, known: set[st
 def _library_errors(context: str) -> Iterator[None]:
     try:
         yield
+    except ijson.JSONError as error:  # its second line quotes the place
+        raise Fp8KitError(f"{context}: {printable(' '.join(str(error).split())[:200])}") from None
     except Exception as error:  # the libraries have no common base for their errors
         raise error if isinstance(error, Fp8KitError) else Fp8KitError(f"{context}: {first_line(error)}") from None
 
@@ -140,7 +143,7 @@ def _table(path: Path, known: set[str]) -> Iterator[Any]:
             titles, header = [*titles, line], []
         if not known.intersection(header):
             begins = f"it begins {(titles or [line])[0].strip()[:80]!r}" if titles or header else "it holds no text"
-            raise Fp8KitError(f"{path} has no header with a known column: {begins}; give --text-column")
+            raise Fp8KitError(f"{path} has no header with a known column: {begins}; {_HEADER}")
         if twice := [name for name in known if header.count(name) > 1]:
             raise Fp8KitError(f"{path} has two columns named {twice[0]!r}: rename one")
         # TSV is written both with and without quoting. A doubled quote shows the first, and a stray one the second.
