@@ -84,8 +84,9 @@ def test_a_long_field_is_refused_before_it_is_validated(live, monkeypatch, name)
     assert f"{name} takes up to 1024" in refusal(live.http.post("/v1/chat/completions", json=body))
 
 
-def test_a_body_of_many_containers_is_refused_unparsed_but_brackets_in_text_are_text(live):
-    assert "arrays and objects" in refusal(live.http.post("/v1/completions", content=b"[]" * 200_000))
+def test_a_body_of_many_values_is_refused_unparsed_but_brackets_in_text_are_text(live):
+    for value in (b"[]", b'"word"'):
+        assert "objects and strings" in refusal(live.http.post("/v1/completions", content=value * 200_000))
     body = {"prompt": "a", "max_tokens": 1, "user": '\\"[{' * 200_000}
     assert live.http.post("/v1/completions", json=body).status_code == 200
 

@@ -16,7 +16,7 @@ from .errors import ApiError
 MAX_BODY_BYTES = 8 << 20
 MAX_HELD_BYTES = 128 << 20  # of large bodies, over all requests that are being read or prepared
 BODY_SECONDS = 300
-MAX_CONTAINERS = 1 << 17  # JSON arrays and objects: each takes some 25 times its text to hold
+MAX_VALUES = 1 << 17  # JSON arrays, objects and strings: each can take 25 times its text to hold
 MAX_SEQUENCES = 1024  # prompts times n
 MAX_MESSAGES = 4096
 # Over all of a request's sequences:
@@ -70,12 +70,12 @@ class Lanes:
         return await asyncio.get_running_loop().run_in_executor(self._spelling, work)
 
 
-def check_containers(raw: bytes | bytearray) -> None:
-    def containers(text: bytes | bytearray) -> int:
-        return text.count(b"[") + text.count(b"{")
-
-    if containers(raw) > MAX_CONTAINERS and containers(_JSON_STRING.sub(b"", raw)) > MAX_CONTAINERS:
-        raise ApiError(400, f"the body has over {MAX_CONTAINERS} arrays and objects")
+def check_values(raw: bytes | bytearray) -> None:
+    """The parser holds the interpreter until it is done, so a body's values are counted first."""
+    if raw.count(b"[") + raw.count(b"{") + raw.count(b'"') // 2 > MAX_VALUES:  # text may hold these too
+        bare, strings = _JSON_STRING.subn(b"", raw, MAX_VALUES + 1)
+        if strings + bare.count(b"[") + bare.count(b"{") > MAX_VALUES:
+            raise ApiError(400, f"the body has over {MAX_VALUES} arrays, objects and strings, keys included")
 
 
 def fitted(params: SamplingParams, asked: int | None, prompt: int, sequences: int, context: int) -> SamplingParams:

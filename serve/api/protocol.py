@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ..params import MAX_LISTED_TOKENS, SamplingParams
 from .errors import ApiError
-from .limits import MAX_MESSAGES, MAX_SEQUENCES, check_containers
+from .limits import MAX_MESSAGES, MAX_SEQUENCES, check_values
 
 # These have no effect on the answer.
 _LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "parallel_tool_calls")
@@ -61,7 +61,7 @@ class Body(_Strict):
 
     @classmethod
     def parse(cls, raw: bytearray) -> Self:
-        check_containers(raw)
+        check_values(raw)
         try:
             fields = json.loads(raw)
         except (ValueError, RecursionError):
