@@ -1,20 +1,29 @@
 """Finds a model, in a folder or on the hub, and fetches only what is needed."""
 
-import contextlib
 import fnmatch
+import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from .errors import Fp8KitError, first_line
-from .storage import WEIGHT_FILES, Entry, read_entries, shard_names
+from .errors import Fp8KitError, some
+from .hub import Snapshot, open_snapshot
+from .storage import Entry, choose_weights, read_entries, weight_files
 from .text_files import read_json_object
 
+logger = logging.getLogger(__name__)
+
+MANIFEST = "fp8kit.json"
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "tekken.json")
+PROCESSOR_FILES = ("processor_config.json", "chat_template.json")  # may hold a chat template; the first wins
+_TOKENIZER_FILES = (*VOCABULARIES, "merges.txt", "tokenizer_config", "special_tokens_map", "added_tokens")
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py", "LICENSE*", "NOTICE*", "USE_POLICY*"]
 _TEMPLATES = "additional_chat_templates"
+_TEMPLATE_FILES = ("chat_template.", f"{_TEMPLATES}/")
+_ADAPTER = "adapter_config.json"
 _WEIGHT_SUFFIXES = {
     ".safetensors",
     ".bin",
@@ -28,11 +37,7 @@ _WEIGHT_SUFFIXES = {
     ".ot",
     ".tflite",
 }
-_QUANTIZATION_FILES = ("hf_quant_config.json", "recipe.yaml")
-
-
-class HubError(Fp8KitError):
-    """The hub could not be reached, or gave no usable answer."""
+_NOT_COPIED = ("config.json", "hf_quant_config.json", "recipe.yaml", _ADAPTER)
 
 
 @dataclass
@@ -41,10 +46,15 @@ class Source:
 
     name: str  # a hub id, or an absolute path
     folder: Path
-    on_hub: bool
+    snapshot: Snapshot | None  # of a hub model
     headers_only: bool  # leave a hub model's weights where they are
     config: dict[str, Any]
+    named_weights: object = None  # the config's transformers_weights, which is untrue of any copy
     text_model: "Source | None" = None  # Ultravox keeps its language model elsewhere
+
+    @property
+    def on_hub(self) -> bool:
+        return self.snapshot is not None
 
     @property
     def revision(self) -> str | None:
@@ -52,7 +62,7 @@ class Source:
 
     @cached_property
     def entries(self) -> dict[str, Entry]:
-        entries = self._hub_entries() if self.on_hub else read_entries(self.folder)
+        entries = self._own_entries()
         if self.text_model:
             entries |= {f"language_model.{name}": entry for name, entry in self.text_model.entries.items()}
         return entries
@@ -68,34 +78,45 @@ class Source:
 
     def companion_files(self) -> dict[str, Path]:
         """Everything but weights, their index and the config: what a copy of the model also needs."""
-        files = self.text_model.companion_files() if self.text_model else {}
+        files = {}
         for path in sorted([*self.folder.iterdir(), *self.folder.glob(f"{_TEMPLATES}/*")]):
-            weights = path.suffix in _WEIGHT_SUFFIXES or path.name.endswith(".index.json")
-            described = path.name in ("config.json", *_QUANTIZATION_FILES) or path.name.startswith((".", "fp8kit"))
+            weights = path.suffix in _WEIGHT_SUFFIXES or fnmatch.fnmatchcase(path.name, "*.index.*json")
+            described = path.name in _NOT_COPIED or path.name.startswith((".", "fp8kit"))
             if path.is_file() and not weights and not described:
                 files[str(path.relative_to(self.folder))] = path
-        return files
+        return _inherited(self.text_model.companion_files(), files) | files if self.text_model else files
 
-    def _hub_entries(self) -> dict[str, Entry]:
-        import huggingface_hub as hub
+    def _own_entries(self) -> dict[str, Entry]:
+        names = self.snapshot.names if self.snapshot else os.listdir(self.folder)
+        chosen = choose_weights(self.name, names, self.named_weights)
+        if self.snapshot:
+            if chosen.endswith(".json"):
+                self.snapshot.fetch([chosen])
+            files = weight_files(self.folder, chosen)
+            if self.headers_only and self.snapshot.missing(files):
+                return self.snapshot.headers(files)
+            self.snapshot.fetch(files)
+        return read_entries(self.folder, chosen)
 
-        with contextlib.suppress(Fp8KitError):  # already in the cache
-            return read_entries(self.folder)
-        with _hub_errors(self.name):
-            if self.headers_only:
-                files = hub.get_safetensors_metadata(self.name, revision=self.revision).files_metadata.values()
-                return {
-                    name: Entry(name, info.dtype, tuple(info.shape))
-                    for file in files
-                    for name, info in file.tensors.items()
-                }
-            for stem in WEIGHT_FILES:
-                wanted = sorted(set((shard_names(self.folder, stem) or {"": stem}).values()))
-                if not all((self.folder / name).exists() for name in wanted):
-                    _fetch(self.name, self.folder, wanted.__contains__)
-                if (self.folder / wanted[0]).exists():
-                    break
-        return read_entries(self.folder)
+
+def template_in(path: Path | None) -> Any:
+    """The chat template that a JSON file holds, if any."""
+    return read_json_object(path).get("chat_template") if path else None
+
+
+def _inherited(inner: dict[str, Path], outer: dict[str, Path]) -> dict[str, Path]:
+    """What a wrapper takes from its text model. A tokenizer or template comes whole from one: a mix is neither's."""
+
+    def has_template_file(files: dict[str, Path]) -> bool:
+        return any(name.startswith(_TEMPLATE_FILES) for name in files)
+
+    config = "tokenizer_config.json"
+    replaced: tuple[str, ...] = _TOKENIZER_FILES if any(name in outer for name in VOCABULARIES) else ()
+    if has_template_file(outer) or any(template_in(outer.get(name)) for name in (config, *PROCESSOR_FILES)):
+        replaced += _TEMPLATE_FILES
+    elif (replaced or config in outer) and not has_template_file(inner) and template_in(inner.get(config)):
+        inner = inner | {"chat_template.json": inner[config]}  # both keep it under the same key
+    return {name: path for name, path in inner.items() if not name.startswith(replaced)}
 
 
 def open_source(model: str | os.PathLike[str], revision: str | None = None, headers_only: bool = False) -> Source:
@@ -117,61 +138,37 @@ def _locate(model: str, revision: str | None, headers_only: bool) -> Source:
         raise Fp8KitError(f"there is no folder {model}")
     if revision and not on_hub:
         raise Fp8KitError(f"a revision applies to hub models, and {model} is a folder")
-    folder = _fetch_small_files(model, revision) if on_hub else path.resolve()
+    snapshot = open_snapshot(model, revision, _is_small_file) if on_hub else None
+    folder = snapshot.folder if snapshot else path.resolve()
+    names = snapshot.names if snapshot else os.listdir(folder)
+    if broken := [name for name in names if _is_small_file(name) and not (folder / name).exists()]:
+        raise Fp8KitError(f"{model} has a broken link in place of {some(broken)}: copy the files themselves (cp -L)")
+    ours = read_json_object(folder / MANIFEST).get("files", ()) if MANIFEST in names else ()
+    if _ADAPTER in names:
+        _refuse_adapter(model, names, copied=_ADAPTER in ours)
     if not (folder / "config.json").is_file():
         raise Fp8KitError(f"{model} has no config.json, so it is not a Hugging Face model")
-    return Source(
-        model if on_hub else str(folder), folder, on_hub, headers_only, read_json_object(folder / "config.json")
+    config = read_json_object(folder / "config.json")
+    named = config.pop("transformers_weights", None)
+    # Earlier releases copied that key from the source, though they wrote the usual file names.
+    return Source(model if on_hub else str(folder), folder, snapshot, headers_only, config, None if ours else named)
+
+
+def _refuse_adapter(model: str, names: Sequence[str], copied: bool) -> None:
+    """`copied`: an earlier release put the adapter's config, though not its weights, in this checkpoint."""
+    if copied and not any(name.startswith("adapter_model.") for name in names):
+        logger.warning(
+            "%s holds a stray %s: unless its source had that adapter merged, this is the base model", model, _ADAPTER
+        )
+        return
+    other = f"; to use the full weights beside it as they are, remove {_ADAPTER}" if "config.json" in names else ""
+    raise Fp8KitError(
+        f"{model} holds an adapter ({_ADAPTER}), which fp8kit does not apply: "
+        f"merge it with peft's merge_and_unload() and save the result in a new folder{other}"
     )
-
-
-def _fetch_small_files(model: str, revision: str | None) -> Path:
-    import huggingface_hub as hub
-    from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
-
-    was_quiet = are_progress_bars_disabled()
-    with _hub_errors(model), contextlib.ExitStack() as restore:
-        if not was_quiet:  # bars are for the weights
-            disable_progress_bars()
-            restore.callback(enable_progress_bars)
-        folder = Path(hub.hf_hub_download(model, "config.json", revision=revision)).parent
-        with contextlib.suppress(HubError), _hub_errors(model):  # offline, the cache may hold all that is needed
-            _fetch(model, folder, _is_small_file)
-    return folder
 
 
 def _is_small_file(name: str) -> bool:
     if "/" in name:
         return name.startswith(f"{_TEMPLATES}/")
     return any(fnmatch.fnmatchcase(name, pattern) for pattern in _SMALL_FILES)
-
-
-def _fetch(model: str, snapshot: Path, wanted: Callable[[str], bool]) -> None:
-    import huggingface_hub as hub
-
-    names = hub.list_repo_files(model, revision=snapshot.name)
-    if missing := [name for name in names if wanted(name) and not (snapshot / name).exists()]:
-        hub.snapshot_download(model, revision=snapshot.name, allow_patterns=missing)
-
-
-@contextlib.contextmanager
-def _hub_errors(model: str) -> Iterator[None]:
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except Fp8KitError:
-        raise
-    except errors.GatedRepoError:
-        raise Fp8KitError(f"{model} is gated: accept its terms on huggingface.co, then run `hf auth login`") from None
-    except errors.RevisionNotFoundError:
-        raise Fp8KitError(f"{model} has no such revision on the hub") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise Fp8KitError(
-            f"{model} is neither a folder nor a model on the hub: check the name; a private one needs `hf auth login`"
-        ) from None
-    except Exception as error:  # the hub client's transport errors have no common base
-        reason = first_line(error.__cause__ or error)
-        raise HubError(
-            f"{model} is not a folder or in the cache, and could not be fetched from the hub: {reason}"
-        ) from None

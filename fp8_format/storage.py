@@ -1,11 +1,13 @@
 """Where each tensor lies in a model folder. Nothing is read until it is asked for."""
 
 import json
+import logging
 import math
 import mmap
 import pickle
 import struct
 import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
@@ -14,14 +16,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from .errors import FormatError, Fp8KitError, first_line
+from .errors import FormatError, Fp8KitError, first_line, some
 from .text_files import read_json_object
 
 if TYPE_CHECKING:
     import torch
 
-# In order of preference. Each may be sharded, under NAME.index.json.
-WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+logger = logging.getLogger(__name__)
+
+_INDEX = ".index.json"
+# In transformers' order of preference.
+_WEIGHT_FILES = ("model.safetensors", f"model.safetensors{_INDEX}", "pytorch_model.bin", f"pytorch_model.bin{_INDEX}")
 E4M3 = "F8_E4M3"
 FLOATS = ("BF16", "F16", "F32")
 DTYPES = {  # safetensors' name: (torch's name, bytes)
@@ -103,27 +108,46 @@ class Entry:
         return (raw.astype(np.uint32) << 23).view(np.float32)
 
 
-def shard_names(folder: Path, stem: str) -> dict[str, str] | None:
-    """The index's map from tensor to file, if there is an index."""
-    index = folder / f"{stem}.index.json"
-    if not index.exists():
-        return None
+def choose_weights(model: str, names: Sequence[str], named: object) -> str:
+    """The file or index that transformers would load, of a folder's `names`. `named` is the config's own choice."""
+    if named is not None:
+        if not (_inside(named) and str(named).endswith((".safetensors", f".safetensors{_INDEX}"))):
+            raise Fp8KitError(f"{model}: transformers_weights is {named!r}, not a safetensors file inside the folder")
+        return str(named)
+    chosen = next((name for name in _WEIGHT_FILES if name in names), None)
+    if chosen is None:
+        others = sorted(name for name in names if name.endswith((".safetensors", ".gguf")) or "pytorch_model" in name)
+        raise Fp8KitError(
+            f"{model} holds no weights: expected model.safetensors or pytorch_model.bin, or an index of shards"
+            + (f"; transformers does not load {some(others)} by default either" if others else "")
+        )
+    if chosen + _INDEX in names and any("-of-" in name for name in names):
+        logger.warning("%s holds both %s and shards: as in transformers, the shards are not read", model, chosen)
+    return chosen
+
+
+def weight_files(folder: Path, chosen: str) -> list[str]:
+    return sorted(set(_shard_names(folder / chosen).values())) if chosen.endswith(_INDEX) else [chosen]
+
+
+def read_entries(folder: Path, chosen: str) -> dict[str, Entry]:
+    path = folder / chosen
+    return _read_shards(folder, _shard_names(path)) if chosen.endswith(_INDEX) else _read_file(path)
+
+
+def _inside(name: object) -> bool:
+    return isinstance(name, str) and not PurePosixPath(name).is_absolute() and ".." not in PurePosixPath(name).parts
+
+
+def _shard_names(index: Path) -> dict[str, str]:
+    """The index's map from tensor to file."""
     shards = read_json_object(index).get("weight_map")
     if not isinstance(shards, dict) or not shards:
         raise Fp8KitError(f"{index} has no weight_map")
     for shard in shards.values():
-        if not isinstance(shard, str) or PurePosixPath(shard).is_absolute() or ".." in PurePosixPath(shard).parts:
+        if not _inside(shard):
             raise Fp8KitError(f"{index} names the shard {shard!r}, which is not a file inside the folder")
     return shards
-
-
-def read_entries(folder: Path) -> dict[str, Entry]:
-    for stem in WEIGHT_FILES:
-        if (folder / stem).exists():
-            return _read_file(folder / stem)
-        if shards := shard_names(folder, stem):
-            return _read_shards(folder, shards)
-    raise Fp8KitError(f"{folder} holds no weights: expected {' or '.join(WEIGHT_FILES)}, or an index of shards")
 
 
 def _read_shards(folder: Path, shards: dict[str, str]) -> dict[str, Entry]:

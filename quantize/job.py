@@ -10,9 +10,11 @@ from fp8_format.architecture import parse_architecture
 from fp8_format.checkpoint import Checkpoint
 from fp8_format.dialects import find_quant_config
 from fp8_format.errors import Fp8KitError
+from fp8_format.hub import HubError
 from fp8_format.plan import Plan
-from fp8_format.source import HubError, open_source
+from fp8_format.source import open_source
 from fp8_format.staging import check_destination
+from fp8_format.text_files import read_json_object
 from fp8_format.tokenizer import Tokenizer, find_vocabulary
 
 from .ignore import resolve_ignore
@@ -57,8 +59,12 @@ def prepare(
     notes: list[str] = []
     if recipe.calibrates:
         samples, notes = load_samples(recipe, Tokenizer(source), architecture)
-    elif not find_vocabulary(source):
+    elif find_vocabulary(source):
+        Tokenizer(source)  # one that cannot be loaded would make the output impossible to serve
+    else:
         logger.warning("%s has no tokenizer, so the output cannot be served until one is copied into it", model)
+    if defaults := source.find("generation_config.json"):
+        read_json_object(defaults)  # the server reads it too
     if recipe.ignore and source.on_hub and not dry_run:  # a typo should not cost the download
         headers = open_source(model, source.revision, headers_only=True)
         with contextlib.suppress(HubError):
