@@ -1,39 +1,38 @@
 """A model's tokenizer and chat template, applied alike in calibration and in serving."""
 
+import json
+import logging
+import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from .chat import ChatTemplate
 from .errors import Fp8KitError, first_line
-from .source import Source
+from .source import PROCESSOR_FILES, VOCABULARIES, Source, template_in
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+logger = logging.getLogger(__name__)
 
 
 def find_vocabulary(source: Source) -> Path | None:
-    return next(filter(None, map(source.find, _VOCABULARIES)), None)
+    return next(filter(None, map(source.find, VOCABULARIES)), None)
 
 
 class Tokenizer:
     def __init__(self, source: Source, chat_template: str | None = None) -> None:
         from tokenizers.decoders import ByteLevel
-        from transformers import AutoTokenizer
-        from transformers.utils import logging
 
-        found = find_vocabulary(source)
-        if found is None:
-            raise Fp8KitError(f"{source.name} has no tokenizer: copy tokenizer.json and tokenizer_config.json into it")
-        verbosity = logging.get_verbosity()
-        logging.set_verbosity_error()
-        try:
-            self.backend = AutoTokenizer.from_pretrained(found.parent, trust_remote_code=False, local_files_only=True)
-        except Exception as error:  # transformers raises many types for a damaged file
-            raise Fp8KitError(f"the tokenizer of {source.name} cannot be loaded: {first_line(error)}") from None
-        finally:
-            logging.set_verbosity(verbosity)
-        if chat_template is not None:
-            self.backend.chat_template = chat_template
+        self.backend = _load(source)
+        self.backend.chat_template = chat_template or _choose_template(source, self.backend.chat_template)
+        self._chat: ChatTemplate | None = None
+        self._no_chat = "this model has no chat template"
+        if self.backend.chat_template:
+            try:
+                self._chat = ChatTemplate(self.backend)
+            except Fp8KitError as error:
+                self._no_chat = f"this model's chat template is unusable ({error})"
+                logger.warning("%s: only plain text can be given to it", self._no_chat)
         # transformers' wrapper costs several times the decoding of a token, which the server does for each.
         core = self.backend.backend_tokenizer if getattr(self.backend, "is_fast", False) else None
         self._decode: Callable[..., str] = (
@@ -45,7 +44,8 @@ class Tokenizer:
 
     @property
     def has_chat_template(self) -> bool:
-        return bool(self.backend.chat_template)
+        """One that a message is known to get through."""
+        return self._chat is not None
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         """Text that already starts with BOS does not get a second one."""
@@ -72,13 +72,89 @@ class Tokenizer:
 
     def encode_chat(self, messages: list[dict[str, Any]], reply: bool = True, **variables: Any) -> list[int]:
         """The template writes every special token, so the tokenizer adds none."""
-        if not self.has_chat_template:
-            raise Fp8KitError("this model has no chat template: use a completion, or pass --chat-template")
-        try:
-            text = self.backend.apply_chat_template(messages, tokenize=False, add_generation_prompt=reply, **variables)
-        except Exception as error:  # a template may raise anything
-            raise Fp8KitError(f"the chat template refused these messages: {first_line(error)}") from None
-        return self.encode(text, special_tokens=False)
+        if self._chat is None:
+            raise Fp8KitError(f"{self._no_chat}: use a completion, or pass --chat-template")
+        return self.encode(self._chat.render(messages, reply, variables), special_tokens=False)
 
     def decode(self, ids: list[int], skip_special: bool = True) -> str:
         return self._decode(ids, skip_special)
+
+
+def _load(source: Source) -> Any:
+    if not find_vocabulary(source):
+        raise Fp8KitError(f"{source.name} has no tokenizer: copy tokenizer.json and tokenizer_config.json into it")
+    if not source.text_model:
+        return _load_folder(source.name, source.folder)
+    with tempfile.TemporaryDirectory() as scratch:  # the two folders' files, as a checkpoint will hold them
+        for name, path in (source.companion_files() | {"config.json": source.folder / "config.json"}).items():
+            Path(scratch, name).parent.mkdir(exist_ok=True)
+            Path(scratch, name).symlink_to(path)
+        return _load_folder(source.name, Path(scratch))
+
+
+def _load_folder(model: str, folder: Path) -> Any:
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+    from transformers.utils import logging as library_logging
+
+    verbosity, file = library_logging.get_verbosity(), folder / "tokenizer.json"
+    library_logging.set_verbosity_error()
+    try:
+        backend = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        # A subclass takes only the vocabulary from the file, and builds the other steps its own way.
+        rebuilt = isinstance(backend, PreTrainedTokenizerFast) and type(backend) is not PreTrainedTokenizerFast
+        if rebuilt and file.is_file() and _restore_steps(backend.backend_tokenizer, file):
+            logger.warning(
+                "%s: text is split as tokenizer.json says; AutoTokenizer differs, since %s replaces that file's steps",
+                model,
+                type(backend).__name__,
+            )
+    except Exception as error:  # transformers raises many types for a damaged file
+        raise Fp8KitError(f"the tokenizer of {model} cannot be loaded: {first_line(error)}") from None
+    finally:
+        library_logging.set_verbosity(verbosity)
+    if len(backend) <= len(backend.added_tokens_decoder):  # a class that finds none of its files starts empty
+        raise Fp8KitError(f"the tokenizer of {model} lacks the files of a {type(backend).__name__}: add tokenizer.json")
+    return backend
+
+
+def _restore_steps(core: Any, path: Path) -> bool:
+    """Whether the file splits text another way. Added and special tokens stay as tokenizer_config.json has them."""
+    import tokenizers
+
+    saved = tokenizers.Tokenizer.from_file(str(path))
+    bare = saved.normalizer is None and saved.pre_tokenizer is None
+    if bare or _splitting(saved) == _splitting(core):
+        return False
+    core.model, core.normalizer, core.pre_tokenizer = saved.model, saved.normalizer, saved.pre_tokenizer
+    core.decoder = core.decoder if saved.decoder is None else saved.decoder
+    return True
+
+
+def _splitting(core: Any) -> list[Any]:
+    """All but where spaces go, which the class rightly takes from the settings `legacy` and `add_prefix_space`."""
+
+    def steps(step: dict[str, Any]) -> list[dict[str, Any]]:
+        if step["type"] == "Sequence":
+            members = step["normalizers" if "normalizers" in step else "pretokenizers"]
+            return [each for member in members for each in steps(member)]
+        if step["type"] in ("Prepend", "Metaspace") or step.get("pattern") == {"String": " "}:
+            return []
+        return [{key: value for key, value in step.items() if key not in ("add_prefix_space", "trim_offsets")}]
+
+    stages = [json.loads(stage.__getstate__()) for stage in (core.normalizer, core.pre_tokenizer) if stage is not None]
+    whole_words = getattr(core.model, "ignore_merges", False)
+    return [type(core.model), whole_words, *(step for stage in stages for step in steps(stage))]
+
+
+def _choose_template(source: Source, own: Any) -> Any:
+    """`own` is the tokenizer's. transformers prompts a model with several modalities through its processor."""
+    files = source.companion_files()
+    name = next((name for name in PROCESSOR_FILES if template_in(files.get(name))), None)
+    if name is None or (own and "text_config" not in source.config):
+        return own
+    template = template_in(files[name])
+    if isinstance(template, list):
+        template = {each.get("name"): each.get("template") for each in template if isinstance(each, dict)}
+    if own and own != template:
+        logger.warning("%s has two chat templates: the one in %s is used, as its processor would", source.name, name)
+    return template

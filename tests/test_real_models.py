@@ -45,6 +45,11 @@ def smollm2(quantized):
     return lambda recipe: quantized(download(SMOLLM2), recipe, **({} if recipe == "dynamic" else few))
 
 
+def test_smollm2_splits_digits_as_its_tokenizer_file_does():
+    text = "Steps:\n\n1. Mix\n\n2. Bake\n\n3. Cool\n\nsizes = [\n    10,\n    20,\n]"
+    assert len(Tokenizer(open_source(download(SMOLLM2))).encode(text)) == 29  # AutoTokenizer gives 34
+
+
 def test_it_answers_sensibly(smollm2):
     (answer,) = LLM(smollm2("dynamic")).chat(QUESTION, SamplingParams(temperature=0, max_tokens=20))
     assert "Paris" in answer.outputs[0].text
