@@ -219,7 +219,8 @@ def _parse_rope(raw: dict[str, Any], values: dict[str, Any], head_dim: int, cont
     share = _positive("partial_rotary_factor", rope.get("partial_rotary_factor", raw.get("partial_rotary_factor") or 1))
     dims = int(head_dim * share)
     if dims % 2 or share > 1 or (share < 1 and "partial_rotary_factor" not in values):
-        raise Fp8KitError(f"config.json: partial_rotary_factor {share} on heads of {head_dim} is not implemented here")
+        size = "head_dim" if values["head_dim"] else "hidden_size / num_attention_heads"
+        raise Fp8KitError(f"config.json: partial_rotary_factor {share} with {size} = {head_dim} is not implemented")
     for key in ("short_factor", "long_factor") if kind == "longrope" else ():
         if not isinstance(rope.get(key), list) or len(rope[key]) != dims // 2:
             raise Fp8KitError(f"config.json: LongRoPE's {key} must list {dims // 2} numbers")
