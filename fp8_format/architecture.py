@@ -24,7 +24,7 @@ _ROPE_NEEDS = {
     "longrope": (),
 }
 _ROPE_OPTIONS = ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim")
-_ONLY_VALUES = {  # transformers honours these in any family's config
+_ONLY_VALUES: dict[str, tuple[object, ...]] = {  # transformers honours these in any family's config
     "add_cross_attention": (False, None),
     "rope_interleaved": (False, None),
     "is_causal": (True,),
