@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from .errors import Fp8KitError, some
+from .errors import Fp8KitError, file_errors, some
 from .hub import Snapshot, open_snapshot
 from .storage import Entry, choose_weights, read_entries, weight_files
 from .text_files import read_json_object
@@ -119,6 +119,7 @@ def _inherited(inner: dict[str, Path], outer: dict[str, Path]) -> dict[str, Path
     return {name: path for name, path in inner.items() if not name.startswith(replaced)}
 
 
+@file_errors()
 def open_source(model: str | os.PathLike[str], revision: str | None = None, headers_only: bool = False) -> Source:
     source = _locate(os.fspath(model), revision, headers_only)
     elsewhere = source.config.get("text_model_id")

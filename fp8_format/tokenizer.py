@@ -1,5 +1,6 @@
 """A model's tokenizer and chat template, applied alike in calibration and in serving."""
 
+import contextlib
 import json
 import logging
 import tempfile
@@ -11,12 +12,25 @@ from typing import Any
 from .chat import ChatTemplate
 from .errors import Fp8KitError, first_line
 from .source import PROCESSOR_FILES, VOCABULARIES, Source, template_in
+from .text_files import read_json_object
 
 logger = logging.getLogger(__name__)
 
 
 def find_vocabulary(source: Source) -> Path | None:
     return next(filter(None, map(source.find, VOCABULARIES)), None)
+
+
+def check_tokenizer(source: Source) -> None:
+    """Raises if it cannot be loaded. The usual kind is judged without transformers, whose import takes seconds."""
+    import tokenizers
+
+    file, settings = source.find("tokenizer.json"), source.find("tokenizer_config.json")
+    if file and settings and "auto_map" not in read_json_object(settings):
+        with contextlib.suppress(Exception):  # loading it in full names the fault
+            tokenizers.Tokenizer.from_file(str(file))
+            return
+    Tokenizer(source)
 
 
 class Tokenizer:
@@ -70,11 +84,14 @@ class Tokenizer:
             ids = self.encode(text, special_tokens=False)
         return ids[:count]
 
-    def encode_chat(self, messages: list[dict[str, Any]], reply: bool = True, **variables: Any) -> list[int]:
-        """The template writes every special token, so the tokenizer adds none."""
+    def render_chat(self, messages: list[dict[str, Any]], reply: bool = True, **variables: Any) -> str:
+        """The template writes every special token, so this text is to be encoded with none."""
         if self._chat is None:
             raise Fp8KitError(f"{self._no_chat}: use a completion, or pass --chat-template")
-        return self.encode(self._chat.render(messages, reply, variables), special_tokens=False)
+        return self._chat.render(messages, reply, variables)
+
+    def encode_chat(self, messages: list[dict[str, Any]], reply: bool = True) -> list[int]:
+        return self.encode(self.render_chat(messages, reply), special_tokens=False)
 
     def decode(self, ids: list[int], skip_special: bool = True) -> str:
         return self._decode(ids, skip_special)

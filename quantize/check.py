@@ -1,10 +1,15 @@
 """Explain an FP8 checkpoint from its headers and scales, and say how other engines would take it."""
 
+if __name__ == "__main__":  # first, so that Ctrl-C is handled during the imports below
+    from fp8_format.command import run_module
+
+    run_module("quantize.check")
+
 from collections import Counter
 
 from fp8_format.architecture import text_config
 from fp8_format.checkpoint import Checkpoint
-from fp8_format.command import Parser, run_command
+from fp8_format.command import Parser
 from fp8_format.dialects import WEIGHT_SCALES, read_quant_config
 from fp8_format.errors import FormatError, Fp8KitError, some
 from fp8_format.families import FAMILIES
@@ -88,7 +93,3 @@ def main() -> int:
     print(table(rows), describe_verdicts(found, [args.engine] if args.engine else [*ENGINES]), sep="\n")
     inconsistent = checkpoint is not None and bool(checkpoint.disagreements)
     return int(inconsistent or any(each.fatal and args.engine in each.engines.split() for each in found))
-
-
-if __name__ == "__main__":
-    run_command(main)

@@ -1,20 +1,25 @@
 """Rewrite any FP8 checkpoint in a portable form, keeping its FP8 bytes wherever it can."""
 
+if __name__ == "__main__":  # first, so that Ctrl-C is handled during the imports below
+    from fp8_format.command import run_module
+
+    run_module("quantize.convert")
+
 import hashlib
-import os
 from pathlib import Path
 
 import torch
 
 from fp8_format import cast
 from fp8_format.checkpoint import Checkpoint, open_checkpoint
-from fp8_format.command import Parser, run_command
+from fp8_format.command import Parser
 from fp8_format.dialects import choose_dialect
 from fp8_format.errors import Fp8KitError, some
 from fp8_format.layout import Projection, members
 from fp8_format.plan import Plan
 from fp8_format.reader import read_finite, read_kv_scales, read_matrix, row_scales
 from fp8_format.scheme import BLOCK, Scheme
+from fp8_format.staging import resolve_destination
 from fp8_format.writer import Writer, write_checkpoint
 
 from .engines import ENGINES, findings
@@ -106,13 +111,9 @@ def main() -> None:
     parser.add_argument("--revision", help="of a hub model")
     parser.add_argument("--overwrite", action="store_true", help="replace fp8kit's output for another model")
     args = parser.parse_args()
-    out = Path(os.path.expanduser(args.out)).resolve()
+    out = resolve_destination(args.out)
     plan, notes = portable_plan(open_checkpoint(args.model, args.revision))
     convert(plan, out, args.overwrite)
     rows = [("Scheme", str(plan.scheme)), ("Format", plan.dialect), ("Size", size(plan.nbytes)), ("Output", str(out))]
     print(table(rows + [("Note", note) for note in notes]))
     print(describe_verdicts(findings(open_checkpoint(out)), [*ENGINES]))
-
-
-if __name__ == "__main__":
-    run_command(main)

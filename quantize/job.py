@@ -13,9 +13,9 @@ from fp8_format.errors import Fp8KitError
 from fp8_format.hub import HubError
 from fp8_format.plan import Plan
 from fp8_format.source import open_source
-from fp8_format.staging import check_destination
+from fp8_format.staging import check_destination, resolve_destination
 from fp8_format.text_files import read_json_object
-from fp8_format.tokenizer import Tokenizer, find_vocabulary
+from fp8_format.tokenizer import Tokenizer, check_tokenizer, find_vocabulary
 
 from .ignore import resolve_ignore
 from .recipe import Recipe
@@ -33,6 +33,7 @@ class Job:
     device: str
     overwrite: bool
     notes: list[str]
+    first_sample: str  # as text. It is no note, since those are published and the data may be private
     kept: tuple[str, ...] = ()  # the units that --keep-worst chose
 
     @property
@@ -53,14 +54,17 @@ def prepare(
     if found := find_quant_config(source):
         raise Fp8KitError(f"{model} is already quantized (see its {found[0]}): start from the 16-bit model")
     architecture = parse_architecture(source.config)
-    destination = Path(os.path.expanduser(out)).resolve()
+    destination = resolve_destination(out)
     check_destination(destination, source, overwrite)
     samples: list[list[int]] = []
     notes: list[str] = []
+    first_sample = ""
     if recipe.calibrates:
-        samples, notes = load_samples(recipe, Tokenizer(source), architecture)
+        tokenizer = Tokenizer(source)
+        samples, notes = load_samples(recipe, tokenizer, architecture)
+        first_sample = tokenizer.decode(samples[0], skip_special=False)
     elif find_vocabulary(source):
-        Tokenizer(source)  # one that cannot be loaded would make the output impossible to serve
+        check_tokenizer(source)  # one that cannot be loaded would make the output impossible to serve
     else:
         logger.warning("%s has no tokenizer, so the output cannot be served until one is copied into it", model)
     if defaults := source.find("generation_config.json"):
@@ -72,4 +76,4 @@ def prepare(
     checkpoint = Checkpoint(source)
     ignored, widened = resolve_ignore(recipe.ignore, checkpoint.layout, [*source.entries])
     plan = Plan(checkpoint, recipe.scheme, recipe.dialect, ignored, recipe.kv_cache)
-    return Job(plan, recipe, samples, destination, device, overwrite, notes + widened)
+    return Job(plan, recipe, samples, destination, device, overwrite, notes + widened, first_sample)

@@ -3,7 +3,6 @@
 import shlex
 
 from fp8_format.errors import printable, some
-from fp8_format.tokenizer import Tokenizer
 
 from .engines import ENGINES, Finding
 from .job import Job
@@ -38,9 +37,7 @@ def describe_plan(job: Job, whole: bool) -> str:
     if job.samples:
         data = job.recipe.calibration or "the built-in corpus"
         rows.append(("Calibration", f"{len(job.samples)} samples, {sum(map(len, job.samples)):,} tokens, from {data}"))
-        # Not one of the notes, which are published in the report: the data may be private.
-        start = Tokenizer(checkpoint.source).decode(job.samples[0][:_SHOWN], skip_special=False)
-        rows.append(("First sample", repr(start[:_SHOWN]) + "..." * (max(len(start), len(job.samples[0])) > _SHOWN)))
+        rows.append(("First sample", repr(job.first_sample[:_SHOWN]) + "..." * (len(job.first_sample) > _SHOWN)))
     rows += [("Size", f"{size(checkpoint.source.nbytes)} -> {size(plan.nbytes)}"), ("Output", str(job.out))]
     return table(rows + [("Note", note) for note in job.notes])
 

@@ -1,5 +1,10 @@
 """Measure how far a checkpoint, as served, is from its original model run in float32 by transformers."""
 
+if __name__ == "__main__":  # first, so that Ctrl-C is handled during the imports below
+    from fp8_format.command import run_module
+
+    run_module("serve.evaluate")
+
 import json
 import math
 from pathlib import Path
@@ -9,7 +14,7 @@ from torch import Tensor
 
 from fp8_format.architecture import parse_architecture
 from fp8_format.checkpoint import open_checkpoint
-from fp8_format.command import Parser, run_command
+from fp8_format.command import Parser
 from fp8_format.dialects import find_quant_config
 from fp8_format.errors import Fp8KitError, first_line
 from fp8_format.source import Source, open_source
@@ -111,7 +116,3 @@ def main() -> None:
     result = summarise(sums, windows)
     text = "perplexity {perplexity:.3f} (original {reference_perplexity:.3f}), KL {kl:.5f}, top-1 {top1:.1%}"
     print(json.dumps(result) if args.json else text.format(**result))
-
-
-if __name__ == "__main__":
-    run_command(main)

@@ -57,8 +57,9 @@ class Prompts:
         if not messages or not all(isinstance(each, dict) and isinstance(each.get("role"), str) for each in messages):
             raise Fp8KitError("a conversation is a list of one or more messages, each with a role and content")
         turns = [message | {"content": _content(message.get("content"))} for message in messages]
-        self._check_size("".join(turn["content"] for turn in turns))
-        return self.tokenizer.encode_chat(turns, **variables)
+        text = self.tokenizer.render_chat(turns, **variables)
+        self._check_size(text)
+        return self.tokenizer.encode(text, special_tokens=False)
 
     def generations(
         self, ids: collections.abc.Sequence[int], params: SamplingParams, continues: bool

@@ -1,5 +1,10 @@
 """Time GEMM and attention tiles at a model's shapes on this GPU, and keep the best for the server to use."""
 
+if __name__ == "__main__":  # first, so that Ctrl-C is handled during the imports below
+    from fp8_format.command import run_module
+
+    run_module("serve.tune")
+
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
@@ -7,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fp8_format.checkpoint import open_checkpoint
-from fp8_format.command import Parser, run_command
+from fp8_format.command import Parser
 from fp8_format.errors import Fp8KitError
 from fp8_kernels.operands import PAGE, Attention, Batch, KVCache, ceil_div
 
@@ -125,7 +130,3 @@ def main() -> None:
     if not torch.cuda.is_available():
         raise Fp8KitError("there is no GPU to tune for")
     tune_model(settings, graph_timer)
-
-
-if __name__ == "__main__":
-    run_command(main)

@@ -21,6 +21,7 @@ from fp8_format.checkpoint import open_checkpoint
 from fp8_format.errors import FormatError
 from quantize import progress, quantize
 from quantize.convert import convert, portable_plan
+from quantize.convert import main as convert_command
 from serve import LLM
 
 DEEP = "[" * 100_000 + "]" * 100_000
@@ -253,3 +254,10 @@ def test_tuned_tiles_survive_a_full_disk_and_a_damaged_file_is_passed_over(tmp_p
     with pytest.raises(OSError, match=path.name):
         tuning.save(ops)
     assert snapshot(tmp_path) == before
+
+
+def test_convert_and_serving_refuse_odd_paths_too(tiny, quantized, tmp_path, monkeypatch):
+    (tmp_path / "loop").symlink_to("loop")
+    monkeypatch.setattr("sys.argv", ["", str(quantized(tiny())), "--out", str(tmp_path / "loop")])
+    assert "symbolic links" in refusal(convert_command)
+    assert "too long" in refusal(LLM, tmp_path / ("n" * 300))
