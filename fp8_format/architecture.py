@@ -105,7 +105,7 @@ def parse_architecture(config: dict[str, Any]) -> Architecture:
     spelled |= {key: next(filter(raw.__contains__, names), names[-1]) for key, names in family.spellings.items()}
     values = {key: raw.get(spelled[key], default) for key, default in family.defaults.items()}
 
-    def count(key: str, fallback: int | None = None, most: float = math.inf) -> int:
+    def count(key: str, fallback: int | None = None, most: int = 2**31 - 1) -> int:
         value = fallback if values.get(key) is None else values[key]
         if type(value) is not int or not 0 < value <= most:
             raise Fp8KitError(f"config.json: {spelled.get(key, key)} cannot be {value!r}")

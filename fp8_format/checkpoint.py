@@ -15,11 +15,10 @@ from .experts import unstack, with_disk_names
 from .families import WRAPPERS
 from .layout import Layer, Layout, Projection, members
 from .scheme import BLOCK, Scheme
-from .source import Source, open_source
+from .source import MANIFEST, Source, open_source
 from .storage import E4M3, FLOATS, Entry
 from .text_files import read_json_object
 
-MANIFEST = "fp8kit.json"
 FORMAT_VERSION = 1
 NO_KV_SCALES = "the config asks for an FP8 KV cache, but has no scales for it"
 _BUFFERS = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")  # older files hold them; they are derived

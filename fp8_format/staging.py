@@ -13,9 +13,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from .checkpoint import MANIFEST
 from .errors import Fp8KitError, os_reason, printable
-from .source import Source
+from .source import MANIFEST, Source
 from .text_files import read_json_object
 
 RECORD = Path(".resume/record")  # in a partial folder, what a later run goes on from; its drafts lie beside it

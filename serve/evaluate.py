@@ -5,6 +5,7 @@ if __name__ == "__main__":  # first, so that Ctrl-C is handled during the import
 
     run_module("serve.evaluate")
 
+import copy
 import json
 import math
 from pathlib import Path
@@ -12,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fp8_format.architecture import parse_architecture
+from fp8_format.architecture import parse_architecture, with_whole_rope
 from fp8_format.checkpoint import open_checkpoint
 from fp8_format.command import Parser
 from fp8_format.dialects import find_quant_config
@@ -62,7 +63,7 @@ def summarise(sums: Tensor, windows: list[list[int]]) -> dict[str, float]:
 
 
 def load_reference(source: Source) -> torch.nn.Module:
-    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
     from transformers.utils import logging
 
     if find_quant_config(source):
@@ -72,7 +73,10 @@ def load_reference(source: Source) -> torch.nn.Module:
     logging.disable_progress_bar()
     kind = AutoModelForImageTextToText if "text_config" in source.config else AutoModelForCausalLM
     try:
-        return kind.from_pretrained(source.folder, dtype=torch.float32, trust_remote_code=False).eval()
+        raw = copy.deepcopy(with_whole_rope(source.config))  # transformers fills in nested dicts
+        raw |= {"text_config": with_whole_rope(raw["text_config"])} if "text_config" in raw else {}
+        config = AutoConfig.for_model(**raw)
+        return kind.from_pretrained(source.folder, config=config, dtype=torch.float32, trust_remote_code=False).eval()
     except (OSError, ValueError, RuntimeError) as error:
         raise Fp8KitError(f"transformers cannot load {source.name}: {first_line(error)}") from None
 

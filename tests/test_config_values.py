@@ -15,6 +15,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
 from fp8_format import Fp8KitError, families
 from fp8_format.architecture import parse_architecture
 from fp8_format.checkpoint import open_checkpoint
+from fp8_format.source import open_source
 from models import (
     TOKENS,
     assert_tight,
@@ -30,6 +31,7 @@ from models import (
 )
 from quantize.engines import findings
 from serve import LLM, SamplingParams
+from serve.evaluate import load_reference
 
 ALTERNATING = {"sliding_window": 8, "layer_types": ["full_attention", "sliding_attention"], "head_dim": 16}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
@@ -221,3 +223,13 @@ def test_scaled_rope_reaches_beyond_the_context_only_when_asked(tiny, kind, tmp_
 def test_a_config_that_transformers_rejects_stops_calibration_with_one_line(tiny, quantized, tmp_path):
     with pytest.raises(Fp8KitError, match=r"config.json: transformers.*Padding_idx"):
         quantized(rewrite(tiny(), tmp_path, config=config_of(tiny()) | {"pad_token_id": 512}), "static")
+
+
+def test_evaluates_reference_keeps_theta_beside_rope_scaling(tiny, tmp_path):
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    config = config_of(tiny()) | {
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+        "rope_scaling": scaling,
+    }
+    folder = rewrite(tiny(), tmp_path, config=config)
+    assert_tight(load_reference(open_source(folder))(torch.tensor([TOKENS])).logits[0].detach(), served_logits(folder))
