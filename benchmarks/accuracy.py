@@ -6,8 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from quantize.calibration.rows import text_pieces
 from quantize.recipe import built_in_recipes, load_recipe
-from quantize.rows import text_pieces
 
 from .processes import measured
 
@@ -16,12 +16,12 @@ def score(model: str, folders: dict[str, Path], text: Path, count: int) -> dict[
     """As serve.evaluate, but with each window of the original computed once for all."""
     import torch
 
-    from fp8_format.checkpoint import open_checkpoint
-    from fp8_format.source import open_source
-    from fp8_format.tokenizer import Tokenizer
-    from serve.evaluate import load_reference, read_windows, summarise, window_logits, window_sums
-    from serve.runner import Runner
+    from fp8_format.checkpoint.validation import open_checkpoint
+    from fp8_format.files.source import open_source
+    from fp8_format.models.tokenizer import Tokenizer
+    from serve.runtime.runner import Runner
     from serve.settings import Settings
+    from serve.tools.evaluate import load_reference, read_windows, summarise, window_logits, window_sums
 
     source = open_source(model)
     windows, reference = read_windows(text, Tokenizer(source), count, 512), load_reference(source)

@@ -18,9 +18,9 @@ import psutil
 import torch
 from transformers import AutoModelForCausalLM
 
-from fp8_format.checkpoint import Checkpoint, open_checkpoint
-from fp8_format.layout import members
-from fp8_format.source import open_source
+from fp8_format.checkpoint.validation import Checkpoint, open_checkpoint
+from fp8_format.files.source import open_source
+from fp8_format.models.layout import members
 from fp8_kernels.cpu.memory import lazy_zeros
 from quantize import quantize
 from serve import LLM, SamplingParams
@@ -105,9 +105,9 @@ def limit(checkpoint: Checkpoint, case: str) -> float:
 
 def loaded_bytes(folder: Path) -> int:
     """Resident memory that loading adds, beyond the imports and the tokenizer. The cache is still untouched."""
-    from fp8_format.heap import release_heap
-    from serve.prompts import Prompts
-    from serve.runner import Runner
+    from fp8_format.process.heap import release_heap
+    from serve.engine.prompts import Prompts
+    from serve.runtime.runner import Runner
     from serve.settings import Settings
 
     checkpoint = open_checkpoint(folder)

@@ -18,9 +18,9 @@ import torch
 import triton
 from torch.profiler import ProfilerActivity
 
-from fp8_format.architecture import parse_architecture
 from fp8_format.errors import first_line
-from fp8_format.layout import Layout
+from fp8_format.models.architecture import parse_architecture
+from fp8_format.models.layout import Layout
 from fp8_kernels.backends import create_backend
 from fp8_kernels.gpu import verify
 from fp8_kernels.gpu.target import Target
@@ -78,7 +78,7 @@ def run_tests(keywords: str) -> None:
     except ImportError as error:
         raise ValueError(f"{error.name} is missing: pip install pytest hypothesis") from None
     options = ["-v", "--tb=short", "--no-header", "-p", "no:cacheprovider", "-W", "ignore::pytest.PytestWarning"]
-    if code := pytest.main([str(TESTS / "test_card.py"), "-k", keywords, *options]):
+    if code := pytest.main([str(TESTS / "test_whole/test_card.py"), "-k", keywords, *options]):
         raise ValueError(f"no test matches {keywords!r}" if code == pytest.ExitCode.NO_TESTS_COLLECTED else "see above")
 
 
@@ -227,7 +227,7 @@ def check(parts: list[str], sizes: Sizes, keywords: str = "") -> int:
 
 
 def simulated(target: str) -> contextlib.AbstractContextManager[Any]:
-    sys.path.append(str(TESTS))
+    sys.path.append(str(TESTS / "support"))
     from simulated_cuda import simulated_cuda
 
     print("This card is simulated, so the times, and how they compare with the marks, mean nothing.")

@@ -7,11 +7,11 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 
-from fp8_format.architecture import parse_architecture
-from fp8_format.layout import Layout
-from fp8_format.shards import Shards
-from fp8_format.storage import Entry
-from fp8_format.text_files import write_json
+from fp8_format.checkpoint.shards import Shards
+from fp8_format.files.storage import Entry
+from fp8_format.files.text_files import write_json
+from fp8_format.models.architecture import parse_architecture
+from fp8_format.models.layout import Layout
 
 
 def llama(hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, vocab: int) -> dict[str, object]:

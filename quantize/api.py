@@ -32,7 +32,7 @@ def quantize(
     `config` names a recipe or a recipe file; an argument that is not None overrides its value.
     Bad input or a failed write raises `fp8_format.Fp8KitError` and leaves `out` as it was.
     """
-    from fp8_format.staging import resolve_destination
+    from fp8_format.files.staging import resolve_destination
 
     from .job import prepare
     from .pipeline import run

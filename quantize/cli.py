@@ -5,14 +5,14 @@ import shlex
 import sys
 import time
 
-from fp8_format.checkpoint import open_checkpoint
-from fp8_format.command import Parser
-from fp8_format.staging import resolve_destination
+from fp8_format.checkpoint.validation import open_checkpoint
+from fp8_format.files.staging import resolve_destination
+from fp8_format.process.command import Parser
 
-from .engines import ENGINES, findings
+from .compat.engines import ENGINES, findings
 from .job import prepare
 from .recipe import built_in_recipes, load_recipe
-from .summary import describe_measurements, describe_plan, describe_verdicts
+from .report.summary import describe_measurements, describe_plan, describe_verdicts
 
 
 def main() -> None:

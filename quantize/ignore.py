@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from fp8_format.errors import Fp8KitError, some
-from fp8_format.layout import Layout
+from fp8_format.models.layout import Layout
 
 
 def resolve_ignore(patterns: Sequence[str], layout: Layout, tensors: Sequence[str]) -> tuple[frozenset[str], list[str]]:

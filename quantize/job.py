@@ -6,20 +6,20 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from fp8_format.architecture import parse_architecture
-from fp8_format.checkpoint import Checkpoint
-from fp8_format.dialects import find_quant_config
+from fp8_format.checkpoint.dialects import find_quant_config
+from fp8_format.checkpoint.plan import Plan
+from fp8_format.checkpoint.validation import Checkpoint
 from fp8_format.errors import Fp8KitError
-from fp8_format.hub import HubError
-from fp8_format.plan import Plan
-from fp8_format.source import open_source
-from fp8_format.staging import check_destination, resolve_destination
-from fp8_format.text_files import read_json_object
-from fp8_format.tokenizer import Tokenizer, check_tokenizer, find_vocabulary
+from fp8_format.files.hub import HubError
+from fp8_format.files.source import open_source
+from fp8_format.files.staging import check_destination, resolve_destination
+from fp8_format.files.text_files import read_json_object
+from fp8_format.models.architecture import parse_architecture
+from fp8_format.models.tokenizer import Tokenizer, check_tokenizer, find_vocabulary
 
+from .calibration.samples import load_samples
 from .ignore import resolve_ignore
 from .recipe import Recipe
-from .samples import load_samples
 
 logger = logging.getLogger(__name__)
 

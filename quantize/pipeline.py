@@ -11,19 +11,19 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
+from fp8_format.checkpoint.writer import write_checkpoint
 from fp8_format.errors import Fp8KitError, first_line, some
-from fp8_format.heap import release_heap
-from fp8_format.staging import check_room
-from fp8_format.writer import write_checkpoint
+from fp8_format.files.staging import check_room
+from fp8_format.process.heap import release_heap
 
+from .algorithms.layers import LayerQuantizer, empty_statistics
 from .job import Job
-from .layers import LayerQuantizer, empty_statistics
 from .progress import Progress, work_key
 from .recipe import Recipe
-from .report import Measurement, write_report
+from .report.pages import Measurement, write_report
 
 if TYPE_CHECKING:
-    from .calibration import Calibrator
+    from .calibration.calibrator import Calibrator
 
 _MOST_WORKERS = 8  # each holds one fused group
 
@@ -75,7 +75,7 @@ def _keeping_worst(job: Job, device: torch.device) -> Job:
 
 
 def _calibrator(job: Job, device: torch.device) -> "Calibrator":
-    from .calibration import Calibrator  # imports transformers' models, which takes seconds
+    from .calibration.calibrator import Calibrator  # imports transformers' models, which takes seconds
 
     return Calibrator(job.plan, job.samples, device, job.recipe.equalise)
 

@@ -11,13 +11,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from fp8_format import staging
-from fp8_format.checkpoint import FORMAT_VERSION
+from fp8_format.checkpoint.validation import FORMAT_VERSION
+from fp8_format.checkpoint.writer import Writer
 from fp8_format.errors import Fp8KitError, first_line
-from fp8_format.writer import Writer
+from fp8_format.files import staging
 
 from .job import Job
-from .report import Measurement
+from .report.pages import Measurement
 
 
 def work_key(job: Job, device: torch.device) -> str:

@@ -9,10 +9,10 @@ from typing import Any
 
 import yaml
 
-from fp8_format.dialects import WRITABLE, choose_dialect
+from fp8_format.checkpoint.dialects import WRITABLE, choose_dialect
 from fp8_format.errors import Fp8KitError
-from fp8_format.scheme import ACTIVATIONS, BLOCK, WEIGHTS, Scheme
-from fp8_format.text_files import read_text
+from fp8_format.files.text_files import read_text
+from fp8_format.numerics.scheme import ACTIVATIONS, BLOCK, WEIGHTS, Scheme
 
 _CHOICES = {
     "weights": WEIGHTS,

@@ -1,3 +1,3 @@
-from fp8_format.command import launch
+from fp8_format.process.command import launch
 
 launch("serve")

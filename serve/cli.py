@@ -8,14 +8,14 @@ import socket
 from dataclasses import fields
 from typing import TYPE_CHECKING
 
-from fp8_format.command import Parser
 from fp8_format.errors import Fp8KitError, printable
+from fp8_format.process.command import Parser
 
 from .params import SamplingParams
 from .settings import CHOICES, Settings
 
 if TYPE_CHECKING:
-    from .engine import Engine
+    from .engine.core import Engine
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -113,7 +113,7 @@ def main() -> int:
             return 0
     listener = reserve_port(args.host, args.port) if args.prompt is None else None
 
-    from .engine import Engine  # torch is imported only now that the flags are known to be sound
+    from .engine.core import Engine  # torch is imported only now that the flags are known to be sound
 
     engine = Engine(settings, ranks)
     if listener is None:

@@ -13,7 +13,7 @@ from .params import SamplingParams
 from .settings import Settings
 
 if TYPE_CHECKING:
-    from .generation import Generation
+    from .engine.generation import Generation
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -26,7 +26,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         checked = Settings(model=os.fspath(model), **settings)
-        from .engine import Engine  # imports torch, which `--help` should not wait for
+        from .engine.core import Engine  # imports torch, which `--help` should not wait for
 
         self._engine = Engine(checked)
         self._lock = threading.Lock()

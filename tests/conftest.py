@@ -70,7 +70,7 @@ def quantized(tmp_path_factory):
 def download(model):
     """Skips offline, but never in CI."""
     from fp8_format import Fp8KitError
-    from fp8_format.source import open_source
+    from fp8_format.files.source import open_source
 
     try:
         assert open_source(model).entries

@@ -12,7 +12,7 @@ from functools import partial
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ..generation import Generation, Update
+from ..engine.generation import Generation, Update
 from .bridge import Bridge, Inbox
 from .choices import Choice
 from .errors import ApiError

@@ -14,7 +14,7 @@ from starlette.responses import Response
 
 from fp8_format.errors import Fp8KitError
 
-from ..generation import Generation
+from ..engine.generation import Generation
 from .answer import Answer
 from .bridge import Bridge
 from .choices import ChatChoice, Choice, TextChoice

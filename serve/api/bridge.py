@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from fp8_format.errors import first_line
-from fp8_format.heap import release_heap
+from fp8_format.process.heap import release_heap
 
-from ..engine import Engine
-from ..generation import Generation, Update
+from ..engine.core import Engine
+from ..engine.generation import Generation, Update
 from .errors import ApiError
 from .metrics import Metrics
 

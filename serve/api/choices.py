@@ -8,11 +8,11 @@ import json
 from collections.abc import Sequence
 from functools import lru_cache
 
-from fp8_format.tokenizer import Tokenizer
+from fp8_format.models.tokenizer import Tokenizer
 
-from ..generation import Generation, Update
+from ..engine.generation import Generation, Update
+from ..engine.text import TextStream, token_bytes
 from ..outputs import TokenLogprobs
-from ..text import TextStream, token_bytes
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 

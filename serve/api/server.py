@@ -14,7 +14,7 @@ import uvicorn
 
 from fp8_format.errors import Fp8KitError
 
-from ..engine import Engine
+from ..engine.core import Engine
 from .app import create_app
 from .bridge import Bridge
 

@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 import torch
 
-from fp8_format.checkpoint import Checkpoint
+from fp8_format.checkpoint.validation import Checkpoint
 
 from ..settings import Settings
 

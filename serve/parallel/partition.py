@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from fp8_format.architecture import Architecture
 from fp8_format.errors import Fp8KitError
+from fp8_format.models.architecture import Architecture
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fp8_format.errors import Fp8KitError, first_line
 
-from ..batches import Step
+from ..runtime.batches import Step
 from .watchdog import Watchdog
 
 _NEVER = timedelta(days=3650)  # a worker waits for the next step however long; the watchdog keeps time

@@ -21,9 +21,9 @@ _PR_SET_PDEATHSIG = 1
 
 def follow(settings: Settings, ranks: "Ranks", quiet: bool) -> None:
     """`quiet` leaves the reason for a failure to the leader, whose log this process shares."""
-    from fp8_format.checkpoint import open_checkpoint
+    from fp8_format.checkpoint.validation import open_checkpoint
 
-    from ..runner import Runner
+    from ..runtime.runner import Runner
 
     def leave(reason: str) -> NoReturn:
         if not quiet:

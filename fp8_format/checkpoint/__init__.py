@@ -1,0 +1,1 @@
+"""An FP8 checkpoint in each dialect: planned, written, validated and read."""

@@ -1,0 +1,87 @@
+"""Fills a plan's list of tensors, and lets the reader judge the result before it is published."""
+
+import contextlib
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from torch import Tensor
+
+from ..files import staging
+from ..files.source import open_source
+from ..files.text_files import write_json
+from ..models.layout import Projection
+from .plan import Plan
+from .reader import read_finite, read_matrix
+from .shards import Shards
+from .validation import FORMAT_VERSION, MANIFEST, Checkpoint
+
+_COPY_BYTES = 32 << 20  # an embedding can be gigabytes, so it passes through in pieces
+
+
+class Writer:
+    def __init__(self, plan: Plan, folder: Path) -> None:
+        self.plan = plan
+        self.folder = folder
+        self.shards = Shards(folder, plan.tensors)
+        self.manifest: dict[str, object] = {}  # how the checkpoint was made
+        self.record = folder / staging.RECORD
+        self.record.parent.mkdir(exist_ok=True)
+        # Whatever else an interrupted run left may be out of date, and its record is void without its shards.
+        kept = [*self.shards.paths, self.record] if self.shards.reopened else self.shards.paths
+        for path in list(folder.rglob("*")):
+            if path not in kept and not path.is_dir():
+                path.unlink()
+
+    def write_projection(self, projection: Projection, codes: Tensor, scale: Tensor) -> None:
+        """`codes` are [out, in], and `scale` is the scheme's grid."""
+        self.shards.write(f"{projection.name}.weight", codes.T if projection.transposed else codes)
+        self.shards.write(f"{projection.name}.{self.plan.scale_suffix}", scale)
+
+    def write_input_scale(self, projections: Iterable[Projection], scale: Tensor) -> None:
+        for projection in projections:
+            self.shards.write(f"{projection.name}.input_scale", scale)
+
+    def write_kv_scales(self, attention: str, k: Tensor, v: Tensor) -> None:
+        self.shards.write(f"{attention}.k_scale", k)
+        self.shards.write(f"{attention}.v_scale", v)
+
+    def pass_through(self) -> None:
+        """Write whatever is not quantized and has not been written in a changed form."""
+        for name, entry in self.plan.copied.items():
+            if not self.shards.unwritten[name]:
+                continue
+            if len(entry.shape) < 2:
+                self.shards.write(name, read_finite(entry))
+                continue
+            step = max(_COPY_BYTES * entry.shape[0] // entry.nbytes, 1)
+            for start in range(0, entry.shape[0], step):
+                self.shards.write(name, read_finite(entry.rows(start, start + step)), start)
+        for projection in self.plan.dequantized:
+            matrix = read_matrix(self.plan.checkpoint, projection)
+            self.shards.write(f"{projection.name}.weight", matrix.T if projection.transposed else matrix)
+
+
+@contextlib.contextmanager
+def write_checkpoint(plan: Plan, out: Path, overwrite: bool, key: str) -> Iterator[Writer]:
+    """The body writes the quantized tensors. `key` is 16 hex digits that identify the work."""
+    source = plan.checkpoint.source
+    staging.check_destination(out, source, overwrite)
+    companions = source.companion_files()
+    with staging.staged(out, key, plan.nbytes + sum(path.stat().st_size for path in companions.values())) as folder:
+        writer = Writer(plan, folder)
+        yield writer
+        writer.pass_through()
+        assert not any(writer.shards.unwritten.values()), "the plan lists tensors that were never written"
+        for name, path in companions.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, folder / name)
+        write_json(folder / "config.json", plan.config())
+        paths = (path for path in folder.rglob("*") if path.is_file() and path != writer.record)
+        files = sorted(str(path.relative_to(folder)) for path in paths)
+        origin = {"format_version": FORMAT_VERSION, "source": source.name, "revision": source.revision}
+        write_json(folder / MANIFEST, origin | writer.manifest | {"files": files})
+        warnings = Checkpoint(open_source(folder)).warnings
+        assert not warnings, f"the reader disagrees with the writer: {warnings}"
+        staging.check_destination(out, source, overwrite)  # hours may have passed
+        staging.publish(folder, out)

@@ -1,0 +1,1 @@
+"""Finding, reading and replacing a model's files."""

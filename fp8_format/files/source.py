@@ -1,0 +1,175 @@
+"""Finds a model, in a folder or on the hub, and fetches only what is needed."""
+
+import fnmatch
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ..errors import Fp8KitError, file_errors, some
+from .hub import Snapshot, open_snapshot
+from .storage import Entry, choose_weights, read_entries, weight_files
+from .text_files import read_json_object
+
+logger = logging.getLogger(__name__)
+
+MANIFEST = "fp8kit.json"
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "tekken.json")
+PROCESSOR_FILES = ("processor_config.json", "chat_template.json")  # may hold a chat template; the first wins
+_TOKENIZER_FILES = (*VOCABULARIES, "merges.txt", "tokenizer_config", "special_tokens_map", "added_tokens")
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py", "LICENSE*", "NOTICE*", "USE_POLICY*"]
+_TEMPLATES = "additional_chat_templates"
+_TEMPLATE_FILES = ("chat_template.", f"{_TEMPLATES}/")
+_ADAPTER = "adapter_config.json"
+_WEIGHT_SUFFIXES = {
+    ".safetensors",
+    ".bin",
+    ".pt",
+    ".pth",
+    ".ckpt",
+    ".gguf",
+    ".onnx",
+    ".h5",
+    ".msgpack",
+    ".ot",
+    ".tflite",
+}
+_NOT_COPIED = ("config.json", "hf_quant_config.json", "recipe.yaml", _ADAPTER)
+
+
+@dataclass
+class Source:
+    """A model's files. The config is read at once; the weights are fetched on first use of `entries`."""
+
+    name: str  # a hub id, or an absolute path
+    folder: Path
+    snapshot: Snapshot | None  # of a hub model
+    headers_only: bool  # leave a hub model's weights where they are
+    config: dict[str, Any]
+    named_weights: object = None  # the config's transformers_weights, which is untrue of any copy
+    text_model: "Source | None" = None  # Ultravox keeps its language model elsewhere
+
+    @property
+    def on_hub(self) -> bool:
+        return self.snapshot is not None
+
+    @property
+    def revision(self) -> str | None:
+        return self.folder.name if self.on_hub else None  # the hub cache names a snapshot by its commit
+
+    @cached_property
+    def entries(self) -> dict[str, Entry]:
+        entries = self._own_entries()
+        if self.text_model:
+            entries |= {f"language_model.{name}": entry for name, entry in self.text_model.entries.items()}
+        return entries
+
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.nbytes for entry in self.entries.values())
+
+    def find(self, filename: str) -> Path | None:
+        if (self.folder / filename).is_file():
+            return self.folder / filename
+        return self.text_model.find(filename) if self.text_model else None
+
+    def companion_files(self) -> dict[str, Path]:
+        """Everything but weights, their index and the config: what a copy of the model also needs."""
+        files = {}
+        for path in sorted([*self.folder.iterdir(), *self.folder.glob(f"{_TEMPLATES}/*")]):
+            weights = path.suffix in _WEIGHT_SUFFIXES or fnmatch.fnmatchcase(path.name, "*.index.*json")
+            described = path.name in _NOT_COPIED or path.name.startswith((".", "fp8kit"))
+            if path.is_file() and not weights and not described:
+                files[str(path.relative_to(self.folder))] = path
+        return _inherited(self.text_model.companion_files(), files) | files if self.text_model else files
+
+    def _own_entries(self) -> dict[str, Entry]:
+        names = self.snapshot.names if self.snapshot else os.listdir(self.folder)
+        chosen = choose_weights(self.name, names, self.named_weights)
+        if self.snapshot:
+            if chosen.endswith(".json"):
+                self.snapshot.fetch([chosen])
+            files = weight_files(self.folder, chosen)
+            if self.headers_only and self.snapshot.missing(files):
+                return self.snapshot.headers(files)
+            self.snapshot.fetch(files)
+        return read_entries(self.folder, chosen)
+
+
+def template_in(path: Path | None) -> Any:
+    """The chat template that a JSON file holds, if any."""
+    return read_json_object(path).get("chat_template") if path else None
+
+
+def _inherited(inner: dict[str, Path], outer: dict[str, Path]) -> dict[str, Path]:
+    """What a wrapper takes from its text model. A tokenizer or template comes whole from one: a mix is neither's."""
+
+    def has_template_file(files: dict[str, Path]) -> bool:
+        return any(name.startswith(_TEMPLATE_FILES) for name in files)
+
+    config = "tokenizer_config.json"
+    replaced: tuple[str, ...] = _TOKENIZER_FILES if any(name in outer for name in VOCABULARIES) else ()
+    if has_template_file(outer) or any(template_in(outer.get(name)) for name in (config, *PROCESSOR_FILES)):
+        replaced += _TEMPLATE_FILES
+    elif (replaced or config in outer) and not has_template_file(inner) and template_in(inner.get(config)):
+        inner = inner | {"chat_template.json": inner[config]}  # both keep it under the same key
+    return {name: path for name, path in inner.items() if not name.startswith(replaced)}
+
+
+@file_errors()
+def open_source(model: str | os.PathLike[str], revision: str | None = None, headers_only: bool = False) -> Source:
+    source = _locate(os.fspath(model), revision, headers_only)
+    elsewhere = source.config.get("text_model_id")
+    if source.config.get("model_type") == "ultravox" and elsewhere:
+        beside = source.folder / str(elsewhere)
+        source.text_model = _locate(str(beside if beside.is_dir() else elsewhere), None, headers_only)
+        source.config = source.config | {"text_config": source.text_model.config, "text_model_id": None}
+    return source
+
+
+def _locate(model: str, revision: str | None, headers_only: bool) -> Source:
+    path = Path(os.path.expanduser(model))
+    on_hub = not path.is_dir()
+    if on_hub and path.exists():
+        raise Fp8KitError(f"{model} is a file: give the folder that holds config.json and the weights")
+    if on_hub and (model.startswith((".", "/", "~")) or model.endswith("/") or model.count("/") > 1):
+        raise Fp8KitError(f"there is no folder {model}")
+    if revision and not on_hub:
+        raise Fp8KitError(f"a revision applies to hub models, and {model} is a folder")
+    snapshot = open_snapshot(model, revision, _is_small_file) if on_hub else None
+    folder = snapshot.folder if snapshot else path.resolve()
+    names = snapshot.names if snapshot else os.listdir(folder)
+    if broken := [name for name in names if _is_small_file(name) and not (folder / name).exists()]:
+        raise Fp8KitError(f"{model} has a broken link in place of {some(broken)}: copy the files themselves (cp -L)")
+    ours = read_json_object(folder / MANIFEST).get("files", ()) if MANIFEST in names else ()
+    if _ADAPTER in names:
+        _refuse_adapter(model, names, copied=_ADAPTER in ours)
+    if not (folder / "config.json").is_file():
+        raise Fp8KitError(f"{model} has no config.json, so it is not a Hugging Face model")
+    config = read_json_object(folder / "config.json")
+    named = config.pop("transformers_weights", None)
+    # Earlier releases copied that key from the source, though they wrote the usual file names.
+    return Source(model if on_hub else str(folder), folder, snapshot, headers_only, config, None if ours else named)
+
+
+def _refuse_adapter(model: str, names: Sequence[str], copied: bool) -> None:
+    """`copied`: an earlier release put the adapter's config, though not its weights, in this checkpoint."""
+    if copied and not any(name.startswith("adapter_model.") for name in names):
+        logger.warning(
+            "%s holds a stray %s: unless its source had that adapter merged, this is the base model", model, _ADAPTER
+        )
+        return
+    other = f"; to use the full weights beside it as they are, remove {_ADAPTER}" if "config.json" in names else ""
+    raise Fp8KitError(
+        f"{model} holds an adapter ({_ADAPTER}), which fp8kit does not apply: "
+        f"merge it with peft's merge_and_unload() and save the result in a new folder{other}"
+    )
+
+
+def _is_small_file(name: str) -> bool:
+    if "/" in name:
+        return name.startswith(f"{_TEMPLATES}/")
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in _SMALL_FILES)

@@ -1,0 +1,64 @@
+"""Renders a conversation through a model's chat template, and refuses one that the template would lose words of."""
+
+import contextlib
+import itertools
+import re
+from typing import Any
+
+from ..errors import Fp8KitError, first_line
+
+Messages = list[dict[str, Any]]
+
+_ROLES = ("user", "system", "assistant")
+_PROBES = (("user",), ("system", "user"), ("user", "assistant", "user"))
+# Stands in for a message's text. It is all digits, so that no filter of a template changes it.
+_MARK = "90817{:09}71809"
+_MARKS = re.compile(r"90817\d{9}71809")
+
+
+class ChatTemplate:
+    def __init__(self, backend: Any) -> None:
+        """`backend` is a transformers tokenizer, whose sandbox does the rendering."""
+        self._backend = backend
+        # Vision models' templates take some roles' text only as a list of parts. A tie goes to plain strings.
+        choices = [roles for count in range(4) for roles in itertools.combinations(_ROLES, count)]
+        self._as_parts = max(choices, key=self._probes_passed)
+        if not self._probes_passed(self._as_parts):
+            self.render([{"role": "user", "content": "Hello"}], True, {})  # raises the reason
+
+    def render(self, messages: Messages, reply: bool, variables: dict[str, Any]) -> str:
+        self._check(messages, self._as_parts, reply, variables)
+        return self._apply(messages, self._as_parts, reply, variables)
+
+    def _probes_passed(self, as_parts: tuple[str, ...]) -> int:
+        passed = 0
+        for roles in _PROBES:
+            with contextlib.suppress(Fp8KitError):
+                self._check([{"role": role, "content": "Hello"} for role in roles], as_parts, True, {})
+                passed += 1
+        return passed
+
+    def _check(self, messages: Messages, as_parts: tuple[str, ...], reply: bool, variables: dict[str, Any]) -> None:
+        """With marks, since a template may rightly edit the real text: trim it, or cut an earlier turn's reasoning."""
+        marks = {index: _MARK.format(index) for index, message in enumerate(messages) if message.get("content")}
+        marked = [each | {"content": marks[index]} if index in marks else each for index, each in enumerate(messages)]
+        found = set(_MARKS.findall(self._apply(marked, as_parts, reply, variables)))
+        for index, mark in marks.items():
+            if mark not in found:
+                role = str(messages[index].get("role"))[:40]
+                raise Fp8KitError(f"the chat template leaves message {index + 1} (role {role!r}) out of the prompt")
+
+    def _apply(self, messages: Messages, as_parts: tuple[str, ...], reply: bool, variables: dict[str, Any]) -> str:
+        def shaped(message: dict[str, Any]) -> dict[str, Any]:
+            role, content = message.get("role"), message.get("content")
+            if (role if role in _ROLES else "user") in as_parts and isinstance(content, str):
+                return message | {"content": [{"type": "text", "text": content}]}
+            return message
+
+        try:
+            text: str = self._backend.apply_chat_template(
+                [*map(shaped, messages)], tokenize=False, add_generation_prompt=reply, **variables
+            )
+        except Exception as error:  # a template may raise anything
+            raise Fp8KitError(f"the chat template refused these messages: {first_line(error)}") from None
+        return text

@@ -1,0 +1,177 @@
+"""A model's tokenizer and chat template, applied alike in calibration and in serving."""
+
+import contextlib
+import json
+import logging
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ..errors import Fp8KitError, first_line
+from ..files.source import PROCESSOR_FILES, VOCABULARIES, Source, template_in
+from ..files.text_files import read_json_object
+from .chat import ChatTemplate
+
+logger = logging.getLogger(__name__)
+
+
+def find_vocabulary(source: Source) -> Path | None:
+    return next(filter(None, map(source.find, VOCABULARIES)), None)
+
+
+def check_tokenizer(source: Source) -> None:
+    """Raises if it cannot be loaded. The usual kind is judged without transformers, whose import takes seconds."""
+    import tokenizers
+
+    file, settings = source.find("tokenizer.json"), source.find("tokenizer_config.json")
+    if file and settings and "auto_map" not in read_json_object(settings):
+        with contextlib.suppress(Exception):  # loading it in full names the fault
+            tokenizers.Tokenizer.from_file(str(file))
+            return
+    Tokenizer(source)
+
+
+class Tokenizer:
+    def __init__(self, source: Source, chat_template: str | None = None) -> None:
+        from tokenizers.decoders import ByteLevel
+
+        self.backend = _load(source)
+        self.backend.chat_template = chat_template or _choose_template(source, self.backend.chat_template)
+        self._chat: ChatTemplate | None = None
+        self._no_chat = "this model has no chat template"
+        if self.backend.chat_template:
+            try:
+                self._chat = ChatTemplate(self.backend)
+            except Fp8KitError as error:
+                self._no_chat = f"this model's chat template is unusable ({error})"
+                logger.warning("%s: only plain text can be given to it", self._no_chat)
+        # transformers' wrapper costs several times the decoding of a token, which the server does for each.
+        core = self.backend.backend_tokenizer if getattr(self.backend, "is_fast", False) else None
+        self._decode: Callable[..., str] = (
+            core.decode if core else partial(self.backend.decode, clean_up_tokenization_spaces=False)
+        )
+        # Whether whole characters read the same whatever precedes them.
+        self.context_free = core is not None and isinstance(core.decoder, ByteLevel)
+        self.encode("")  # the first call resets truncation and padding, which threads must not race to do
+
+    @property
+    def has_chat_template(self) -> bool:
+        """One that a message is known to get through."""
+        return self._chat is not None
+
+    def encode(self, text: str, special_tokens: bool = True) -> list[int]:
+        """Text that already starts with BOS does not get a second one."""
+        try:
+            text.encode()
+        except UnicodeError:
+            raise Fp8KitError("the text is not valid Unicode: it holds a lone surrogate") from None
+        ids: list[int] = self.backend.encode(text, add_special_tokens=special_tokens, verbose=False)
+        return ids[1:] if special_tokens and ids[:2] == [self.backend.bos_token_id] * 2 else ids
+
+    def encode_start(self, pieces: Iterator[str], count: int) -> list[int]:
+        """The first `count` tokens of a running text, with no special tokens. It reads little more than it needs."""
+        text, ids = "", list[int]()
+        while len(ids) < count + 64:  # a margin, so that where reading stops changes no token
+            before = len(text)
+            for piece in pieces:
+                text += piece
+                if len(text) > max(2 * before, 4 * count):
+                    break
+            if len(text) == before:
+                break
+            ids = self.encode(text, special_tokens=False)
+        return ids[:count]
+
+    def render_chat(self, messages: list[dict[str, Any]], reply: bool = True, **variables: Any) -> str:
+        """The template writes every special token, so this text is to be encoded with none."""
+        if self._chat is None:
+            raise Fp8KitError(f"{self._no_chat}: use a completion, or pass --chat-template")
+        return self._chat.render(messages, reply, variables)
+
+    def encode_chat(self, messages: list[dict[str, Any]], reply: bool = True) -> list[int]:
+        return self.encode(self.render_chat(messages, reply), special_tokens=False)
+
+    def decode(self, ids: list[int], skip_special: bool = True) -> str:
+        return self._decode(ids, skip_special)
+
+
+def _load(source: Source) -> Any:
+    if not find_vocabulary(source):
+        raise Fp8KitError(f"{source.name} has no tokenizer: copy tokenizer.json and tokenizer_config.json into it")
+    if not source.text_model:
+        return _load_folder(source.name, source.folder)
+    with tempfile.TemporaryDirectory() as scratch:  # the two folders' files, as a checkpoint will hold them
+        for name, path in (source.companion_files() | {"config.json": source.folder / "config.json"}).items():
+            Path(scratch, name).parent.mkdir(exist_ok=True)
+            Path(scratch, name).symlink_to(path)
+        return _load_folder(source.name, Path(scratch))
+
+
+def _load_folder(model: str, folder: Path) -> Any:
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+    from transformers.utils import logging as library_logging
+
+    verbosity, file = library_logging.get_verbosity(), folder / "tokenizer.json"
+    library_logging.set_verbosity_error()
+    try:
+        backend = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        # A subclass takes only the vocabulary from the file, and builds the other steps its own way.
+        rebuilt = isinstance(backend, PreTrainedTokenizerFast) and type(backend) is not PreTrainedTokenizerFast
+        if rebuilt and file.is_file() and _restore_steps(backend.backend_tokenizer, file):
+            logger.warning(
+                "%s: text is split as tokenizer.json says; AutoTokenizer differs, since %s replaces that file's steps",
+                model,
+                type(backend).__name__,
+            )
+    except Exception as error:  # transformers raises many types for a damaged file
+        raise Fp8KitError(f"the tokenizer of {model} cannot be loaded: {first_line(error)}") from None
+    finally:
+        library_logging.set_verbosity(verbosity)
+    if len(backend) <= len(backend.added_tokens_decoder):  # a class that finds none of its files starts empty
+        raise Fp8KitError(f"the tokenizer of {model} lacks the files of a {type(backend).__name__}: add tokenizer.json")
+    return backend
+
+
+def _restore_steps(core: Any, path: Path) -> bool:
+    """Whether the file splits text another way. Added and special tokens stay as tokenizer_config.json has them."""
+    import tokenizers
+
+    saved = tokenizers.Tokenizer.from_file(str(path))
+    bare = saved.normalizer is None and saved.pre_tokenizer is None
+    if bare or _splitting(saved) == _splitting(core):
+        return False
+    core.model, core.normalizer, core.pre_tokenizer = saved.model, saved.normalizer, saved.pre_tokenizer
+    core.decoder = core.decoder if saved.decoder is None else saved.decoder
+    return True
+
+
+def _splitting(core: Any) -> list[Any]:
+    """All but where spaces go, which the class rightly takes from the settings `legacy` and `add_prefix_space`."""
+
+    def steps(step: dict[str, Any]) -> list[dict[str, Any]]:
+        if step["type"] == "Sequence":
+            members = step["normalizers" if "normalizers" in step else "pretokenizers"]
+            return [each for member in members for each in steps(member)]
+        if step["type"] in ("Prepend", "Metaspace") or step.get("pattern") == {"String": " "}:
+            return []
+        return [{key: value for key, value in step.items() if key not in ("add_prefix_space", "trim_offsets")}]
+
+    stages = [json.loads(stage.__getstate__()) for stage in (core.normalizer, core.pre_tokenizer) if stage is not None]
+    whole_words = getattr(core.model, "ignore_merges", False)
+    return [type(core.model), whole_words, *(step for stage in stages for step in steps(stage))]
+
+
+def _choose_template(source: Source, own: Any) -> Any:
+    """`own` is the tokenizer's. transformers prompts a model with several modalities through its processor."""
+    files = source.companion_files()
+    name = next((name for name in PROCESSOR_FILES if template_in(files.get(name))), None)
+    if name is None or (own and "text_config" not in source.config):
+        return own
+    template = template_in(files[name])
+    if isinstance(template, list):
+        template = {each.get("name"): each.get("template") for each in template if isinstance(each, dict)}
+    if own and own != template:
+        logger.warning("%s has two chat templates: the one in %s is used, as its processor would", source.name, name)
+    return template

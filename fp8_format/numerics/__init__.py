@@ -1,0 +1,1 @@
+"""The FP8 cast, and the ways of sharing a scale."""

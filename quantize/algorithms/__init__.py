@@ -1,0 +1,1 @@
+"""From weights and statistics to scales and FP8 codes."""

@@ -1,0 +1,1 @@
+"""From a user's data to statistics of each matrix's inputs."""

@@ -1,0 +1,49 @@
+"""A GEMM as FP8 would compute it, to find how much rounding that GEMM alone disturbs its layer."""
+
+from collections.abc import Collection
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fp8_format.numerics import cast
+from fp8_format.numerics.scheme import Scheme
+
+from ..algorithms.equalisation import shrinkage
+from .statistics import InputStatistics
+
+_ROWS = 1024  # of weights at a time; a multiple of the block height
+
+
+def static_scales(seen: dict[str, InputStatistics], equalised: Collection[str]) -> dict[str, Tensor]:
+    """By group: [columns], the one scale of a stack as each of the original inputs will feel it."""
+    factors = {
+        name: shrinkage(each) if name in equalised else torch.ones_like(each.amax) for name, each in seen.items()
+    }
+    scale = cast.scale_for(torch.stack([each.amax / factors[name] for name, each in seen.items()]).max())
+    return {name: scale * each for name, each in factors.items()}
+
+
+def rounded_linear(x: Tensor, weight: Tensor, bias: Tensor | None, scheme: Scheme, static_scale: Tensor) -> Tensor:
+    """`weight` is [out, in]."""
+    flat = x.flatten(0, -2)
+    if scheme.activations == "static":
+        flat = _rounded(flat, static_scale)
+    elif scheme.activations == "dynamic":
+        flat = _fitted(flat, (1, scheme.activation_group or flat.shape[1]))
+    y = torch.cat([F.linear(flat, _fitted(part, scheme.tile(*part.shape))) for part in weight.split(_ROWS)], dim=1)
+    return (y if bias is None else y + bias).unflatten(0, x.shape[:-1])
+
+
+def relative_change(changed: Tensor, exact: Tensor) -> float:
+    """Per token, so that the few tokens with huge states do not hide the rest."""
+    exact = exact.float()
+    return float(((changed - exact).square().sum(dim=-1) / exact.square().sum(dim=-1).clamp(min=1e-30)).mean().sqrt())
+
+
+def _fitted(x: Tensor, tile: cast.Tile) -> Tensor:
+    return _rounded(x, cast.spread(cast.scale_for(cast.absmax(x, tile)), tile, x.shape))
+
+
+def _rounded(x: Tensor, scale: Tensor) -> Tensor:
+    return cast.snap(x.float() / scale).mul_(scale).to(x.dtype)

@@ -1,0 +1,167 @@
+"""Reads calibration rows lazily, with the library for a file's suffix. A row that cannot be read comes as an error."""
+
+import contextlib
+import csv
+import json
+import re
+from collections.abc import Iterator, Mapping
+from itertools import chain, islice, takewhile
+from pathlib import Path
+from typing import Any
+
+import ijson
+
+from fp8_format.errors import Fp8KitError, first_line, printable
+from fp8_format.files.text_files import open_text
+
+HALF_CHARACTER = "\uffff"  # stands for a lone surrogate, which ijson would turn into another character
+_SURROGATES = re.compile(r"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f]..", re.IGNORECASE)
+_NAN = re.compile(r'(?<=[^\\]": )(NaN|-?Infinity)(?=\s*[,}])')  # Python writes these, and ijson refuses them
+_DOUBLED_QUOTE = re.compile(r'(^|\t)"[^"]*""', re.MULTILINE)
+_STRAY_QUOTE = re.compile(r'[^"\t\n ] *"[^"\t\n]')
+_QUOTES = "check the quotes (a cell that starts with one must end with one, and double those inside), or save as JSONL"
+_HEADER = "put the column names on the first line, and give --text-column"
+_WRAPPERS = {"data", "rows", "train"}
+_PIECE, _MAX_ROW = 1 << 16, 1 << 26  # characters
+
+
+def text_pieces(path: Path, most: int = _PIECE) -> Iterator[str]:
+    """The lines of a text file, without blank ones or trailing spaces. A very long line comes in parts."""
+    with open_text(path) as file:
+        while line := file.readline(most):
+            if line.strip("\x1a").strip():
+                yield line if len(line) == most and not line.endswith("\n") else line.rstrip() + "\n"
+
+
+def file_rows(path: Path, known: set[str]) -> Iterator[Any]:
+    if (suffix := path.suffix.lower()) not in READERS:
+        raise Fp8KitError(f"{path}: calibration files must end in .txt, {', '.join(READERS)}")
+    with _library_errors(f"{path} is not valid {suffix[1:].upper()}"):
+        yield from READERS[suffix](path, known)
+
+
+def dataset_rows(name: str, config: str | None, split: str | None, known: set[str]) -> Iterator[Any]:
+    """`datasets` finds the split. A folder's tables and JSON are then read as files, which forgives more."""
+    import datasets
+
+    def chosen(splits: Mapping[str, Any]) -> Any:
+        wanted = split or (next(iter(splits)) if len(splits) == 1 else "train")
+        if wanted not in splits:
+            raise Fp8KitError(f"{name} has no split {wanted!r}: give --calibration-split one of {', '.join(splits)}")
+        return splits[wanted]
+
+    with _library_errors(f"{name} is not a file, and cannot be loaded as a dataset"):
+        if Path(name, "state.json").is_file():  # from Dataset.save_to_disk
+            yield from datasets.load_from_disk(name)
+            return
+        files = chosen(datasets.load_dataset_builder(name, config).config.data_files) if Path(name).is_dir() else []
+        if files and all(Path(file).suffix.lower() in READERS for file in files):
+            yield from chain.from_iterable(file_rows(Path(file), known) for file in files)
+        else:
+            yield from chosen(datasets.load_dataset(name, config, streaming=True))
+
+
+@contextlib.contextmanager
+def _library_errors(context: str) -> Iterator[None]:
+    try:
+        yield
+    except ijson.JSONError as error:  # its second line quotes the place
+        raise Fp8KitError(f"{context}: {printable(' '.join(str(error).split())[:200])}") from None
+    except Exception as error:  # the libraries have no common base for their errors
+        raise error if isinstance(error, Fp8KitError) else Fp8KitError(f"{context}: {first_line(error)}") from None
+
+
+def _parquet(path: Path, known: set[str]) -> Iterator[Any]:
+    import pyarrow.parquet
+
+    for batch in pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20).iter_batches(64):
+        yield from batch.to_pylist()
+
+
+def _json_lines(path: Path, known: set[str]) -> Iterator[Any]:
+    for line in text_pieces(path, _MAX_ROW):
+        if line in ("{\n", "[\n") or len(line) == _MAX_ROW:
+            raise Fp8KitError(f"{path} does not hold a row of under 64 MB on each line: name a JSON document .json")
+        try:
+            row = json.loads(line.strip("\ufeff,\x1a\n"), strict=False)
+        except (ValueError, RecursionError) as error:
+            row = Fp8KitError(f"not valid JSON: {getattr(error, 'msg', error)}")
+        several = isinstance(row, list) and all(isinstance(x, dict) and not {"role", "from"} & {*x} for x in row)
+        yield from row if several else [row]
+
+
+def _json(path: Path, known: set[str]) -> Iterator[Any]:
+    def pieces(rest: str = "") -> Iterator[bytes]:
+        with open_text(path) as file:
+            while text := rest + (more := file.read(max(_PIECE, len(rest)))):
+                cut = text.rfind(",") + 1 if more else len(text)  # so that no escape is cut in two
+                text, rest = _NAN.sub("null", text[:cut]), text[cut:]
+                yield _SURROGATES.sub(lambda found: found[1] or HALF_CHARACTER, text).encode()
+
+    def stream(parse: Any, *prefix: str) -> Iterator[Any]:
+        return parse(ijson.from_iter(filter(None, pieces())), *prefix, multiple_values=True, use_float=True)
+
+    if next(text_pieces(path), "").lstrip().startswith("["):
+        return stream(ijson.items, "item")
+    if [line[-2:] for line in islice(text_pieces(path, _MAX_ROW), 2)][:-1] == ["}\n"]:
+        return _json_lines(path, known)  # which `datasets` writes under either suffix
+    shapes: dict[str, str] = {}  # how the value of each outermost key begins
+    for prefix, event, key in takewhile(lambda each: each[:2] != ("", "end_map"), events := stream(ijson.parse)):
+        if (prefix, event) == ("", "map_key"):
+            shapes[key] = shape = "[" + next(events)[1] if (first := next(events)[1]) == "start_array" else first
+            if key in _WRAPPERS - known and shape == "[start_map":
+                return stream(ijson.items, f"{key}.item")
+            if (key, shape) == ("data", "[start_array") and "columns" in shapes:  # pandas' split
+                names = next(stream(ijson.items, "columns"))
+                return (dict(zip(names, row, strict=True)) for row in stream(ijson.items, "data.item"))
+    wanted, kinds = [key for key in shapes if key.strip().lower() in known], set(shapes.values())
+    if not wanted and (wrapper := next((key for key in shapes if key in _WRAPPERS and shapes[key][0] == "["), None)):
+        return stream(ijson.items, f"{wrapper}.item")
+    if kinds == {"start_map"} and not wanted and all(map(str.isdecimal, shapes)):  # pandas' index
+        return (row for _, row in stream(ijson.kvitems, ""))
+    names = [key for key in shapes if key in wanted or key.lower() == "context" or not wanted]
+    if kinds == {"start_map"}:  # pandas' columns
+        columns = [(cell for _, cell in stream(ijson.kvitems, name)) for name in names]
+        return (dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
+    if all(kind[0] == "[" for kind in kinds) and "[start_map" not in map(shapes.get, names):
+        lists = [stream(ijson.items, f"{name}.item") for name in names]
+        return (dict(zip(names, row, strict=True)) for row in zip(*lists, strict=True))
+    return stream(ijson.items, "")
+
+
+def _table(path: Path, known: set[str]) -> Iterator[Any]:
+    """The header is the first line, or the first below a title, and names the text's column."""
+    csv.field_size_limit(_MAX_ROW)
+    tsv = path.suffix.lower() == ".tsv"
+    with open_text(path) as file:
+        titles, header = list[str](), list[str]()
+        for line in islice(filter(str.strip, file), 10):
+            sep = max("\t,;|" if tsv else "\x1f,;\t|", key=line.count)  # in a lone column, commas are text
+            header = [cell.strip().lower() for cell in next(csv.reader([line], delimiter=sep, skipinitialspace=True))]
+            if len([*filter(None, header)]) > 1 or (not titles and known.intersection(header)):
+                break
+            titles, header = [*titles, line], []
+        if not known.intersection(header):
+            begins = f"it begins {(titles or [line])[0].strip()[:80]!r}" if titles or header else "it holds no text"
+            raise Fp8KitError(f"{path} has no header with a known column: {begins}; {_HEADER}")
+        if twice := [name for name in known if header.count(name) > 1]:
+            raise Fp8KitError(f"{path} has two columns named {twice[0]!r}: rename one")
+        # TSV is written both with and without quoting. A doubled quote shows the first, and a stray one the second.
+        opening = "".join(lines := list(islice(file, 1000)))
+        unsure = tsv and sep == "\t" and not _DOUBLED_QUOTE.search(opening)
+        quoting: Any = csv.QUOTE_NONE if unsure and _STRAY_QUOTE.search(opening) else csv.QUOTE_MINIMAL
+        reader = csv.reader(chain(lines, file), delimiter=sep, quoting=quoting, skipinitialspace=True, strict=True)
+        try:
+            for row in reader:
+                whole = [line.count(sep) + 1 == len(header) for line in sep.join(row).split("\n") if line]
+                if unsure and sum(whole) > max(1, len(whole) / 2):
+                    raise csv.Error("a quotation spans lines that could each be a row")
+                if any(cell.strip() for cell in row[len(header) :]):
+                    yield Fp8KitError(f"more cells than the header has; quote text that holds {sep!r}")
+                elif row and [cell.strip().lower() for cell in row] != header:  # joined files repeat their header
+                    yield dict.fromkeys(header, "") | dict(zip(header, row, strict=False))
+        except csv.Error as error:  # where the next row starts is unknown, so this one cannot be skipped
+            raise Fp8KitError(f"{path}, {reader.line_num} lines below the header: {error}; {_QUOTES}") from None
+
+
+READERS = {".jsonl": _json_lines, ".json": _json, ".csv": _table, ".tsv": _table, ".parquet": _parquet}

@@ -1,0 +1,46 @@
+"""What calibration measures about the input of one GEMM."""
+
+import torch
+from torch import Tensor
+
+from ..algorithms.scale_search import MANTISSAS, mantissa_histogram
+
+_OUTLIER_ENERGY = 32  # times the median channel's
+_STRIDE = 8  # of the tokens that a histogram counts
+_FIRST_TOKEN_SHARE = 1 / 8  # most heads attend to the first token, so its error reaches every later one
+
+
+def has_outliers(energy: Tensor) -> bool:
+    return bool(energy.max() > _OUTLIER_ENERGY * energy.median())
+
+
+class InputStatistics:
+    def __init__(self, columns: int, device: torch.device, correlations: bool, mantissas: bool) -> None:
+        self.tokens = 0
+        self.amax = torch.zeros(columns, dtype=torch.float32, device=device)  # per column
+        self.energy = torch.zeros_like(self.amax)  # per column: the sum of squares
+        self.gram = self.amax.new_zeros(columns, columns) if correlations else None  # X^T X
+        # Each column's energy by mantissa. On the CPU, since a GPU would sum it in no fixed order.
+        self.mantissas = torch.zeros(columns, MANTISSAS, dtype=torch.float32) if mantissas else None
+
+    def observe(self, x: Tensor) -> None:
+        """`x` is [samples, tokens, columns], or an expert's [tokens, columns]."""
+        if self.mantissas is not None:
+            counted = x[:, ::_STRIDE].permute(2, 0, 1).float().cpu()  # [columns, samples, tokens]
+            cost = counted.square()
+            cost[..., 0] *= _FIRST_TOKEN_SHARE * cost.shape[2]
+            self.mantissas += mantissa_histogram(counted.flatten(1), cost.flatten(1))
+        x = x.flatten(0, -2).float()
+        self.tokens += len(x)
+        if self.gram is not None:
+            self.gram.addmm_(x.T, x)
+        squares = x.square()
+        self.amax = torch.maximum(self.amax, squares.amax(dim=0).sqrt())
+        self.energy += squares.sum(dim=0)
+
+    def divide(self, factors: Tensor) -> None:
+        """As if each column had been divided by its factor. `amax` is left to the caller."""
+        factors = factors.to(self.energy)
+        self.energy /= factors.square()
+        if self.gram is not None:
+            self.gram /= factors[:, None] * factors

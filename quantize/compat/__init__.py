@@ -1,0 +1,1 @@
+"""Other tools' checkpoints, and what other engines make of ours."""

@@ -1,0 +1,90 @@
+"""Explain an FP8 checkpoint from its headers and scales, and say how other engines would take it."""
+
+from collections import Counter
+
+from fp8_format.checkpoint.dialects import WEIGHT_SCALES, read_quant_config
+from fp8_format.checkpoint.validation import Checkpoint
+from fp8_format.errors import FormatError, Fp8KitError, some
+from fp8_format.files.source import Source, open_source
+from fp8_format.files.storage import E4M3
+from fp8_format.models.architecture import text_config
+from fp8_format.models.families import FAMILIES
+from fp8_format.process.command import Parser
+
+from ..report.summary import describe_verdicts, size, table
+from .engines import ENGINES, Finding, dialect_findings, findings
+
+Rows = list[tuple[str, str]]
+
+
+def examine(checkpoint: Checkpoint) -> tuple[Rows, list[Finding]]:
+    layout, stored = checkpoint.layout, checkpoint.stored
+    schemes = Counter(str(stored[each.name].scheme) for each in layout.projections if stored[each.name].scheme)
+    ignored = [name for name, unit in layout.units.items() if not all(stored[each.name].scheme for each in unit)]
+    if not stored[layout.head.name].scheme:
+        ignored.append(layout.head.name)
+    rows = [
+        ("Scheme", f"{scheme}: {count} of {len(layout.projections)} projections") for scheme, count in schemes.items()
+    ]
+    rows += [("Ignored", some(ignored, 12) or "nothing"), ("KV scales", "yes" if checkpoint.kv_scales else "no")]
+    return rows + [("Warning", warning) for warning in checkpoint.warnings], findings(checkpoint)
+
+
+def examine_unknown_family(source: Source) -> tuple[Rows, list[Finding]]:
+    """With no layout to compare against, weights and scales can still be paired."""
+    quant, entries = read_quant_config(source), source.entries
+    assert quant is not None
+    weights = {
+        name.removesuffix(".weight")
+        for name, entry in entries.items()
+        if entry.dtype == E4M3 and name.endswith(".weight")
+    }
+    scales = {
+        module: suffix
+        for name in entries
+        for module, _, suffix in [name.rpartition(".")]
+        if suffix in WEIGHT_SCALES[:2]
+    }
+    faults = [f"{name}.weight_scale: missing, and {name}.weight is FP8" for name in sorted(weights - scales.keys())]
+    faults += [f"{name}.{scales[name]}: a scale with no FP8 weight" for name in sorted(scales.keys() - weights)]
+    if faults:
+        raise FormatError(source.name, faults)
+    rows = [
+        ("Scheme", f"{quant.default_scheme}: {len(weights)} matrices"),
+        ("Ignored", some([*quant.ignore], 12) or "nothing"),
+        ("Warning", "fp8kit does not serve this family: only the dialect and the pairing of scales were checked"),
+    ]
+    schemes = {scheme for _, scheme in quant.rules if scheme}
+    return rows, [*dialect_findings(quant, schemes, set(scales.values()), str(source.config.get("model_type")))]
+
+
+def main() -> int:
+    parser = Parser("quantize.check", __doc__)
+    parser.add_argument("model", metavar="ID_OR_DIR")
+    parser.add_argument(
+        "--for", dest="engine", choices=ENGINES, help="also exit with 1 if this engine would refuse or misread it"
+    )
+    parser.add_argument("--revision", help="of a hub model")
+    args = parser.parse_args()
+
+    source = open_source(args.model, args.revision, headers_only=True)
+    quant, entries = read_quant_config(source), source.entries.values()
+    fp8_bytes = sum(entry.nbytes for entry in entries if entry.dtype == E4M3)
+    model_type = str(text_config(source.config).get("model_type"))
+    rows = [
+        ("Model", f"{source.name} ({model_type})"),
+        ("Dialect", f"{quant.dialect}, from {quant.where}" if quant else "none: it has no quantization config"),
+        ("Size", f"{size(source.nbytes)}, of which {size(fp8_bytes)} in FP8"),
+    ]
+    print(table(rows), flush=True)
+    checkpoint = Checkpoint(source) if model_type in FAMILIES or quant is None else None
+    if quant is None:
+        return 0
+    if not fp8_bytes:
+        raise Fp8KitError("the config says FP8, but no tensor is")
+    rows, found = examine(checkpoint) if checkpoint else examine_unknown_family(source)
+    if not all(entry.path for entry in entries):
+        rows.append(("Note", "only headers were fetched, so the scales' values were not checked"))
+    print(table(rows), describe_verdicts(found, [args.engine] if args.engine else [*ENGINES]), sep="\n")
+    inconsistent = checkpoint is not None and bool(checkpoint.disagreements)
+    return int(inconsistent or any(each.fatal and args.engine in each.engines.split() for each in found))

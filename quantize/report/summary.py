@@ -1,0 +1,69 @@
+"""What the command prints: the plan, and after a run what came of it."""
+
+import shlex
+
+from fp8_format.errors import printable, some
+
+from ..compat.engines import ENGINES, Finding
+from ..job import Job
+from .pages import REPORT, Measurement, worst_units
+
+_SHOWN = 300  # characters of the first sample: enough to get past a chat template's own system prompt
+
+
+def size(nbytes: float) -> str:
+    return f"{nbytes / 1e9:.2f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:.1f} MB"
+
+
+def table(rows: list[tuple[str, str]]) -> str:
+    return "\n".join(f"{label:<13}{printable(text)}" for label, text in rows)
+
+
+def describe_plan(job: Job, whole: bool) -> str:
+    plan, checkpoint = job.plan, job.plan.checkpoint
+    layout = checkpoint.layout
+    ignored = job.ignored_units
+    rows = [
+        ("Model", f"{checkpoint.source.name} ({checkpoint.architecture.model_type}, {len(layout.layers)} layers)"),
+        ("Scheme", f"{plan.scheme}, FP8 KV cache" if plan.kv_cache else str(plan.scheme)),
+        ("Format", plan.dialect),
+        ("FP8", f"{len(plan.quantized)} of {len(layout.projections)} projections"),
+        (
+            "Ignored",
+            some(ignored, len(ignored) if whole else 4)
+            or "none; embeddings, norms, the head and routers are never quantized",
+        ),
+    ]
+    if job.samples:
+        data = job.recipe.calibration or "the built-in corpus"
+        rows.append(("Calibration", f"{len(job.samples)} samples, {sum(map(len, job.samples)):,} tokens, from {data}"))
+        rows.append(("First sample", repr(job.first_sample[:_SHOWN]) + "..." * (len(job.first_sample) > _SHOWN)))
+    rows += [("Size", f"{size(checkpoint.source.nbytes)} -> {size(plan.nbytes)}"), ("Output", str(job.out))]
+    return table(rows + [("Note", note) for note in job.notes])
+
+
+def describe_measurements(job: Job, measurements: list[Measurement]) -> str:
+    worst = worst_units(measurements)
+    lines = ["", f"The worst groups, by {'the change in their layer output' if job.samples else 'weight error'}:"]
+    lines += [f"  {value:6.2%}  {unit}" for unit, value in worst.items()]
+    lines += ["To leave them in 16 bits:", f"  --ignore {shlex.join([*job.recipe.ignore, *job.kept, *worst])}"]
+    unreached = [
+        f"{each.unit}.{expert}" for each in measurements if each.role == "up" for expert in each.unreached_experts
+    ]
+    if unreached:
+        static = job.plan.scheme.activations == "static"
+        policy = "takes the largest input scale of its layer" if static else "has its weights rounded to nearest"
+        lines.append(f"Calibration never reached {some(unreached)}: each {policy}.")
+    return "\n".join(map(printable, [*lines, f"Report: {job.out / REPORT}.html"]))
+
+
+def describe_verdicts(findings: list[Finding], engines: list[str]) -> str:
+    lines = ["", "In other engines, by the rules of these versions:"]
+    for engine in engines:
+        own = [finding for finding in findings if engine in finding.engines.split()]
+        verdict = (
+            "WILL NOT WORK" if any(finding.fatal for finding in own) else "may work" if own else "no known problem"
+        )
+        lines.append(f"  {ENGINES[engine]:<21}{verdict}")
+        lines += ["    " + printable("; ".join(filter(None, [each.problem, each.remedy]))) for each in own]
+    return "\n".join(lines)

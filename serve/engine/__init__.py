@@ -1,0 +1,1 @@
+"""Requests in, tokens out: scheduling, sampling and detokenizing."""

@@ -1,0 +1,151 @@
+"""One step: schedule, launch, collect. A failure ends only the generation that caused it.
+
+On a GPU a step is collected only after the next has been launched, so that the host schedules and
+detokenizes while the device computes. An answer that stops therefore costs one token that nobody sees.
+"""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from fp8_format.checkpoint.validation import open_checkpoint
+from fp8_format.errors import first_line
+from fp8_format.models.architecture import Architecture
+from fp8_kernels.operands import PAGE
+
+from ..model.rope import long_context_start
+from ..parallel.ranks import RankError, Ranks
+from ..runtime.runner import Runner
+from ..runtime.sequence import Chunk
+from ..settings import Settings
+from .blocks import BlockManager
+from .generation import NOT_FINITE, Generation, Update
+from .prompts import Prompts
+from .readout import Readout
+from .scheduler import Scheduler
+
+logger = logging.getLogger(__name__)
+
+# After these the device is in no state to go on.
+_FATAL = (torch.AcceleratorError, RankError)
+
+Collector = Callable[[], list[Update]]
+
+
+class Engine:
+    """Not thread-safe, apart from `prompts`."""
+
+    def __init__(self, settings: Settings, ranks: Ranks | None = None) -> None:
+        checkpoint = open_checkpoint(settings.model, settings.revision)
+        self.prompts = Prompts(checkpoint, settings.chat_template)
+        self.runner = runner = Runner(checkpoint, settings, ranks)
+        self.prompts.max_length = runner.max_length
+        on_cpu = runner.ops.device.type == "cpu"
+        # A CPU's cache costs memory only where it has been written, so old prefixes may not fill it.
+        frugal = on_cpu and settings.kv_cache_memory_bytes is None
+        blocks = BlockManager(runner.blocks, PAGE, runner.blocks // 16 if frugal else None)
+        # On a CPU, a whole step's tokens deep in a context would hold the other sequences up for many seconds.
+        depth = _attention_depth(checkpoint.architecture) if on_cpu else runner.max_length
+        self.scheduler: Scheduler[Generation] = Scheduler(blocks, settings.max_num_seqs, runner.step_tokens, depth)
+        self.overlap = not on_cpu  # a CPU has finished a step by the time that it is launched
+        self._in_flight: list[Collector] = []
+        self._long_after = long_context_start(checkpoint.architecture.rope) or runner.max_length
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting or self._in_flight)
+
+    def add(self, generation: Generation) -> None:
+        generation.long_context = len(generation.tokens) > self._long_after
+        self.scheduler.add(generation)
+
+    def abort(self, generation: Generation) -> None:
+        generation.ended = True
+        self.scheduler.remove(generation)
+
+    def step(self) -> list[Update]:
+        work = self.scheduler.schedule()
+        collectors = self._launch_isolated(work) if work else []
+        if self.overlap:
+            collectors, self._in_flight = self._in_flight, collectors
+        return [update for collect in collectors for update in collect()]
+
+    def _launch_isolated(self, work: list[tuple[Generation, Chunk]]) -> list[Collector]:
+        """If the step fails, each sequence is tried alone, where only the culprit can."""
+        try:
+            readout = self._launch(work)
+        except _FATAL:
+            raise
+        except Exception as error:
+            if len(work) == 1:
+                self.scheduler.remove(work[0][0])
+                return [partial(self._fail, work[0][0], error)]  # in its turn, after any token that is on its way
+            afresh = ([(generation, chunk._replace(sent=0))] for generation, chunk in work)
+            return [collector for alone in afresh for collector in self._launch_isolated(alone)]
+        self._advance(work, readout)
+        return [partial(self._collect, readout)]
+
+    def _launch(self, work: list[tuple[Generation, Chunk]]) -> Readout:
+        """Queues the step on the device. It leaves no trace that another try would not overwrite."""
+        for generation, _ in work:
+            if not generation.sent:
+                self.runner.sampler.enter(generation)
+        return Readout(self.runner.sampler, work, self.runner.run([chunk for _, chunk in work]))
+
+    def _advance(self, work: list[tuple[Generation, Chunk]], readout: Readout) -> None:
+        """All that follows from a step whatever tokens it draws."""
+        if drawn := readout.drawn:
+            self.runner.sampler.count(drawn)
+            if self.overlap:
+                self.runner.table.remember(drawn.rows, drawn.tokens)
+        for generation, chunk in work:
+            self.scheduler.blocks.advance(generation, len(chunk.tokens))
+        for generation, targets in readout.scoring:
+            generation.unscored = generation.unscored[len(targets) :]
+        for generation in readout.drawing:
+            generation.pending += 1
+            if generation.temperature:
+                generation.roll()
+            length = len(generation.tokens) + generation.pending
+            if length >= generation.full_length:
+                self.scheduler.remove(generation)
+            elif length > self._long_after and not generation.long_context:
+                self.scheduler.preempt(generation)  # LongRoPE now rotates every token differently
+                generation.long_context = True
+
+    def _collect(self, readout: Readout) -> list[Update]:
+        with self.runner.together():
+            scores, draws = readout.wait()
+        updates = []
+        for generation, scored in scores:
+            if scored is None:
+                updates += self._fail(generation, FloatingPointError(NOT_FINITE))
+            else:
+                generation.prompt_logprobs += scored
+        for generation, token, logprobs in draws:
+            generation.pending -= 1
+            if generation.ended:
+                continue
+            try:
+                updates.append(update := generation.append(token, logprobs))
+            except Exception as error:
+                updates += self._fail(generation, error)
+            else:
+                if update.finish_reason:
+                    self.abort(generation)
+        return updates
+
+    def _fail(self, generation: Generation, error: Exception) -> list[Update]:
+        if generation.ended:
+            return []
+        self.abort(generation)
+        logger.error("a request failed, and the others go on", exc_info=error)
+        return [Update(generation, error=f"generation failed: {first_line(error)}")]
+
+
+def _attention_depth(a: Architecture) -> int:
+    """The context at which a token's attention takes as much arithmetic as its projections."""
+    queries, keys = a.heads * a.head_dim, a.kv_heads * a.head_dim
+    return a.hidden * (2 * queries + 2 * keys + 3 * max(a.mlp_widths) * max(a.top_k, 1)) // (2 * queries)

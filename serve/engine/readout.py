@@ -1,0 +1,88 @@
+"""From a step's logits to its tokens and logprobs: computed on the device, and read with one wait."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..outputs import TokenLogprobs
+from ..params import MAX_LOGPROBS
+from ..runtime.sequence import Chunk
+from ..runtime.transfers import Download, upload
+from .generation import Generation
+from .sampler import Sampler
+
+# None stands for what came from logits that were not finite.
+Scores = list[tuple[Generation, list[TokenLogprobs] | None]]
+Draws = Iterator[tuple[Generation, int | None, TokenLogprobs | None]]
+
+
+class Readout:
+    def __init__(self, sampler: Sampler, work: list[tuple[Generation, Chunk]], logits: Tensor) -> None:
+        # Chunks that reach their sequence's last token draw the next, and the others' logits score a prompt.
+        self.drawing = [each for each, chunk in work if chunk.logits > len(each.unscored)]
+        self.scoring = [
+            (each, each.tokens[each.unscored.start + 1 : each.unscored[: chunk.logits].stop + 1])
+            for each, chunk in work
+            if each.unscored and chunk.logits
+        ]
+        self._reporting = [index for index, each in enumerate(self.drawing) if each.params.logprobs is not None]
+
+        device, wants_logprobs = logits.device, bool(self.scoring or self._reporting)
+        if wants_logprobs:
+            draw_rows, scored_rows = _rows(work)
+            targets = [token for _, tokens in self.scoring for token in tokens]
+            reported_rows = scored_rows + [draw_rows[index] for index in self._reporting]
+            indices = (np.array(each, np.int32) for each in (draw_rows, reported_rows, targets, self._reporting))
+            drawn_rows, reported, known, reporting = upload(device, *indices)
+        self.drawn = (
+            sampler.draw(logits[drawn_rows] if self.scoring else logits, self.drawing) if self.drawing else None
+        )
+        tokens, highest = self.drawn[1:3] if self.drawn else (logits.new_empty(0, dtype=torch.long),) * 2
+        logprobs: tuple[Tensor, ...] = ()
+        if wants_logprobs:
+            asked = any(each.params.logprobs or each.params.prompt_logprobs for each, _ in work)
+            logprobs = _logprobs(logits[reported], torch.cat([known.long(), tokens[reporting]]), asked)
+        self._download = Download(device, tokens, highest, *logprobs)
+
+    def wait(self) -> tuple[Scores, Draws]:
+        tokens, highest, *logprobs = self._download.wait()
+        rows = zip(*logprobs, strict=True)  # the prompts' first
+        scores: Scores = []
+        for generation, targets in self.scoring:
+            count = generation.params.prompt_logprobs
+            scored = [
+                _entry(token, count, *row)
+                for token, row in zip(targets, itertools.islice(rows, len(targets)), strict=True)
+            ]
+            scores.append((generation, None if any(math.isnan(each.logprob) for each in scored) else scored))
+        entries: list[TokenLogprobs | None] = [None] * len(tokens)
+        for index, row in zip(self._reporting, rows, strict=True):
+            entries[index] = _entry(tokens[index], self.drawing[index].params.logprobs, *row)
+        valid = [token if math.isfinite(value) else None for token, value in zip(tokens, highest, strict=True)]
+        return scores, zip(self.drawing, valid, entries, strict=True)
+
+
+def _rows(work: list[tuple[Generation, Chunk]]) -> tuple[list[int], list[int]]:
+    """Of the step's logits: the rows that are drawn from, and those that score a prompt."""
+    drawn, scored, first = list[int](), list[int](), 0
+    for generation, chunk in work:
+        rows, first = range(first, first + chunk.logits), first + chunk.logits
+        scored += rows[: len(generation.unscored)]
+        drawn += rows[len(generation.unscored) :]
+    return drawn, scored
+
+
+def _logprobs(logits: Tensor, tokens: Tensor, alternatives: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Each token's logprob, then the ids and logprobs of its row's likeliest tokens."""
+    logprobs = logits.log_softmax(dim=1)
+    # As many as may ever be asked for, or the order of ties would depend on the other rows' requests.
+    values, ids = logprobs.topk(min(MAX_LOGPROBS * alternatives, logits.shape[1]), dim=1)
+    return logprobs.gather(1, tokens[:, None])[:, 0], ids, values
+
+
+def _entry(token: int, count: int | None, logprob: float, ids: list[int], values: list[float]) -> TokenLogprobs:
+    return TokenLogprobs(token, logprob, dict(zip(ids[:count], values, strict=False)))

@@ -1,0 +1,121 @@
+"""Chooses every row's next token at once, without the host reading anything.
+
+A row's choice depends on its own logits, settings and seed alone.
+"""
+
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fp8_kernels.operands import SAMPLING_BLOCK
+from fp8_kernels.reference import Backend
+
+from ..runtime.transfers import upload
+from .generation import NO_FILTERS, NO_PENALTIES, Generation
+
+# The most rows of float32 logits that sampling holds at once, for each that it is given.
+SAMPLING_COPIES = 5
+
+
+class Drawn(NamedTuple):
+    rows: Tensor  # each generation's row of the device's tables
+    tokens: Tensor  # always within the vocabulary,
+    highest: Tensor  # but meaningless where this, the row's highest logit, is not finite
+    penalised: bool  # whether any row has penalties
+
+
+class Sampler:
+    def __init__(self, ops: Backend, rows: int, vocabulary: int) -> None:
+        self._ops, self._vocabulary = ops, vocabulary
+        # As `ops.penalise` reads them. Only a sequence with penalties sets its row up, or is changed by it.
+        self._counts = torch.empty(rows, vocabulary, dtype=torch.int32, device=ops.device)
+
+    def enter(self, generation: Generation) -> None:
+        """Count the tokens of a sequence that has just been given its row."""
+        if generation.penalties != NO_PENALTIES:
+            generated = np.array(generation.tokens[len(generation.prompt) :], np.int32)
+            counts = 2 * np.bincount(generated, minlength=self._vocabulary)
+            counts[generation.prompt] += 1
+            self._counts[generation.row].copy_(upload(self._ops.device, counts.astype(np.int32))[0])
+
+    def draw(self, logits: Tensor, generations: list[Generation]) -> Drawn:
+        """`logits` has a row for each generation, and is left as it is."""
+        warm = [index for index, generation in enumerate(generations) if generation.temperature]
+        biased = [index for index, generation in enumerate(generations) if generation.params.logit_bias]
+        penalty_list = [generation.penalties for generation in generations]
+        filter_list = [generations[index].filters for index in warm]
+        penalised, filtered = (
+            penalty_list.count(NO_PENALTIES) < len(generations),
+            filter_list.count(NO_FILTERS) < len(warm),
+        )
+        rows, penalties, warm_rows, filters, draws, *bias = upload(
+            self._ops.device,
+            np.array([generation.row for generation in generations], np.int32),
+            _matrix(penalty_list if penalised else []),
+            np.array(warm, np.int32),
+            _matrix(filter_list if filtered else []),
+            _matrix([(generations[index].temperature, *generations[index].uniforms) for index in warm]),
+            *_bias_columns(generations, biased),
+        )
+        if penalised:
+            logits = self._ops.penalise(logits, self._counts, rows, penalties)
+        if biased:
+            bias_rows, bias_tokens, biases = bias
+            logits = logits.index_put((bias_rows, bias_tokens), logits[bias_rows, bias_tokens] + biases)
+        highest, tokens = _best(logits)
+        if warm:
+            logits = logits if len(warm) == len(generations) else logits[warm_rows]
+            tokens[warm_rows] = self._draw_warm(logits, draws, filters if filtered else None)
+        return Drawn(rows, tokens, highest, penalised)
+
+    def count(self, drawn: Drawn) -> None:
+        if drawn.penalised:
+            cells = drawn.rows.long() * self._vocabulary + drawn.tokens
+            self._counts.view(-1).index_add_(0, cells, torch.full_like(drawn.rows, 2))
+
+    def _draw_warm(self, logits: Tensor, draws: Tensor, filters: Tensor | None) -> Tensor:
+        """By inverse transform in two levels, blocks and then one block, so that only sums pass over the vocabulary."""
+        temperature, outer, inner = draws.split(1, dim=1)
+        weights = (logits / temperature).softmax(dim=1)
+        if missing := -self._vocabulary % SAMPLING_BLOCK:
+            weights = F.pad(weights, (0, missing))
+        if filters is not None:
+            floor = self._ops.cutoff(weights, filters)
+            if weights.is_cuda:
+                weights *= weights >= floor
+            else:  # a comparison's mask is slower there
+                weights *= (weights - floor).sign_().add_(1).clamp_(max=1)
+        blocks = weights.view(len(weights), -1, SAMPLING_BLOCK)
+        block = _pick(blocks.sum(dim=2), outer)
+        chosen = blocks.gather(1, block[..., None].expand(-1, 1, SAMPLING_BLOCK))[:, 0]
+        return (block * SAMPLING_BLOCK + _pick(chosen, inner)).clamp_(max=self._vocabulary - 1)[:, 0]
+
+
+def _matrix(triples: list[Any]) -> np.ndarray:
+    return np.fromiter(itertools.chain.from_iterable(triples), np.float32, 3 * len(triples)).reshape(-1, 3)
+
+
+def _bias_columns(generations: list[Generation], biased: list[int]) -> list[np.ndarray]:
+    """The row, token and value of every logit bias."""
+    if not biased:
+        return []
+    tokens, values = zip(*((generations[row].biased_tokens, generations[row].biases) for row in biased), strict=True)
+    return [np.array(biased, np.int32).repeat(list(map(len, tokens))), np.concatenate(tokens), np.concatenate(values)]
+
+
+def _best(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's highest logit and its token. NaN counts as the highest."""
+    if logits.is_cuda:
+        return logits.max(dim=1)
+    values = logits.numpy()  # NumPy's argmax is vectorised and torch's is not
+    tokens = values.argmax(axis=1)
+    return torch.from_numpy(values[np.arange(len(values)), tokens]), torch.from_numpy(tokens)
+
+
+def _pick(weights: Tensor, uniforms: Tensor) -> Tensor:
+    cumulative = weights.cumsum(dim=1)
+    return torch.searchsorted(cumulative, uniforms * cumulative[:, -1:], right=True).clamp_(max=weights.shape[1] - 1)

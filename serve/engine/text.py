@@ -1,0 +1,86 @@
+"""Turns generated tokens into text that is safe to send: whole characters, and no part of a stop string.
+
+Each token costs the same however long the text is, and whatever it holds.
+"""
+
+import codecs
+import contextlib
+import re
+from functools import lru_cache
+
+from fp8_format.models.tokenizer import Tokenizer
+
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
+
+# Byte-level vocabularies write printable bytes as themselves, and the others from U+0100 upwards.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
+_BYTE_OF |= {chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+
+
+class TextStream:
+    def __init__(self, tokenizer: Tokenizer, context: list[int], stops: list[str], skip_special: bool) -> None:
+        """`context` is the text that this continues: it decides whether the first word keeps its space."""
+        self._tokenizer, self._stops, self._skip_special = tokenizer, stops, skip_special
+        self._context = tuple(context[-4:])
+        if _BROKEN in _decode_few(tokenizer, skip_special, *self._context):
+            self._context = _any_word(tokenizer)
+        self._unfinished = b""  # the start of a character
+        self._held = ""  # text that may be the start of a stop string
+        self.stopped = False
+
+    def push(self, token: int | None, last: bool) -> str:
+        """The text that can now be released. With `last`, nothing is held back."""
+        tokenizer = self._tokenizer
+        new = "" if token is None else _decode_few(tokenizer, self._skip_special, token)
+        if token is not None and _BROKEN in new:  # it may be part of a character, so its bytes decide
+            raw, self._context = self._unfinished + token_bytes(tokenizer, token), _any_word(tokenizer)
+            new, used = codecs.utf_8_decode(raw, "replace", last)
+            self._unfinished = raw[used:]
+        else:
+            if token is not None and not tokenizer.context_free:
+                new = self._decode_in_context(token, new)
+            if self._unfinished and (new or last):
+                new, self._unfinished = self._unfinished.decode(errors="replace") + new, b""
+        return self._release(self._held + new, last) if self._stops else new
+
+    def _decode_in_context(self, token: int, alone: str) -> str:
+        before = _decode_few(self._tokenizer, self._skip_special, *self._context)
+        after = self._tokenizer.decode([*self._context, token], self._skip_special)
+        new = after[len(before) :] if after.startswith(before) else alone
+        if new or not before:  # a decoder drops the first space of a text, and must drop it only once
+            self._context = (token,) if new else (*self._context[-7:], token)
+        return new
+
+    def _release(self, text: str, last: bool) -> str:
+        if found := [(text.find(stop) + len(stop), text.find(stop)) for stop in self._stops if stop in text]:
+            self.stopped = True
+            return text[: min(found)[1]]
+        doubtful = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
+        safe = len(text) if last else next(doubtful, len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+
+@lru_cache(maxsize=1 << 16)
+def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
+    """What one token adds to a text, even where that is part of a character."""
+    text, piece = tokenizer.decode([token], False), tokenizer.backend.convert_ids_to_tokens(token) or ""
+    if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+        return bytes([int(piece[3:5], 16)])
+    if _BROKEN in text:
+        with contextlib.suppress(KeyError):
+            return bytes(_BYTE_OF[character] for character in piece)
+    return (piece.replace("▁", " ") if piece.startswith("▁") else text).encode()
+
+
+@lru_cache(maxsize=1 << 15)
+def _decode_few(tokenizer: Tokenizer, skip_special: bool, *tokens: int) -> str:
+    """Nearly always a single token."""
+    return tokenizer.decode(list(tokens), skip_special)
+
+
+@lru_cache(maxsize=4)
+def _any_word(tokenizer: Tokenizer) -> tuple[int, ...]:
+    """Stands for earlier text whose tokens cannot be decoded apart from it."""
+    return tuple(tokenizer.encode("a", special_tokens=False))

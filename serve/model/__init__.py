@@ -1,0 +1,1 @@
+"""The decoder's forward pass, and loading it."""

@@ -1,0 +1,1 @@
+"""One device's share of the work: its tables, cache and graphs."""

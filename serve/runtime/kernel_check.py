@@ -1,0 +1,72 @@
+"""The start-up check on a GPU: real forward passes in which each kernel is compared with its reference."""
+
+import torch
+
+from fp8_format.errors import Fp8KitError, first_line
+from fp8_kernels.operands import PAGE, SAMPLING_BLOCK, ceil_div, round_up
+from fp8_kernels.reference import Backend
+
+from ..engine.scheduler import SCORED_ROWS
+from ..model.decoder import Decoder
+from .batches import make_batch
+from .sequence import Chunk
+
+_LONGEST_RUN = 512  # tokens: the reference holds a whole matrix of scores
+
+
+def check_kernels(decoder: Decoder, fp8_cache: bool, length: int, step_tokens: int, sequences: int) -> list[str]:
+    """Returns the ops that fell back to the reference.
+
+    It compiles, before the first request, the kernels that a step within these limits can launch, and no others.
+    """
+    from fp8_kernels.gpu.verify import verifying
+
+    ops, a, counts = decoder.ops, decoder.architecture, _token_counts(decoder, step_tokens)
+    run = min(length, counts[-1], _LONGEST_RUN)
+    pages = ceil_div(run, PAGE)
+    # One cache serves every layer: a step's keys are still written before they are read.
+    cache = ops.new_cache(pages * (ceil_div(counts[-1], run) + 1), decoder.blocks[0].attention, fp8_cache)
+    for half in cache:
+        half.view(torch.uint8).zero_()
+    generator = torch.Generator().manual_seed(0)
+
+    def chunk(sequence: int, start: int, count: int, logits: int) -> Chunk:
+        tokens = torch.randint(a.vocab, (count,), generator=generator).tolist()
+        blocks = list(range(sequence * pages, (sequence + 1) * pages))
+        return Chunk(tokens, start, blocks, min(max(logits, 0), count))
+
+    logits = sequences + SCORED_ROWS  # the most rows that the head is given
+    steps = [
+        [chunk(done // run, 0, min(run, count - done), logits - done) for done in range(0, count, run)]
+        for count in counts
+    ]
+    # A context that is long enough to be split: beside another decoding sequence, and beside a prompt.
+    steps += [[chunk(0, run - 1, 1, 1), chunk(1, 0, min(run, count), 1)] for count in (1, 2)]
+    try:
+        with verifying(ops) as retired:
+            for chunks in steps:
+                batch, wanted = make_batch(chunks, 0, ops.device)
+                decoder.forward(batch, [cache] * len(decoder.blocks), wanted)
+            _check_sampling(ops, a.vocab, generator)
+    except torch.OutOfMemoryError:
+        raise Fp8KitError("the weights leave this GPU no memory to work in: raise --tensor-parallel-size") from None
+    except ValueError as error:
+        raise Fp8KitError(first_line(error)) from error
+    return retired
+
+
+def _token_counts(decoder: Decoder, step_tokens: int) -> list[int]:
+    """Just past each threshold of the tile table, so that the rows are ragged; for experts too."""
+    from fp8_kernels.gpu.tiles import TABLE
+
+    a, counts = decoder.architecture, {3, *(most + 3 for most, _ in TABLE[:-1])}
+    counts |= {ceil_div(count * max(a.experts), a.top_k) for count in counts if a.top_k}
+    return sorted({min(count, step_tokens) for count in counts})
+
+
+def _check_sampling(ops: Backend, vocabulary: int, generator: torch.Generator) -> None:
+    logits = 3 * torch.randn(2, round_up(vocabulary, SAMPLING_BLOCK), generator=generator).to(ops.device, torch.float32)
+    counts = torch.randint(6, (2, vocabulary), generator=generator, dtype=torch.int32).to(ops.device)
+    rows = torch.tensor([1, 0], dtype=torch.int32, device=ops.device)
+    ops.penalise(logits[:, :vocabulary].contiguous(), counts, rows, logits.new_tensor([[1.5, 1, 0.5], [1, 0, 0]]))
+    ops.cutoff(logits.softmax(dim=1), logits.new_tensor([[0, 0.5, 0], [20, 0.9, 0.01]]))

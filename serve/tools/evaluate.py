@@ -1,0 +1,117 @@
+"""Measure how far a checkpoint, as served, is from its original model run in float32 by transformers."""
+
+import copy
+import json
+import math
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from fp8_format.checkpoint.dialects import find_quant_config
+from fp8_format.checkpoint.validation import open_checkpoint
+from fp8_format.errors import Fp8KitError, first_line
+from fp8_format.files.source import Source, open_source
+from fp8_format.files.text_files import open_text
+from fp8_format.models.architecture import parse_architecture, with_whole_rope
+from fp8_format.models.tokenizer import Tokenizer
+from fp8_format.process.command import Parser
+from fp8_kernels.operands import PAGE, ceil_div
+
+from ..model.rope import long_context_start
+from ..runtime.runner import Runner
+from ..runtime.sequence import Chunk
+from ..settings import CHOICES, Settings
+
+
+def read_windows(path: Path, tokenizer: Tokenizer, count: int, length: int) -> list[list[int]]:
+    """The first `count` windows of the text, with no special tokens."""
+    with open_text(path) as file:
+        ids = tokenizer.encode_start(iter(lambda: file.read(1 << 16), ""), count * length)
+    if len(ids) < count * length:
+        raise Fp8KitError(f"{path} has {len(ids)} tokens, short of {count} windows of {length}: lower --windows")
+    return [ids[start : start + length] for start in range(0, count * length, length)]
+
+
+def window_logits(runner: Runner, window: list[int]) -> Tensor:
+    blocks = list(range(ceil_div(len(window), PAGE)))
+    long_context = len(window) > (long_context_start(runner.decoder.architecture.rope) or math.inf)
+    return runner.run([Chunk(window, 0, blocks, len(window), long_context)]).to("cpu", copy=True)
+
+
+def window_sums(logits: Tensor, reference: Tensor, window: list[int]) -> Tensor:
+    """Over the predicted tokens: both losses, KL from the reference, and top-1 agreement."""
+    sums = torch.zeros(4, dtype=torch.float64)
+    for start in range(0, len(window) - 1, 16):  # a few rows at a time stay in the cache
+        targets = window[start + 1 : start + 17]
+        ours, theirs = (each[start : start + len(targets)].log_softmax(dim=1) for each in (logits, reference))
+        predicted = range(len(targets)), targets
+        divergence = (theirs.exp() * (theirs - ours)).sum(dim=1)
+        columns = -ours[predicted], -theirs[predicted], divergence, ours.argmax(dim=1) == theirs.argmax(dim=1)
+        sums += torch.stack([column.double().sum() for column in columns])
+    return sums
+
+
+def summarise(sums: Tensor, windows: list[list[int]]) -> dict[str, float]:
+    loss, reference_loss, kl, top1 = (sums / sum(len(window) - 1 for window in windows)).tolist()
+    return {"perplexity": math.exp(loss), "reference_perplexity": math.exp(reference_loss), "kl": kl, "top1": top1}
+
+
+def load_reference(source: Source) -> torch.nn.Module:
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+    from transformers.utils import logging
+
+    if find_quant_config(source):
+        raise Fp8KitError(f"{source.name} is quantized: give the original model as --reference")
+    source = source.text_model or source
+    assert source.entries  # fetches the weights, and refuses damaged files
+    logging.disable_progress_bar()
+    kind = AutoModelForImageTextToText if "text_config" in source.config else AutoModelForCausalLM
+    try:
+        raw = copy.deepcopy(with_whole_rope(source.config))  # transformers fills in nested dicts
+        raw |= {"text_config": with_whole_rope(raw["text_config"])} if "text_config" in raw else {}
+        config = AutoConfig.for_model(**raw)
+        return kind.from_pretrained(source.folder, config=config, dtype=torch.float32, trust_remote_code=False).eval()
+    except (OSError, ValueError, RuntimeError) as error:
+        raise Fp8KitError(f"transformers cannot load {source.name}: {first_line(error)}") from None
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = Parser("serve.evaluate", __doc__)
+    add = parser.add_argument
+    add("--model", required=True, metavar="DIR")
+    add("--reference", required=True, metavar="ID_OR_DIR", help="the original model")
+    add("--text", required=True, type=Path, metavar="FILE")
+    add("--windows", type=int, default=8)
+    add("--window-length", type=int, default=512)
+    add("--backend", choices=CHOICES["backend"], default="auto")
+    add("--weight-only", action="store_true")
+    add("--kv-cache-dtype", choices=CHOICES["kv_cache_dtype"], default="auto")
+    add("--tensor-parallel-size", type=int, default=1, metavar="N")
+    add("--json", action="store_true", help="print one JSON object")
+    args = parser.parse_args()
+    if args.windows < 1 or args.window_length < 2:
+        parser.error("--windows must be at least 1, and --window-length at least 2")
+
+    checkpoint, original = open_checkpoint(args.model), open_source(args.reference)
+    if parse_architecture(original.config).vocab != checkpoint.architecture.vocab:
+        raise Fp8KitError(f"{args.reference} has another vocabulary, so it is not the original of {args.model}")
+    if args.window_length > checkpoint.architecture.context:
+        raise Fp8KitError(f"--window-length is beyond the model's context of {checkpoint.architecture.context} tokens")
+    windows = read_windows(args.text, Tokenizer(checkpoint.source), args.windows, args.window_length)
+    reference = load_reference(original)
+    options = {
+        key: getattr(args, key) for key in ("model", "backend", "weight_only", "kv_cache_dtype", "tensor_parallel_size")
+    }
+    runner = Runner(
+        checkpoint, Settings(**options, max_model_len=args.window_length, max_num_seqs=1, enforce_eager=True)
+    )
+    sums = torch.zeros(4, dtype=torch.float64)
+    for window in windows:
+        sums += window_sums(
+            window_logits(runner, window), reference(torch.tensor([window]), use_cache=False).logits[0], window
+        )
+    result = summarise(sums, windows)
+    text = "perplexity {perplexity:.3f} (original {reference_perplexity:.3f}), KL {kl:.5f}, top-1 {top1:.1%}"
+    print(json.dumps(result) if args.json else text.format(**result))

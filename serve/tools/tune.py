@@ -1,0 +1,127 @@
+"""Time GEMM and attention tiles at a model's shapes on this GPU, and keep the best for the server to use."""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from fp8_format.checkpoint.validation import open_checkpoint
+from fp8_format.errors import Fp8KitError
+from fp8_format.process.command import Parser
+from fp8_kernels.operands import PAGE, Attention, Batch, KVCache, ceil_div
+
+from ..model.decoder import Block, Linear
+from ..model.loader import Loader
+from ..parallel.partition import Partition
+from ..runtime.batches import make_batch
+from ..runtime.runner import choose_backend, wants_fp8_cache
+from ..runtime.sequence import Chunk
+from ..settings import CHOICES, Settings
+
+if TYPE_CHECKING:  # these need Triton
+    from fp8_kernels.gpu.backend import TritonBackend
+    from fp8_kernels.gpu.tuning import Outcome, Timer
+
+# The steps that attention is timed on, as (sequences, new tokens, context) for each group of runs.
+_STEPS = {
+    "decode": ([(1, 1, 8192)], [(12, 1, 4096)], [(96, 1, 1024)]),
+    "mixed": ([(1, 2048, 2048)], [(24, 1, 2048), (1, 256, 4096)]),
+}
+
+
+def tune_model(settings: Settings, timer: "Timer", most_rows: int = 2048) -> None:
+    """No GEMM or run is timed with more than `most_rows` rows, nor any context with more than four times as many."""
+    from fp8_kernels.gpu import tuning
+    from fp8_kernels.gpu.backend import TritonBackend
+
+    checkpoint = open_checkpoint(settings.model, settings.revision)
+    a, ops = checkpoint.architecture, choose_backend(checkpoint, settings)
+    assert isinstance(ops, TritonBackend)
+    partition = Partition(a, 0, settings.tensor_parallel_size)
+    loader = Loader(checkpoint, ops, partition, settings.weight_only or not ops.fp8_arithmetic, 1)
+    # One layer of each kind: dense or experts, quantized or not, with a window or without.
+    kinds = {
+        (
+            a.windows[index],
+            *((len(stack), checkpoint.stored[stack[0].members[0].name].scheme) for stack in layer.stacks.values()),
+        ): index
+        for index, layer in enumerate(checkpoint.layout.layers)
+    }
+    blocks: list[Block] = [loader.block(index) for index in kinds.values()]
+    linears = [linear for block in blocks for linear in (block.qkv, block.out, block.up, block.down)]
+    for name, outcome in _tune_gemms(ops, linears, a.top_k, timer, most_rows):
+        _report(name, outcome)
+    fp8_cache = wants_fp8_cache(checkpoint, settings)
+    for spec in {block.attention.window: block.attention for block in blocks}.values():
+        for kind, shapes in _STEPS.items():
+            steps = [_random_step(ops, spec, fp8_cache, runs, most_rows) for runs in shapes]
+            name = f"{kind} attention" + (f", window {spec.window}" if spec.window else "")
+            _report(name, tuning.tune_attention(ops, spec, steps, timer))
+    print(f"Saved in {tuning.save(ops)}")
+
+
+def graph_timer(run: Callable[[], object]) -> float:
+    """Milliseconds on the card, replayed as a CUDA graph: a launch from Python takes longer than a small kernel."""
+    from triton.testing import do_bench_cudagraph
+
+    return float(do_bench_cudagraph(run, rep=10, return_mode="median"))
+
+
+def _tune_gemms(
+    ops: "TritonBackend", linears: list[Linear], top_k: int, timer: "Timer", most_rows: int
+) -> Iterator[tuple[str, "Outcome"]]:
+    from fp8_kernels.gpu import tiles, tuning
+
+    done = set()
+    for linear in linears:
+        weight = linear.weight
+        for rows in (min(most, most_rows) for most, _ in tiles.TABLE):
+            tokens, routing = rows, None
+            if weight.experts > 1:
+                tokens = max(rows * weight.experts // top_k, 1)
+                routing = ops.route(torch.randn(tokens, weight.experts, device=ops.device), top_k, True)
+            x = ops.quantize(torch.randn(tokens, weight.columns, device=ops.device, dtype=ops.dtype), linear.quantizer)
+            key, _ = tiles.problem(x, weight, routing)
+            if key not in done:
+                done.add(key)
+                yield f"{rows} x {weight.rows} x {weight.columns}", tuning.tune_gemm(ops, x, weight, routing, timer)
+
+
+def _random_step(
+    ops: "TritonBackend", spec: Attention, fp8_cache: bool, runs: list[tuple[int, int, int]], most_rows: int
+) -> tuple[Tensor, KVCache, Batch]:
+    sizes = [
+        (min(tokens, most_rows), min(context, 4 * most_rows))
+        for sequences, tokens, context in runs
+        for _ in range(min(sequences, most_rows))
+    ]
+    pages = [ceil_div(context, PAGE) for _, context in sizes]
+    chunks = [
+        Chunk([0] * tokens, context - tokens, blocks.tolist(), 0)
+        for (tokens, context), blocks in zip(sizes, torch.randperm(sum(pages)).split(pages), strict=True)
+    ]
+    batch, _ = make_batch(chunks, 0, ops.device)
+    cache = ops.new_cache(sum(pages), spec, fp8_cache)
+    for half in cache:
+        half.copy_(torch.randn(half.shape, device=ops.device))
+    width = (spec.heads + 2 * spec.kv_heads) * spec.head_dim
+    return torch.randn(len(batch.tokens), width, device=ops.device, dtype=ops.dtype), cache, batch
+
+
+def _report(name: str, outcome: "Outcome") -> None:
+    print(f"{name}: {outcome.before:.4f} -> {outcome.after:.4f} ms, {outcome.tile}", flush=True)
+
+
+def main() -> None:
+    parser = Parser("serve.tune", __doc__)
+    parser.add_argument("--model", required=True, metavar="ID_OR_DIR")
+    parser.add_argument("--revision")
+    parser.add_argument("--tensor-parallel-size", type=int, default=1, metavar="N", help="as it will be served")
+    parser.add_argument("--dtype", choices=CHOICES["dtype"], default="auto")
+    parser.add_argument("--weight-only", action="store_true")
+    parser.add_argument("--kv-cache-dtype", choices=CHOICES["kv_cache_dtype"], default="auto")
+    settings = Settings(**vars(parser.parse_args()), backend="triton")
+    if not torch.cuda.is_available():
+        raise Fp8KitError("there is no GPU to tune for")
+    tune_model(settings, graph_timer)

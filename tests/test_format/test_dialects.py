@@ -1,0 +1,382 @@
+"""Other tools' checkpoints: the reader takes them, `check` explains them, and `convert` mends them."""
+
+import json
+import sys
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from conftest import run
+from foreign import (
+    AUTOFP8,
+    BLOCKS,
+    DIALECTS,
+    DYNAMIC,
+    PROJECTIONS,
+    as_ultravox,
+    compressed,
+    dialect,
+    foreign,
+    round_matrix,
+)
+from fp8_format import Fp8KitError
+from fp8_format.checkpoint.validation import open_checkpoint
+from fp8_kernels import scaled_mm
+from fp8_kernels.gpu.backend import to_fnuz
+from models import (
+    FP8,
+    TOKENS,
+    assert_tight,
+    config_of,
+    distance,
+    rewrite,
+    runner_for,
+    served_logits,
+    tensors_of,
+    transformers_logits,
+)
+from quantize.compat import check
+from quantize.compat.convert import convert, portable_plan
+from quantize.compat.engines import findings
+from serve import LLM, SamplingParams
+
+WIDE = {"hidden_size": 256, "intermediate_size": 256}
+RAGGED = {"hidden_size": 160, "intermediate_size": 173}
+
+
+def assert_serves(fp8, exact):
+    expected = transformers_logits(exact)
+    assert_tight(served_logits(fp8, weight_only=True), expected)
+    assert distance(served_logits(fp8), expected) < 0.15
+
+
+def refusing(folder):
+    return {
+        engine for finding in findings(open_checkpoint(folder)) if finding.fatal for engine in finding.engines.split()
+    }
+
+
+def converted(folder):
+    out = folder.with_name("converted")
+    convert(portable_plan(open_checkpoint(folder))[0], out, False)
+    return out
+
+
+def assert_mended(folder):
+    out = converted(folder)
+    assert not refusing(out) and not open_checkpoint(out).warnings
+    return out
+
+
+@pytest.mark.parametrize("name", DIALECTS)
+def test_every_dialect_is_served(tiny, name, tmp_path):
+    fp8, exact = dialect(tiny(**RAGGED), tmp_path, name)
+    assert not open_checkpoint(fp8).warnings
+    assert_serves(fp8, exact)
+    quantizer = runner_for(fp8).decoder.blocks[0].down.quantizer
+    if name in ("ct weight-only", "modelopt block"):
+        assert quantizer is None
+    else:
+        assert (quantizer.scale is not None, quantizer.group) == (
+            "inputs" in DIALECTS[name][1],
+            128 * ("block" in name),
+        )
+        assert (quantizer.limit == 1200) == (name == "fbgemm")
+
+
+@pytest.mark.parametrize("name", DIALECTS)
+def test_convert_keeps_the_bytes_and_transformers_reads_the_result(tiny, name, tmp_path):
+    fp8, exact = dialect(tiny(**WIDE), tmp_path, name)
+    out = converted(fp8)
+    assert refusing(out) == ({"tgi"} if name == "modelopt block" else set())
+    before, after = tensors_of(fp8), tensors_of(out)
+    assert all(
+        torch.equal(tensor.view(torch.uint8), after[key].view(torch.uint8))
+        for key, tensor in before.items()
+        if tensor.dtype == FP8
+    )
+    assert torch.equal(served_logits(out), served_logits(fp8))
+    assert distance(transformers_logits(out), transformers_logits(exact)) < 0.15
+
+
+def test_convert_rounds_partial_blocks_again_and_says_so(tiny, tmp_path):
+    fp8, exact = dialect(tiny(**RAGGED), tmp_path, "fp8 block")
+    assert refusing(fp8) == {"vllm", "sglang", "transformers"}
+    assert "rounded again" in portable_plan(open_checkpoint(fp8))[1][0]
+    assert distance(served_logits(assert_mended(fp8), weight_only=True), transformers_logits(exact)) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("name", "engines"),
+    [
+        ("autofp8 static", "transformers"),
+        ("transformers per-tensor", "vllm tgi"),
+        ("fp8 block", ""),
+        ("ct channel", ""),
+        ("ct block", "tgi"),
+        ("fbgemm", "vllm sglang tgi"),
+        ("modelopt", "transformers"),
+        ("modelopt channel", "sglang transformers"),
+    ],
+)
+def test_verdicts(tiny, name, engines, tmp_path):
+    assert refusing(dialect(tiny(**WIDE), tmp_path, name)[0]) == set(engines.split())
+
+
+def test_our_own_outputs_warn_of_transformers_where_it_would_give_garbage(tiny, quantized):
+    assert refusing(quantized(tiny("granitemoe"))) == {"transformers"}
+    assert refusing(quantized(tiny("gpt2"))) == {"tgi", "transformers"}
+    for family in ("llama", "mixtral", "qwen3_moe", "phi3"):
+        assert not refusing(quantized(tiny(family))) | refusing(quantized(tiny(family), "static"))
+
+
+# The five public reports.
+
+
+def test_mixtral_with_a_quantized_router(tiny, tmp_path):
+    fp8, exact = foreign(tiny("mixtral"), tmp_path, AUTOFP8, inputs="input_scale", modules=rf"{PROJECTIONS}|\.gate$")
+    assert "model.layers.0.block_sparse_moe.gate.weight_scale" in tensors_of(fp8)
+    assert_serves(fp8, exact)
+    assert "vllm" in refusing(fp8)
+    assert tensors_of(assert_mended(fp8))["model.layers.0.block_sparse_moe.gate.weight"].dtype == torch.bfloat16
+
+
+def test_autofp8s_zero_dimensional_scales_are_fused(tiny, tmp_path):
+    fp8, exact = dialect(tiny(), tmp_path, "autofp8 static")
+    assert {tensor.dim() for name, tensor in tensors_of(fp8).items() if "scale" in name} == {0}
+    assert_serves(fp8, exact)
+
+
+@pytest.mark.parametrize("config", [AUTOFP8, DYNAMIC], ids=["static", "dynamic"])
+def test_ultravox_whose_text_model_has_input_scales(tiny, config, tmp_path, caplog):
+    text_model, exact = foreign(tiny(), tmp_path, config, inputs="input_scale")
+    wrapper = as_ultravox(text_model, tmp_path / "ultravox")
+    assert_serves(wrapper, exact)
+    assert float(runner_for(wrapper).decoder.blocks[0].down.quantizer.scale) == pytest.approx(24 / 448)
+    assert ("under a dynamic config" in caplog.text) == (config is DYNAMIC)
+    assert "vllm" in refusing(wrapper)
+    assert torch.equal(served_logits(assert_mended(wrapper)), served_logits(text_model))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "triton"])
+def test_granite_20b_with_one_scale_for_c_attn_and_a_ragged_batch(tiny, backend, tmp_path):
+    fp8, exact = dialect(tiny("gpt_bigcode"), tmp_path, "autofp8 dynamic")
+    assert tensors_of(fp8)["transformer.h.0.attn.c_attn.weight"].shape == (64 + 2 * 16, 64)
+    tokens = list(range(17))
+    assert_tight(served_logits(fp8, tokens, backend=backend, weight_only=True), transformers_logits(exact, tokens))
+    assert distance(served_logits(fp8, tokens, backend=backend), transformers_logits(exact, tokens)) < 0.15
+
+
+def test_llama_405b_with_row_scales_in_its_inner_mlps_only(tiny, tmp_path):
+    source = tiny(num_hidden_layers=3)
+    plain = [name[:-7] for name in tensors_of(source) if name.endswith("_proj.weight") and "layers.1.mlp" not in name]
+    config = DIALECTS["fbgemm"][0] | {"modules_to_not_convert": [*plain, "lm_head"]}
+    fp8, exact = foreign(source, tmp_path, config, "channel", modules=r"layers\.1\.mlp")
+    assert not open_checkpoint(fp8).warnings
+    assert_serves(fp8, exact)
+    assert len(LLM(fp8).generate([[1], [2, 3]], SamplingParams(max_tokens=3, ignore_eos=True))) == 2
+    # The pair of granularities that ROCm's GEMM refused, and the conversion that it lacked.
+    codes, scale, matrix = round_matrix(torch.randn(20, 30), "channel")
+    x = torch.randn(3, 30).to(FP8)
+    assert_tight(scaled_mm(x, codes, torch.tensor(0.5), scale), 0.5 * x.float() @ matrix.T)
+    assert torch.equal(to_fnuz(codes).float() * (2 * scale), matrix)
+
+
+# Other failures that users met.
+
+
+def test_block_scales_under_either_name_and_rank(tiny, tmp_path):
+    variants = [(name, shape) for name in ("weight_scale", "weight_scale_inv") for shape in (None, "rank 4")]
+    logits = [
+        served_logits(foreign(tiny(**WIDE), tmp_path / str(each), BLOCKS, "block", *each)[0]) for each in variants
+    ]
+    assert all(torch.equal(each, logits[0]) for each in logits)
+
+
+def test_an_ignore_list_of_suffixes(tiny, tmp_path):
+    config = DYNAMIC | {"ignored_layers": ["self_attn.o_proj"]}
+    fp8, exact = foreign(tiny(), tmp_path, config, modules=r"(q|k|v|gate|up|down)_proj$")
+    assert not open_checkpoint(fp8).warnings and "vllm" in refusing(fp8)
+    assert_serves(fp8, exact)
+    assert "model.layers.1.self_attn.o_proj" in config_of(assert_mended(fp8))["quantization_config"]["ignore"]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        DYNAMIC | {"ignored_layers": None, "modules_to_not_convert": [r"model\.layers\.0\..*"]},
+        {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN", "ignore": ["model.layers.0.*"]},
+        compressed("tensor", "token", ignore=[r"re:.*layers\.0"]),
+        compressed("tensor", "token", targets=[r"re:.*layers\.1\."]),
+    ],
+)
+def test_each_dialects_ignore_rules(tiny, config, tmp_path):
+    fp8, _ = foreign(
+        tiny(), tmp_path, config, "channel" if "quant_algo" in config else "tensor", modules=r"layers\.1\..*_proj$"
+    )
+    assert not open_checkpoint(fp8).warnings
+
+
+def test_phi3_with_one_scale_or_one_per_member(tiny, tmp_path):
+    fp8, exact = dialect(tiny("phi3"), tmp_path, "autofp8 dynamic")
+    assert_serves(fp8, exact)
+    tensors, plain, name = tensors_of(fp8), tensors_of(exact), "model.layers.0.self_attn.qkv_proj"
+    scales = tensors[f"{name}.weight_scale"] = torch.tensor([0.001, 0.01, 0.1]) / 10
+    plain[f"{name}.weight"] = (
+        tensors[f"{name}.weight"].float() * scales.repeat_interleave(torch.tensor([64, 32, 32]))[:, None]
+    )
+    expected = transformers_logits(rewrite(exact, exact, plain))
+    assert_tight(served_logits(rewrite(fp8, fp8, tensors), weight_only=True), expected)
+    assert_tight(served_logits(assert_mended(fp8), weight_only=True), expected)
+
+
+def test_mixed_precision(tiny, tmp_path, caplog):
+    """Two schemes in one config, a fused group that is only partly FP8, and an FP8 head."""
+    config = compressed("channel", "token", ignore=[r"re:.*1\.self_attn\.k_proj"])
+    config["config_groups"]["mlp"] = compressed("block", "group", targets=["re:.*mlp"])["config_groups"]["group_0"]
+    first, exact = foreign(
+        tiny(**WIDE), tmp_path / "1", config, "channel", modules=r"[qvo]_proj$|0\.self_attn\.k_proj|lm_head"
+    )
+    second, exact = foreign(exact, tmp_path / "2", config, "block", modules="mlp")
+    tensors = tensors_of(first) | {name: tensor for name, tensor in tensors_of(second).items() if "mlp" in name}
+    assert_serves(rewrite(first, first, tensors), exact)
+    assert "fused with unquantized layers" in caplog.text and "dequantized at load: lm_head" in caplog.text
+    assert_mended(first)
+
+
+@pytest.mark.parametrize(
+    "names", [("input_linear.weight", "output_linear.weight"), ("experts.gate_up_proj", "experts.down_proj")]
+)
+def test_stacked_experts_with_stacked_scales(tiny, names, tmp_path):
+    tensors, exact = tensors_of(tiny("granitemoe")), tensors_of(tiny("granitemoe"))
+    for key in [key for key in exact if "_linear" in key]:
+        codes, scales, exact[key] = map(
+            torch.stack, zip(*(round_matrix(each, "channel") for each in tensors.pop(key)), strict=True)
+        )
+        name = key.rsplit(".", 2)[0] + "." + names["output" in key]
+        tensors |= {name: codes, f"{name}_scale": scales}
+    config = config_of(tiny("granitemoe")) | {
+        "quantization_config": compressed("channel", "token", ignore=["lm_head", "re:.*self_attn"])
+    }
+    fp8 = rewrite(tiny("granitemoe"), tmp_path / "fp8", tensors, config)
+    assert_serves(fp8, rewrite(tiny("granitemoe"), tmp_path / "exact", exact))
+    assert "sglang" in refusing(fp8) and refusing(converted(fp8)) == {"transformers"}
+
+
+@pytest.mark.parametrize("stored", [["model.embed_tokens"], ["lm_head"], ["model.embed_tokens", "lm_head"]])
+def test_a_tied_head_is_held_once_however_it_is_stored(tiny, stored, tmp_path):
+    tensors = tensors_of(tiny("qwen3"))
+    table = tensors.pop("model.embed_tokens.weight")
+    folder = rewrite(tiny("qwen3"), tmp_path, tensors | {f"{name}.weight": table for name in stored})
+    decoder = runner_for(folder).decoder
+    assert decoder.head is decoder.embedding and torch.equal(served_logits(folder), served_logits(tiny("qwen3")))
+
+
+@pytest.mark.parametrize(
+    ("scales", "expected"),
+    [
+        ({"k_scale": 0.5, "v_scale": [0.25], "q_scale": 1.0, "prob_output_scale": 1.0}, (0.5, 0.25)),
+        ({"kv_scale": 0.5}, (0.5, 0.5)),
+        ({"k_proj.k_scale": 0.5, "v_proj.v_scale": 0.25}, (0.5, 0.25)),
+        ({"k_proj.output_scale": 0.5, "v_proj.output_scale": 0.25}, (0.5, 0.25)),
+        ({"k_scale": [[[0.125]], [[0.5]]], "v_scale": [[[0.25]], [[0.125]]]}, (0.5, 0.25)),
+    ],
+)
+def test_every_spelling_of_kv_scales(tiny, scales, expected, tmp_path, caplog):
+    fp8, _ = foreign(tiny(), tmp_path, DYNAMIC | {"kv_cache_scheme": "static"})
+    added = {
+        f"model.layers.{layer}.self_attn.{name}": torch.tensor(value)
+        for layer in (0, 1)
+        for name, value in scales.items()
+    }
+    for folder in (rewrite(fp8, fp8, tensors_of(fp8) | added), converted(fp8)):
+        runner = runner_for(folder)
+        assert (
+            runner.fp8_cache
+            and (runner.decoder.blocks[1].attention.k_scale, runner.decoder.blocks[1].attention.v_scale) == expected
+        )
+    assert ("unused" in caplog.text) == ("q_scale" in scales)
+
+
+def test_the_config_in_its_older_places(tiny, tmp_path):
+    fp8, exact = dialect(tiny(), tmp_path, "modelopt")
+    config = config_of(fp8)
+    del config["quantization_config"]
+    assert_serves(rewrite(fp8, fp8, config=config | {"compression_config": compressed("tensor", "tensor")}), exact)
+    (fp8 / "hf_quant_config.json").write_text(
+        json.dumps({"quantization": {"quant_algo": "FP8", "exclude_modules": ["lm_head"]}})
+    )
+    assert_serves(rewrite(fp8, fp8, config=config), exact)
+    assert not (assert_mended(fp8) / "hf_quant_config.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        ({"quant_method": "mxfp8"}, "MXFP8"),
+        ({"quant_method": "modelopt", "quant_algo": "MXFP8"}, "MXFP8"),
+        (compressed("group", "group", format="mxfp8-quantized"), "MXFP8"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
+        ({"quant_method": "awq"}, "awq"),
+    ],
+)
+def test_other_formats_are_refused_by_name(tiny, config, named, tmp_path):
+    with pytest.raises(Fp8KitError, match=named):
+        open_checkpoint(foreign(tiny(), tmp_path, config)[0])
+
+
+def test_check_exits_with_one_for_an_inconsistent_file_or_a_refusing_engine(tiny, tmp_path, monkeypatch, capsys):
+    def status(*arguments):
+        monkeypatch.setattr(sys, "argv", ["check", *map(str, arguments)])
+        return check.main()
+
+    fp8, _ = dialect(tiny(), tmp_path, "autofp8 static")
+    assert [status(fp8), status(fp8, "--for", "vllm"), status(fp8, "--for", "transformers"), status(tiny())] == [
+        0,
+        0,
+        1,
+        0,
+    ]
+    text = capsys.readouterr().out
+    assert all(
+        part in text for part in ("per-tensor weights, static", "lm_head", "vLLM 0.33.0", "quantize.convert", "in FP8")
+    )
+    assert status(rewrite(fp8, tmp_path / "odd", config=config_of(fp8) | {"quantization_config": DYNAMIC})) == 1
+    unknown = rewrite(fp8, tmp_path / "unknown", config=config_of(fp8) | {"model_type": "olmo"})
+    assert [status(unknown), status(unknown, "--for", "transformers")] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("where", "change", "misread"),
+    [
+        ("quantization_config", {}, False),
+        ("quantization_config", {"quantization_status": "frozen"}, True),
+        ("quantization_config", {"quant_method": "compressed_tensors"}, True),
+        ("group", {"format": "dense"}, True),
+        ("group", {"format": "naive-quantized"}, False),
+        ("compression_config", {}, True),
+    ],
+)
+def test_check_fails_just_the_labels_that_transformers_misreads(
+    tiny, quantized, where, change, misread, tmp_path, monkeypatch
+):
+    config = config_of(quantized(tiny()))
+    quant = config.pop("quantization_config")
+    (quant["config_groups"]["group_0"] if where == "group" else quant).update(change)
+    config["quantization_config" if where == "group" else where] = quant
+    folder = rewrite(quantized(tiny()), tmp_path / "fp8", config=config)
+    with torch.no_grad():
+        logits = AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([TOKENS])).logits[0]
+    assert (distance(logits, transformers_logits(tiny())) < 0.2) != misread
+    monkeypatch.setattr(sys, "argv", ["check", str(folder), "--for", "transformers"])
+    assert check.main() == misread
+    assert_mended(folder)
+
+
+def test_check_imports_neither_transformers_nor_torch_and_convert_runs_as_a_command(tiny, tmp_path):
+    fp8, _ = dialect(tiny(), tmp_path, "fbgemm")
+    assert "no known problem" in run("quantize.convert", fp8, "--out", tmp_path / "out").stdout
+    result = run("quantize.check", tmp_path / "out", "--for", "sglang", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert result.returncode == 0 and "numpy" in result.stderr
+    assert not [line for line in result.stderr.splitlines() if line.split()[-1] in ("torch", "transformers")]

@@ -1,0 +1,211 @@
+"""Every family, by value against transformers."""
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+from foreign import as_ultravox
+from fp8_format import Fp8KitError
+from fp8_format.models import families
+from fp8_format.models.architecture import parse_architecture
+from models import (
+    FAMILIES,
+    FP8,
+    TOKENS,
+    assert_tight,
+    config_of,
+    dequantized,
+    distance,
+    quantizes_activations,
+    randomise,
+    rewrite,
+    save_tokenizer,
+    served_logits,
+    tensors_of,
+    tiny_config,
+    transformers_logits,
+)
+from serve import LLM, SamplingParams
+
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [1.5, 3.0, 5.0, 8.0]}
+ORIGINAL = {"original_max_position_embeddings": 32}
+
+
+def test_the_tests_cover_every_family():
+    assert {*FAMILIES, "ministral"} == families.FAMILIES.keys()  # that one is in test_config_values.py
+
+
+@pytest.mark.parametrize("family", families.FAMILIES)
+def test_defaults_are_those_of_transformers(family):
+    ours, theirs = (
+        parse_architecture(config) for config in ({"model_type": family}, AutoConfig.for_model(family).to_dict())
+    )
+    assert ours == theirs or vars(ours) | {"rope": ours.rope["rope_theta"]} == vars(theirs) | {
+        "rope": theirs.rope["rope_theta"]
+    }
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_16_bit_model(tiny, family, backend):
+    assert_tight(served_logits(tiny(family), backend=backend), transformers_logits(tiny(family)))
+
+
+@pytest.mark.parametrize("recipe", ["dynamic", "static"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_round_trip(tiny, quantized, family, recipe, tmp_path):
+    out = quantized(tiny(family), recipe)
+    matrices = {name: tensor for name, tensor in tensors_of(out).items() if tensor.dim() > 1 and "scale" not in name}
+    spared = ("embed_tokens", "lm_head", "wte", "wpe", "gate", "layer")
+    assert all((tensor.dtype == FP8) != (name.split(".")[-2] in spared) for name, tensor in matrices.items())
+    exact = transformers_logits(dequantized(out, tmp_path))
+    assert_tight(served_logits(out, weight_only=True), exact)
+    logits = served_logits(out)
+    assert distance(logits, transformers_logits(tiny(family))) < 0.2
+    assert distance(logits, exact) > 0.005 if quantizes_activations() else distance(logits, exact) < 2e-5
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
+        (
+            "llama",
+            {
+                "rope_parameters": {
+                    "rope_type": "llama3",
+                    "factor": 8.0,
+                    "low_freq_factor": 1.0,
+                    "high_freq_factor": 4.0,
+                }
+                | ORIGINAL
+            },
+        ),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 8.0} | ORIGINAL}),
+        (
+            "qwen2",
+            {
+                "rope_parameters": {
+                    "rope_type": "yarn",
+                    "factor": 8.0,
+                    "mscale": 1.0,
+                    "mscale_all_dim": 0.5,
+                    "truncate": False,
+                }
+                | ORIGINAL
+            },
+        ),
+        ("gpt_bigcode", {"multi_query": False, "activation_function": "gelu"}),
+        ("gpt2", {"scale_attn_weights": False, "activation_function": "relu", "n_inner": 100}),
+        ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [], "decoder_sparse_step": 2}),
+        ("llama", {"dtype": torch.float16}),
+    ],
+)
+def test_variants(tiny, family, overrides):
+    assert_tight(served_logits(tiny(family, **overrides)), transformers_logits(tiny(family, **overrides)))
+
+
+def test_longrope_switches_its_factors_as_a_sequence_outgrows_the_original_context(tiny):
+    folder = tiny("phi3", rope_parameters=dict(LONGROPE), **ORIGINAL)
+    for length in (32, 33):
+        assert_tight(served_logits(folder, TOKENS[:length]), transformers_logits(folder, TOKENS[:length]))
+    params = SamplingParams(temperature=0, max_tokens=6, logprobs=0, ignore_eos=True)
+    (output,) = LLM(folder, dtype="float32").generate(TOKENS[:30], params)[0].outputs
+    tokens = TOKENS[:30] + output.token_ids
+    expected = [transformers_logits(folder, tokens[:end])[-1].log_softmax(0)[tokens[end]] for end in range(30, 36)]
+    assert_tight(torch.tensor([each.logprob for each in output.logprobs]), torch.stack(expected))
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE scaling 'dynamic'"),
+        ({"hidden_act": "mish"}, "mish"),
+        ({"num_key_value_heads": 3}, "key-value heads"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+    ],
+)
+def test_what_the_decoder_lacks_is_refused_by_name(change, named):
+    with pytest.raises(Fp8KitError, match=named):
+        parse_architecture({"model_type": "llama"} | change)
+
+
+def test_gpt2_as_the_stock_file_has_it(tiny, quantized, tmp_path):
+    """No `transformer.` prefix, and mask buffers."""
+    tensors = {name.removeprefix("transformer."): tensor for name, tensor in tensors_of(tiny("gpt2")).items()}
+    source = rewrite(tiny("gpt2"), tmp_path, tensors | {"h.0.attn.bias": torch.ones(1, 1, 8, 8)})
+    assert torch.equal(served_logits(quantized(source, "static")), served_logits(quantized(tiny("gpt2"), "static")))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference", "triton"])
+@pytest.mark.parametrize("family", ["mixtral", "granitemoe"])
+def test_fp8_and_ignored_experts_on_every_backend(tiny, quantized, family, backend, tmp_path):
+    out = quantized(tiny(family), "block", ignore=["layers.0.*.experts"])
+    assert not any(tensor.dtype == FP8 for name, tensor in tensors_of(out).items() if "layers.0.block" in name)
+    exact = transformers_logits(dequantized(out, tmp_path), TOKENS[:12])
+    assert_tight(served_logits(out, TOKENS[:12], backend=backend, weight_only=True), exact)
+    apart = distance(served_logits(out, TOKENS[:12], backend=backend), exact)
+    assert 0.005 < apart < 0.2 if quantizes_activations(backend) else apart < 2e-5
+
+
+@pytest.mark.parametrize(
+    ("family", "ignore"), [("mixtral", []), ("qwen3_moe", []), ("granitemoe", ["experts"]), ("phi3", [])]
+)
+def test_transformers_reads_what_the_verdict_says_it_can(tiny, quantized, family, ignore):
+    out = quantized(tiny(family), ignore=ignore)
+    with torch.no_grad():  # in the checkpoint's own dtype: transformers 5.17 would leave the routers in it anyway
+        logits = AutoModelForCausalLM.from_pretrained(out)(torch.tensor([TOKENS])).logits[0].float()
+    assert distance(logits, transformers_logits(tiny(family))) < 0.2
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "text", "tower"), [("llava", "llama", "clip_vision_model"), ("mistral3", "mistral", "pixtral")]
+)
+def test_the_text_of_a_multimodal_model(quantized, wrapper, text, tower, tmp_path):
+    vision = {
+        "model_type": tower,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    config = AutoConfig.for_model(
+        wrapper,
+        text_config=tiny_config(text).to_dict(),
+        vision_config=vision | {"image_size": 16, "patch_size": 8},
+        tie_word_embeddings=False,
+    )
+    source = tmp_path / "source"
+    randomise(AutoModelForImageTextToText.from_config(config)).bfloat16().save_pretrained(source)
+    save_tokenizer(source)
+    original = transformers_logits(source, kind=AutoModelForImageTextToText)
+    assert_tight(served_logits(source), original)
+
+    out = quantized(source, "static")
+    before, after = tensors_of(source), tensors_of(out)
+    towers = [name for name in before if "language_model" not in name and "lm_head" not in name]
+    assert towers and all(torch.equal(before[name], after[name]) for name in towers)
+    assert {"multi_modal_projector.linear_1", "model.multi_modal_projector.linear_1"} < set(
+        config_of(out)["quantization_config"]["ignore"]
+    )
+    assert distance(served_logits(out), original) < 0.2
+    assert distance(transformers_logits(out, kind=AutoModelForImageTextToText), original) < 0.2
+
+    nested = config_of(out)
+    nested["text_config"]["quantization_config"] = nested.pop("quantization_config")
+    assert torch.equal(served_logits(rewrite(out, tmp_path / "nested", config=nested)), served_logits(out))
+
+
+def test_ultravox_is_quantized_into_one_complete_folder(tiny, quantized, tmp_path):
+    out = quantized(as_ultravox(tiny(), tmp_path), "static")
+    assert (
+        config_of(out)["text_model_id"] is None
+        and "audio_tower.layers.0.fc1" in config_of(out)["quantization_config"]["ignore"]
+    )
+    assert torch.equal(
+        tensors_of(out)["audio_tower.layers.0.fc1.weight"], tensors_of(tmp_path)["audio_tower.layers.0.fc1.weight"]
+    )
+    assert torch.equal(served_logits(out), served_logits(quantized(tiny(), "static")))

@@ -1,0 +1,106 @@
+"""What the native backend promises beyond right values: the same bits in any batch, and no stray access."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+import setup
+from conftest import ROOT, run
+from fp8_kernels.cpu.library import usable_isas
+from models import TOKENS, runner_for
+from serve.runtime.batches import make_batch
+from serve.runtime.sequence import Chunk
+
+RAGGED = {"hidden_size": 160, "intermediate_size": 173}
+
+
+@pytest.fixture(params=usable_isas())
+def isa(request, monkeypatch):
+    monkeypatch.setenv("FP8KIT_CPU_ISA", request.param)
+    return request.param
+
+
+@pytest.mark.parametrize(
+    ("family", "recipe", "options"),
+    [
+        ("llama", "dynamic", {}),
+        ("mistral", "static", {"kv_cache": True}),
+        ("mixtral", "block", {}),
+        ("qwen3", "weight-only", {}),
+    ],
+)
+def test_logits_are_bit_identical_alone_batched_chunked_and_on_any_thread_count(
+    tiny, quantized, isa, family, recipe, options
+):
+    served, tokens = (
+        runner_for(quantized(tiny(family, **RAGGED), recipe, **options), backend="cpu", max_num_seqs=80),
+        TOKENS * 2,
+    )
+    assert served.ops.library.isa == isa
+    blocks = [0, 1, 2, 3, 4]
+    alone = served.run([Chunk(tokens, 0, blocks, 80)]).clone()
+    for threads, size in ((1, 1), (3, 2), (2, 3), (5, 5), (2, 13), (3, 37)):  # across every choice of tile
+        torch.set_num_threads(threads)
+        pieces = [(start, tokens[start : start + size]) for start in range(0, 80, size)]
+        assert torch.equal(
+            torch.cat([served.run([Chunk(piece, start, blocks, len(piece))]).clone() for start, piece in pieces]), alone
+        )
+    for batch in (2, 17, 65):
+        others = [Chunk([token], 0, [5 + token], 1) for token in range(batch - 1)]
+        assert torch.equal(served.run([*others, Chunk(tokens[-1:], 79, blocks, 1)])[-1], alone[-1])
+        assert torch.equal(served.run([*others, Chunk(tokens, 0, blocks, 80)])[-80:], alone)
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_a_step_allocates_no_tensor(tiny, quantized, family):
+    served = runner_for(quantized(tiny(family)), backend="cpu")
+    batch, _ = make_batch([Chunk(TOKENS, 0, [0, 1, 2], 40)], 0, torch.device("cpu"))
+    allocated = []
+    for _ in range(2):
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+            served.decoder.forward(batch, served.caches)
+        allocated.append(sum(max(event.cpu_memory_usage, 0) for event in profiler.events()))
+    assert allocated[0] > 0 == allocated[1]
+
+
+def test_weights_stay_one_byte_and_the_files_are_not_kept_mapped(tiny, quantized):
+    out = quantized(tiny(hidden_size=128))
+    decoder = runner_for(out, backend="cpu").decoder
+    assert decoder.blocks[0].up.weight.data.nbytes == 256 * 128 and decoder.head.data.nbytes == 512 * 128 * 2
+    if sys.platform == "linux":
+        assert str(out) not in Path("/proc/self/maps").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it preloads GCC's sanitizer")
+def test_ragged_shapes_under_address_sanitizer(tmp_path):
+    sources = sorted((ROOT / setup.CORE).glob("*.c"))
+    for name in usable_isas():
+        flags = [*setup.FLAGS, "-O1", *setup.ISAS[name], "-fsanitize=address", "-fopenmp", "-shared", "-fPIC"]
+        subprocess.run(["gcc", *flags, *sources, "-lm", "-o", tmp_path / f"_core_{name}.so"], check=True)
+    runtimes = [
+        subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    env = os.environ | {
+        "LD_PRELOAD": " ".join(runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0",
+        "SANITIZED_CORE": str(tmp_path),
+    }
+    env["PYTHONPATH"] = os.pathsep.join(str(ROOT / each) for each in ("tests/support", "kernels"))
+    native = " or ".join(usable_isas())
+    files = [Path(__file__).with_name(name) for name in ("test_ops.py", "test_scaled_mm.py")]
+    result = run("pytest", "-q", "-s", "-p", "sanitized", *files, "-k", native, env=env)
+    assert result.returncode == 0 and " passed" in result.stdout, result.stdout[-2000:] + result.stderr[-2000:]
+
+    planted = "import sanitized, torch; from fp8_kernels.cpu.backend import *; "
+    planted += "CpuBackend()._row_op('quantize', 2, 64, Quantizer(), (torch.zeros(1, 64),))"
+    assert (
+        "heap-buffer-overflow"
+        in subprocess.run([sys.executable, "-c", planted], env=env, capture_output=True, text=True).stderr
+    )

@@ -1,0 +1,121 @@
+"""Downloaded models. held_out.txt is model-written, and shares nothing with the calibration corpus."""
+
+import math
+from functools import cache
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from conftest import ROOT, download
+from fp8_format.checkpoint.validation import open_checkpoint
+from fp8_format.files.source import open_source
+from fp8_format.models.tokenizer import Tokenizer
+from fp8_kernels.backends import create_backend
+from models import FP8, GRANITE, SMOLLM2, runner_for, tensors_of
+from serve import LLM, SamplingParams
+from serve.model.loader import Loader
+from serve.parallel.partition import Partition
+from serve.tools.evaluate import load_reference, read_windows, summarise, window_logits, window_sums
+
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+@cache
+@torch.no_grad()
+def original(model):
+    source = open_source(download(model))
+    (window,) = read_windows(ROOT / "tests/support/held_out.txt", Tokenizer(source), 1, 512)
+    return window, load_reference(source)(torch.tensor([window])).logits[0]
+
+
+def measure(model, logits):
+    window, reference = original(model)
+    return summarise(window_sums(logits, reference, window), [window])
+
+
+def served(model, out, **settings):
+    runner = runner_for(out, max_model_len=512, kv_cache_memory_bytes=256 << 20, **settings)
+    return measure(model, window_logits(runner, original(model)[0]))
+
+
+@pytest.fixture
+def smollm2(quantized):
+    few = {"samples": 16, "max_length": 256}
+    return lambda recipe: quantized(download(SMOLLM2), recipe, **({} if recipe == "dynamic" else few))
+
+
+def test_smollm2_splits_digits_as_its_tokenizer_file_does():
+    text = "Steps:\n\n1. Mix\n\n2. Bake\n\n3. Cool\n\nsizes = [\n    10,\n    20,\n]"
+    assert len(Tokenizer(open_source(download(SMOLLM2))).encode(text)) == 29  # AutoTokenizer gives 34
+
+
+def test_it_answers_sensibly(smollm2):
+    (answer,) = LLM(smollm2("dynamic")).chat(QUESTION, SamplingParams(temperature=0, max_tokens=20))
+    assert "Paris" in answer.outputs[0].text
+
+
+@pytest.mark.parametrize(("recipe", "most"), [("dynamic", 0.022), ("static", 0.028)])
+def test_kl_with_all_210_projections_in_fp8(smollm2, recipe, most):
+    out = smollm2(recipe)
+    assert sum(tensor.dtype == FP8 for tensor in tensors_of(out).values()) == 210
+    assert not open_checkpoint(out).warnings
+    assert served(SMOLLM2, out, weight_only=True)["kl"] * 1.2 < served(SMOLLM2, out)["kl"] < most
+
+
+@pytest.mark.parametrize("recipe", ["dynamic", "static"])
+@torch.no_grad()
+def test_an_independent_reader_agrees(smollm2, recipe):
+    model, info = AutoModelForCausalLM.from_pretrained(smollm2(recipe), dtype=torch.float32, output_loading_info=True)
+    assert not info["missing_keys"] and not info["unexpected_keys"]
+    result = measure(SMOLLM2, model(torch.tensor([original(SMOLLM2)[0]])).logits[0])
+    assert 0 < abs(math.log(result["perplexity"] / result["reference_perplexity"])) < math.log(1.03)
+
+
+@pytest.mark.slow
+def test_granite_chats_with_its_experts_in_fp8(quantized):
+    out = quantized(download(GRANITE))
+    assert 1.35e9 < sum(path.stat().st_size for path in out.glob("*.safetensors")) < 1.45e9
+    (answer,) = LLM(out).chat(QUESTION, SamplingParams(temperature=0, max_tokens=20))
+    assert "Paris" in answer.outputs[0].text
+    assert served(GRANITE, out)["kl"] < 0.019
+
+
+def test_gpt2_keeps_its_perplexity(quantized):
+    out = quantized(download("openai-community/gpt2"))
+    assert sum(tensor.dtype == FP8 for tensor in tensors_of(out).values()) == 48
+    result = served("openai-community/gpt2", out)
+    assert result["perplexity"] == pytest.approx(result["reference_perplexity"], rel=0.03)
+
+
+def test_the_accurate_recipe_is_the_most_accurate(smollm2):
+    assert served(SMOLLM2, smollm2("accurate"))["kl"] < min(0.85 * served(SMOLLM2, smollm2("dynamic"))["kl"], 0.015)
+
+
+@pytest.mark.slow
+def test_keeping_the_worst_groups_in_16_bits_pays(smollm2, quantized):
+    kept = quantized(SMOLLM2, keep_worst=8, samples=16, max_length=256)
+    assert served(SMOLLM2, kept)["kl"] < 0.8 * served(SMOLLM2, smollm2("dynamic"))["kl"]
+
+
+def weight_bytes(checkpoint, rank, size):
+    ops, partition = create_backend("reference", torch.device("cpu")), Partition(checkpoint.architecture, rank, size)
+    decoder = Loader(checkpoint, ops, partition, False, 16).load()
+    linears = (linear.weight for block in decoder.blocks for linear in (block.qkv, block.out, block.up, block.down))
+    weights = {
+        id(each): each
+        for each in (*linears, decoder.embedding, decoder.head, *(block.router for block in decoder.blocks))
+        if each
+    }
+    return sum(each.data.nbytes + each.scale.nbytes for each in weights.values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "size"), [(SMOLLM2, 3), (GRANITE, 2)])
+def test_a_split_model_keeps_its_accuracy_in_its_share_of_the_memory(quantized, model, size):
+    out = quantized(download(model))
+    whole, split = (served(model, out, tensor_parallel_size=each, backend="cpu")["kl"] for each in (1, size))
+    checkpoint = open_checkpoint(out)
+    share = max(weight_bytes(checkpoint, rank, size) for rank in range(size)) / weight_bytes(checkpoint, 0, 1)
+    print(f"{model}: KL {whole:.4f} whole and {split:.4f} split; the largest rank holds {share:.1%} of the weights")
+    assert split < 1.15 * whole and share < 1.02 / size
