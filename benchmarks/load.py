@@ -111,9 +111,10 @@ class Client:
         replies = await asyncio.gather(*map(self.open_stream, range(streams)))
         await asyncio.sleep(0.05)
         held = 0.0
-        for _ in range(4):  # the engine takes new sequences between steps
-            held = max(held, (await self.held())[0])
-            await asyncio.sleep(0.2 * (held < streams))
+        for _ in range(25):  # the engine takes new sequences between steps, which can last seconds
+            if (held := max(held, (await self.held())[0])) >= sum(status == 200 for status, *_ in replies):
+                break
+            await asyncio.sleep(0.2)
         await asyncio.gather(
             *(self.read_stream(*reply) for reply in replies), *(self.bad() for _ in range(streams // 16))
         )

@@ -17,6 +17,8 @@ from .blocks import BlockManager
 SCORED_ROWS = 256  # prompt tokens that get logits in one step: each is a row of the whole vocabulary
 _MOST_WEIGHT = 16  # or chunks would be too short to multiply well
 _LEAST_PACE = 6  # tokens: about as long to multiply as the weights take to read
+_LONG_PROMPT = 128  # tokens still to go
+_LINGER = 16  # steps for which the pace outlasts the others, since a client's next request often follows at once
 _LOOKAHEAD = 2048  # waiting sequences among which a short one is sought
 
 S = TypeVar("S", bound=Sequence)
@@ -30,6 +32,7 @@ class Scheduler(Generic[S]):
         self.waiting: deque[S] = deque()
         self.running: list[S] = []  # the oldest first
         self.paced = False  # whether a long prompt may take only about half of the time while others run
+        self._steps_alone = _LINGER
         self.preemptions = 0
         self.reused_tokens = 0
 
@@ -91,9 +94,11 @@ class Scheduler(Generic[S]):
     def _share(self, prompts: list[S]) -> dict[S, int]:
         """Each prompt's tokens beyond its first."""
         extra, spare, scorable = dict.fromkeys(prompts, 0), self._spare, SCORED_ROWS
-        long = {sequence for sequence in prompts if self.paced and _remaining(sequence) > 2 * self.max_tokens}
+        long = {sequence for sequence in prompts if self.paced and _remaining(sequence) > _LONG_PROMPT}
         others = len(self.running) - len(long)
-        pace = max(others, _LEAST_PACE) if others else spare
+        self._steps_alone = 0 if others else self._steps_alone + 1
+        # Each prompt that is waiting brings its own share, so a burst of them still gets full steps.
+        pace = max(others, _LEAST_PACE * (len(long) + len(self.waiting))) if self._steps_alone < _LINGER else spare
         for turn, sequence in enumerate(prompts[:1] + sorted(prompts, key=_remaining)):
             part, weight = 1 if turn else 2, self._weight(sequence)
             more = min(_remaining(sequence) - extra[sequence], spare // part // weight)

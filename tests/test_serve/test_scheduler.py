@@ -113,10 +113,12 @@ def test_a_paced_long_prompt_takes_about_as_many_tokens_as_the_others():
     scheduler, long = Scheduler(BlockManager(20_000, PAGE), 64, 512), Sequence([0] * 15_000)
     scheduler.paced, taken = True, []
     scheduler.add(long)
-    for others in (0, 1, 40, 0):
+    for others in (0, 1, 40, *[0] * 16):
         scheduler.waiting += [Sequence([1, 2]) for _ in range(others)]
         taken.append(prefill(scheduler)[long])
-    assert taken == [512, 7, 41, 512]
+    assert taken == [512, 7, 41, *[7] * 15, 512]
+    scheduler.waiting += [Sequence([1, 2]), *(Sequence([token] * 10_000) for token in range(100))]
+    assert sum(prefill(scheduler).values()) == 512  # a burst loses no throughput
 
 
 def test_chunks_shrink_as_attention_grows_costly():
