@@ -16,7 +16,7 @@ from .blocks import BlockManager
 
 SCORED_ROWS = 256  # prompt tokens that get logits in one step: each is a row of the whole vocabulary
 _MOST_WEIGHT = 16  # or chunks would be too short to multiply well
-_LEAST_PACE = 6  # tokens: about as long to multiply as the weights take to read
+_LEAST_PACE = 2  # tokens beyond the first: they take about as long to multiply as the weights take to read
 _LONG_PROMPT = 128  # tokens still to go
 _LINGER = 16  # steps for which the pace outlasts the others, since a client's next request often follows at once
 _LOOKAHEAD = 2048  # waiting sequences among which a short one is sought
