@@ -1,0 +1,8 @@
+weights: channel
+activations: dynamic
+rounding: nearest
+equalise: false
+kv_cache: false
+keep_worst: 0
+ignore:
+- layers.0.mlp.down_proj

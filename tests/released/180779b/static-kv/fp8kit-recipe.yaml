@@ -1,0 +1,9 @@
+weights: tensor
+activations: static
+rounding: selective
+equalise: true
+kv_cache: true
+keep_worst: 0
+ignore: []
+samples: 8
+max_length: 64
