@@ -15,6 +15,8 @@ endif
 OUT ?= out
 # Two processes of one thread each: most tests are too small to share out.
 PYTEST := OMP_NUM_THREADS=1 $(PYTHON) -m pytest $(if $(READY),--numprocesses 2 --dist loadfile)
+# The environment of `make test-oldest`. With a CUDA build of torch it takes about 7 GB.
+OLDEST ?= build/oldest
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 # Values reach the shell through the environment, unexpanded, so that `re:.*gate$` stays as typed.
@@ -25,10 +27,10 @@ export FP8KIT_OUT := $(value OUT)
 export FP8KIT_IGNORE := $(value IGNORE)
 export FP8KIT_CALIBRATION := $(value CALIBRATION)
 
-.PHONY: help setup demo quantize serve lint test test-all bench gpu-check
+.PHONY: help setup demo quantize serve lint test test-all test-oldest bench gpu-check
 
 help: ## List the targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-10s %s\n", $$1, $$2}'
+	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-12s %s\n", $$1, $$2}'
 
 setup: $(READY) ## Install fp8kit and its tools
 
@@ -60,9 +62,18 @@ lint: $(READY) ## ruff on everything, mypy on the source
 test: $(READY) ## The tests that take under ten minutes on two cores
 	$(PYTEST) -m "not slow" $(value ARGS)
 
-test-all: $(READY) ## Every test
+test-all: $(READY) ## Every test, and then test-oldest
 	$(if $(READY),$(PYTHON) -m pip install --quiet $(CONSTRAINTS) 'lm_eval[api]>=0.4.9')
-	$(PYTEST) $(value ARGS)
+	$(PYTEST) $(if $(READY),--dist worksteal) $(value ARGS)
+	$(MAKE) test-oldest
+
+test-oldest: $(OLDEST)/installed ## The quick tests on the oldest torch, transformers and Triton [OLDEST=build/oldest]
+	OMP_NUM_THREADS=1 "$(OLDEST)/bin/python" -m pytest --numprocesses 2 --dist loadfile -m "not slow" $(value ARGS)
+
+$(OLDEST)/installed: pyproject.toml setup.py constraints-oldest.txt $(wildcard kernels/fp8_kernels/cpu/*.[ch])
+	test -x "$(OLDEST)/bin/python" || $(if $(READY),python3,$(PYTHON)) -m venv "$(OLDEST)"
+	"$(OLDEST)/bin/python" -m pip install --quiet -c constraints-oldest.txt --editable '.[dev]'
+	@touch "$@"
 
 bench: $(READY) ## CPU speed beside transformers and llama.cpp [MODEL=...] [ARGS=...]
 	$(PYTHON) -m benchmarks.cpu_speed --model "$${FP8KIT_MODEL:-$(DEMO_MODEL)}" $(value ARGS)

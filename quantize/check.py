@@ -1,6 +1,13 @@
 """The command `python -m quantize.check`."""
 
-from fp8_format.process.command import run_module
+from fp8_format.process.command import run_command
+
+
+def main() -> int:
+    from .compat.check import main
+
+    return main()
+
 
 if __name__ == "__main__":
-    run_module("quantize.compat.check")
+    run_command(main)

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import sys
 import time
 
@@ -13,6 +14,14 @@ from .compat.engines import ENGINES, findings
 from .job import prepare
 from .recipe import built_in_recipes, load_recipe
 from .report.summary import describe_measurements, describe_plan, describe_verdicts
+
+
+def serve_command(parser: Parser) -> str:
+    """In the user's own spelling, but naming this Python where the environment may not be activated."""
+    python = shlex.quote(sys.executable)
+    if not parser.is_subcommand:
+        return f"{python} -m serve --model"
+    return "fp8kit serve" if shutil.which("fp8kit") else f"{python} -m fp8kit serve"
 
 
 def main() -> None:
@@ -51,7 +60,7 @@ def main() -> None:
         print(describe_plan(job, whole=False), f"Done in {time.monotonic() - started:.0f} s.", sep="\n")
         print(describe_measurements(job, measurements))
         print(describe_verdicts(findings(open_checkpoint(job.out)), [*ENGINES]))
-        print("\nServe it with:\n ", shlex.join([sys.executable, "-m", "serve", "--model", os.path.join(out, "")]))
+        print("\nServe it with:\n ", serve_command(parser), shlex.quote(os.path.join(out, "")))
     except BaseException as error:
         error.add_note(f"{job.out} is complete")
         raise

@@ -1,6 +1,13 @@
 """The command `python -m quantize.convert`."""
 
-from fp8_format.process.command import run_module
+from fp8_format.process.command import run_command
+
+
+def main() -> None:
+    from .compat.convert import main
+
+    return main()
+
 
 if __name__ == "__main__":
-    run_module("quantize.compat.convert")
+    run_command(main)

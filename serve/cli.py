@@ -29,7 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--host", default="127.0.0.1", help="default: 127.0.0.1")
     add("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
     add("--api-key", default=os.environ.get("FP8KIT_API_KEY"), help="guards /v1 (default: $FP8KIT_API_KEY)")
-    add("--served-model-name", metavar="NAME", help="default: --model as typed")
+    add("--served-model-name", metavar="NAME", help="default: the model as typed")
     add("--max-queued", type=int, default=2048, metavar="N", help="waiting sequences, beyond which 429 (default: 2048)")
     add = parser.add_argument_group("engine").add_argument
     add("--backend", choices=CHOICES["backend"], help="auto is Triton on a GPU, and the native kernels on a CPU")

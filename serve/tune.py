@@ -1,6 +1,13 @@
 """The command `python -m serve.tune`."""
 
-from fp8_format.process.command import run_module
+from fp8_format.process.command import run_command
+
+
+def main() -> None:
+    from .tools.tune import main
+
+    return main()
+
 
 if __name__ == "__main__":
-    run_module("serve.tools.tune")
+    run_command(main)

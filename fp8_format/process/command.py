@@ -1,14 +1,11 @@
 """What every command shares: flags, logging, and a message in place of a traceback."""
 
 import argparse
-import importlib
-import importlib.util
 import io
 import logging
 import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
 from ..errors import Fp8KitError, file_errors, printable
@@ -17,11 +14,24 @@ from .stopping import stoppable
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, module: str, description: str | None) -> None:
+        # The `fp8kit` command leaves the words that were typed, such as "fp8kit check", in argv[0].
+        self.is_subcommand = sys.argv[0].endswith(f"fp8kit {module.rpartition('.')[2]}")
+        prog = sys.argv[0] if self.is_subcommand else f"python -m {module}"
         # An abbreviation that works today would break when a flag is added.
-        super().__init__(prog=f"python -m {module}", description=description, allow_abbrev=False)
+        super().__init__(prog=prog, description=description, allow_abbrev=False)
+
+    def add_argument(self, *names: str, **options: Any) -> argparse.Action:
+        """Every command takes its model either bare or after --model."""
+        if names not in (("model",), ("--model",)):
+            return super().add_argument(*names, **options)
+        options.pop("required", None)
+        either = self.add_mutually_exclusive_group(required=True)
+        flag = either.add_argument("--model", **options | {"help": "another way to name the model"})
+        either.add_argument("model", nargs="?", default=argparse.SUPPRESS, **{"help": "the model"} | options)
+        return flag
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"error: {printable(message)} (see --help)\n")
+        self.exit(2, f"error: {printable(message)} (see {self.prog} --help)\n")
 
 
 class _Formatter(logging.Formatter):
@@ -51,11 +61,14 @@ def _guarded(stream: TextIO) -> TextIO:
 
 
 def run_command(main: Callable[[], int | None]) -> NoReturn:
-    """Run a command's `main`: logs go to stderr, and a user's mistake ends in a message, not a traceback."""
+    """Run a command's `main`: logs go to stderr, and a user's mistake ends in a message, not a traceback.
+
+    Slow imports belong inside `main`, where Ctrl-C ends in one line too.
+    """
     sys.stdout, sys.stderr = (stream and _guarded(stream) for stream in (sys.stdout, sys.stderr))  # None if closed
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
-    for package in ("fp8_format", "fp8_kernels", "quantize", "serve"):
+    for package in ("fp8kit", "fp8_format", "fp8_kernels", "quantize", "serve"):
         logging.getLogger(package).addHandler(handler)
         logging.getLogger(package).setLevel(logging.INFO)
         logging.getLogger(package).propagate = False
@@ -64,22 +77,3 @@ def run_command(main: Callable[[], int | None]) -> NoReturn:
             sys.exit(main())
     except Fp8KitError as error:
         sys.exit("; ".join([f"error: {error}", *map(printable, getattr(error, "__notes__", []))]))
-
-
-def run_module(module: str) -> NoReturn:
-    """Run a module's `main`. Ctrl-C is handled during its imports too, which take seconds."""
-    run_command(lambda: importlib.import_module(module).main())
-
-
-def launch(package: str) -> NoReturn:
-    """Run a package's `cli.main`. In a checkout, it works without activating the .venv that make built."""
-    if not all(map(importlib.util.find_spec, ("torch", "transformers", "safetensors"))):
-        venv = Path(__file__).resolve().parents[2] / ".venv"
-        python = str(venv / "bin/python")
-        if not os.path.exists(python) or Path(sys.prefix).resolve() == venv.resolve():
-            sys.exit("error: fp8kit is not installed for this Python: run `make setup`, or `pip install .`")
-        print(f"using {printable(venv)}", file=sys.stderr, flush=True)
-        os.execv(python, [python, "-m", package, *sys.argv[1:]])
-    if importlib.util.find_spec("fp8_kernels") is None:  # a checkout that is not installed
-        sys.path.append(str(Path(__file__).resolve().parents[2] / "kernels"))
-    run_module(f"{package}.cli")

@@ -14,7 +14,7 @@ from quantize import quantize
 def run_main(body, **streams):
     code = f"""
 import os, signal, sys, threading, time
-from fp8_format.command import Parser, run_command
+from fp8_format.process.command import Parser, run_command
 signal.signal(signal.SIGINT, signal.default_int_handler)  # the tests may be a background job
 def main():
 {body}
@@ -26,7 +26,7 @@ run_command(main)
 
 def test_sigterm_ends_quantizing_in_one_line_and_it_resumes(tiny, tmp_path, caplog):
     result = run_main(f"""
-    from fp8_format.shards import Shards
+    from fp8_format.checkpoint.shards import Shards
     from quantize import quantize
     write = Shards.write
     def stopping(self, name, *rest):
