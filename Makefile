@@ -67,13 +67,10 @@ test-all: $(READY) ## Every test, and then test-oldest
 	$(PYTEST) $(if $(READY),--dist worksteal) $(value ARGS)
 	$(MAKE) test-oldest
 
-test-oldest: $(OLDEST)/installed ## The quick tests on the oldest torch, transformers and Triton [OLDEST=build/oldest]
-	OMP_NUM_THREADS=1 "$(OLDEST)/bin/python" -m pytest --numprocesses 2 --dist loadfile -m "not slow" $(value ARGS)
-
-$(OLDEST)/installed: pyproject.toml setup.py constraints-oldest.txt $(wildcard kernels/fp8_kernels/cpu/*.[ch])
+test-oldest: ## The quick tests on the oldest torch, transformers and Triton [OLDEST=build/oldest]
 	test -x "$(OLDEST)/bin/python" || $(if $(READY),python3,$(PYTHON)) -m venv "$(OLDEST)"
 	"$(OLDEST)/bin/python" -m pip install --quiet -c constraints-oldest.txt --editable '.[dev]'
-	@touch "$@"
+	OMP_NUM_THREADS=1 "$(OLDEST)/bin/python" -m pytest --numprocesses 2 --dist loadfile -m "not slow" $(value ARGS)
 
 bench: $(READY) ## CPU speed beside transformers and llama.cpp [MODEL=...] [ARGS=...]
 	$(PYTHON) -m benchmarks.cpu_speed --model "$${FP8KIT_MODEL:-$(DEMO_MODEL)}" $(value ARGS)

@@ -92,12 +92,15 @@ def test_a_lost_log_does_not_stop_the_work(lost):
     assert (result.returncode, result.stdout) == (0, "done\n")
 
 
-@pytest.mark.parametrize("module", ["quantize.convert", "quantize.check", "serve.evaluate", "serve.tune"])
-def test_ctrl_c_during_a_commands_imports_is_one_line(module):
+@pytest.mark.parametrize(
+    "command", ["quantize", "quantize.convert", "quantize.check", "serve.evaluate", "serve.tune", "fp8kit tune"]
+)
+def test_ctrl_c_during_a_commands_imports_is_one_line(command):
     code = f"""
 import runpy, signal, sys
 signal.signal(signal.SIGINT, signal.default_int_handler)
 sys.addaudithook(lambda event, of: event == "import" and of[0] in ("numpy", "torch") and signal.raise_signal(2))
-runpy.run_module({module!r}, run_name="__main__")
+sys.argv = {command.split()!r}
+runpy.run_module(sys.argv[0], run_name="__main__")
 """
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True).stderr == b"interrupted\n"

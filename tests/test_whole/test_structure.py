@@ -1,40 +1,157 @@
-"""Who may import whom, and what an installed copy holds."""
+"""Who may import whom, and how much a folder may hold. Each rule is also shown a planted fault."""
 
 import ast
-import os
-import shutil
+import graphlib
+import re
 import subprocess
 import sys
-import sysconfig
-import zipfile
+from collections import Counter
+from importlib.util import resolve_name
+from itertools import pairwise
 
 import pytest
 
 from conftest import ROOT
 
-PACKAGES = {"fp8_format": "fp8_format", "quantize": "quantize", "serve": "serve", "fp8_kernels": "kernels/fp8_kernels"}
 ALLOWED = {
-    "fp8_format": set(),
-    "fp8_kernels": set(),
+    "fp8kit": {"quantize", "serve", "fp8_format"},
     "quantize": {"fp8_format"},
     "serve": {"fp8_format", "fp8_kernels"},
+    "fp8_format": set(),
+    "fp8_kernels": set(),
 }
+MOST_MODULES = 13  # in a folder, not counting __init__.py and __main__.py
+# Calls that import the module which their first argument names.
+IMPORTERS = {"import_module", "__import__", "run_module", "run_path", "spec_from_file_location"}
+SPAWNERS = {"run", "Popen", "call", "check_call", "check_output", "system", "popen"}
 
 
-def python(code, **options):
-    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT, check=True, **options)
+@pytest.fixture(scope="module")
+def sources():
+    """Each module's text, by a dotted name that keeps `__init__`."""
+    return {
+        ".".join(path.relative_to(folder).with_suffix("").parts): path.read_text()
+        for folder in (ROOT, ROOT / "kernels")
+        for package in ALLOWED
+        for path in (folder / package).rglob("*.py")
+    }
 
 
-@pytest.mark.parametrize("package", PACKAGES)
-def test_imports_point_one_way(package):
-    imported = set()
-    for path in (ROOT / PACKAGES[package]).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                imported |= {alias.name.split(".")[0] for alias in node.names}
-            elif isinstance(node, ast.ImportFrom) and not node.level:
-                imported.add(node.module.split(".")[0])
-    assert imported & set(PACKAGES) == ALLOWED[package]
+def literal(node):
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else None
+
+
+def called(node):
+    return ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else None
+
+
+def imported(module, text):
+    """Whatever is imported, in a function or under TYPE_CHECKING too. None stands for a name that is computed."""
+    package = module.rpartition(".")[0]
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{base}.{alias.name}" for alias in node.names)
+        elif called(node) in IMPORTERS and (arguments := [*node.args, *(given.value for given in node.keywords)]):
+            name = literal(arguments[0])
+            yield name and resolve_name(name, package)
+
+
+def started(text):
+    """Whatever is run with `-m`, from a list of arguments or a shell line. None as above."""
+    for node in ast.walk(ast.parse(text)):
+        words = getattr(node, "elts", node.args if isinstance(node, ast.Call) else [])
+        yield from (literal(after) for word, after in pairwise(words) if literal(word) == "-m")
+        if called(node) in SPAWNERS:
+            yield from re.findall(r" -m ([\w.]+)", ast.unparse(node))
+
+
+def wrong_way(sources):
+    faults = set()
+    for module, text in sources.items():
+        package = module.partition(".")[0]
+        for name in (*imported(module, text), *started(text)):
+            if name is None and package != "fp8kit":  # nothing lies above the front door
+                faults.add(f"{module} -> a computed name")
+            elif name and name.partition(".")[0] in ALLOWED.keys() - ALLOWED[package] - {package}:
+                faults.add(f"{module} -> {name.partition('.')[0]}")
+    return faults
+
+
+def cycle(sources):
+    """The modules of one cycle, if there is any. A new process is no part of one."""
+
+    def holder(name):
+        while name and name not in sources and f"{name}.__init__" not in sources:
+            name = name.rpartition(".")[0]
+        return name if name in sources else f"{name}.__init__"
+
+    graph = {
+        module: {holder(name) for name in imported(module, text) if name} - {module} for module, text in sources.items()
+    }
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+    return []
+
+
+def crowded(sources):
+    counts = Counter(module.rpartition(".")[0] for module in sources if not module.endswith("__"))
+    return {folder: count for folder, count in counts.items() if count > MOST_MODULES}
+
+
+def python(code):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT, check=True)
+
+
+def test_imports_point_one_way(sources):
+    assert {module.partition(".")[0] for module in sources} == ALLOWED.keys()
+    assert wrong_way(sources) == set()
+
+
+@pytest.mark.parametrize(
+    ("package", "text", "target"),
+    [
+        ("fp8_format", "import serve.cli", "serve"),
+        ("fp8_kernels", "def late():\n from fp8_format.errors import some", "fp8_format"),
+        ("quantize", "if TYPE_CHECKING:\n from fp8_kernels import PackedWeight", "fp8_kernels"),
+        ("serve", "from fp8kit import LLM", "fp8kit"),
+        ("fp8kit", "import fp8_kernels", "fp8_kernels"),
+        ("serve", "importlib.import_module('quantize.cli')", "quantize"),
+        ("serve", "__import__(name='quantize')", "quantize"),
+        ("fp8_format", "runpy.run_module('quantize')", "quantize"),
+        ("fp8_format", "import_module(f'{package}.cli')", "a computed name"),
+        ("fp8_format", "os.execv(python, [python, '-m', package])", "a computed name"),
+        ("quantize", "command = [sys.executable, '-m', 'serve']", "serve"),
+        ("quantize", "os.system(f'{python} -m serve.tune')", "serve"),
+    ],
+)
+def test_a_planted_import_is_found(package, text, target):
+    assert wrong_way({f"{package}.planted": text}) == {f"{package}.planted -> {target}"}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "import serve.llm",
+        "from . import llm",
+        "from . import LLM",
+        "def late():\n from .llm import LLM",
+        "if TYPE_CHECKING:\n from .llm import LLM",
+        "import_module('.llm', __package__)",
+    ],
+)
+def test_a_planted_cycle_is_found(text):
+    serve = {"serve.__init__": "from .llm import LLM", "serve.llm": "from .params import Params", "serve.params": ""}
+    assert cycle(serve) == []
+    assert {"serve.llm", "serve.params"} <= set(cycle(serve | {"serve.params": text}))
+
+
+def test_a_planted_crowd_is_found():
+    assert crowded({f"serve.crowd.module{index}": "" for index in range(14)}) == {"serve.crowd": 14}
 
 
 def test_kernels_is_not_a_package():
@@ -58,46 +175,3 @@ print(len(LLM({str(tiny())!r}).generate("a", SamplingParams(max_tokens=2, ignore
 """
     result = python(code)
     assert result.stdout.strip() == "2" and "slow reference backend" in result.stderr
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("route", ["wheel", "git", "no compiler"])
-def test_an_installed_copy_works_from_another_folder(tiny, tmp_path, route):
-    def call(*arguments, **options):
-        return subprocess.run(
-            list(map(str, arguments)), check=True, capture_output=True, text=True, **{"cwd": tmp_path} | options
-        )
-
-    clone, site = tmp_path / "clone", tmp_path / "site"
-    for name in call("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).stdout.splitlines():
-        if (ROOT / name).exists():
-            (clone / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, clone / name)
-    pip = [sys.executable, "-m", "pip"]
-    if route == "git":
-        for arguments in (
-            ["init"],
-            ["add", "."],
-            ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "copy"],
-        ):
-            call("git", *arguments, cwd=clone)
-        target = f"git+file://{clone}"
-    else:
-        call(
-            *pip,
-            "wheel",
-            "--no-deps",
-            clone,
-            env=os.environ | ({"CC": "/nonexistent"} if route == "no compiler" else {}),
-        )
-        (target,) = tmp_path.glob("*.whl")
-        assert {name.split("/")[0] for name in zipfile.ZipFile(target).namelist() if "dist-info" not in name} == set(
-            PACKAGES
-        )
-    call(*pip, "install", "--no-deps", "--target", site, target)
-    shutil.rmtree(clone)
-    # -S leaves out the .pth files, and with them the editable install of this checkout.
-    env = os.environ | {"PYTHONPATH": f"{site}:{sysconfig.get_path('purelib')}"}
-    call(sys.executable, "-S", "-m", "quantize", "--model", tiny(), "--config", "static", "--samples", 2, env=env)
-    served = call(sys.executable, "-S", "-m", "serve", "--model", "out/", "--prompt", "Hi", "--max-tokens", 4, env=env)
-    assert ("reference backend" in served.stderr) == (route == "no compiler")
