@@ -25,9 +25,10 @@ class Parser(argparse.ArgumentParser):
         if names not in (("model",), ("--model",)):
             return super().add_argument(*names, **options)
         options.pop("required", None)
+        about = options.pop("help", "a hub id or a folder")
         either = self.add_mutually_exclusive_group(required=True)
-        flag = either.add_argument("--model", **options | {"help": "another way to name the model"})
-        either.add_argument("model", nargs="?", default=argparse.SUPPRESS, **{"help": "the model"} | options)
+        flag = either.add_argument("--model", help="another way to name the model", **options)
+        either.add_argument("model", nargs="?", default=argparse.SUPPRESS, help=about, **options)
         return flag
 
     def error(self, message: str) -> NoReturn:
