@@ -6,17 +6,22 @@ import re
 from collections.abc import Callable, Sequence
 
 from fp8_format.errors import Fp8KitError, some
-from fp8_format.models.layout import Layout
+from fp8_format.models.inventory import Inventory
 
 
-def resolve_ignore(patterns: Sequence[str], layout: Layout, tensors: Sequence[str]) -> tuple[frozenset[str], list[str]]:
+def resolve_ignore(
+    patterns: Sequence[str], inventory: Inventory, tensors: Sequence[str]
+) -> tuple[frozenset[str], list[str]]:
     """The projections to leave unquantized, and a note for each pattern that was widened."""
     # A projection also answers to its fused group's name. Modules that are never quantized still count as matches.
-    names = {name.rpartition(".")[0]: [name.rpartition(".")[0]] for name in tensors if layout.in_tower(name)}
-    names |= {name: layout.spellings(name) for name in (*layout.norms, *(each.name for each in layout.unquantized))}
-    for layer in layout.layers:
+    names = {name.rpartition(".")[0]: [name.rpartition(".")[0]] for name in tensors if inventory.in_tower(name)}
+    kept = [name.rpartition(".")[0] for name in inventory.parameters] + [
+        matrix.name for matrix in inventory.unquantized
+    ]
+    names |= {name: inventory.spellings(name) for name in kept}
+    for layer in inventory.layers:
         for group in layer.groups:
-            names |= {member.name: [*layout.spellings(member.name), group.name] for member in group.members}
+            names |= {member.name: [*inventory.spellings(member.name), group.name] for member in group.members}
 
     matched: dict[str, set[str]] = {}
     for pattern in patterns:
@@ -25,10 +30,10 @@ def resolve_ignore(patterns: Sequence[str], layout: Layout, tensors: Sequence[st
         if not matched[pattern]:
             raise Fp8KitError(f"the ignore pattern {pattern!r} matches nothing{_suggest(pattern, names)}")
     named = set().union(*matched.values())
+    units = {name: {matrix.name for matrix in unit} for name, unit in inventory.units.items()}
     ignored: set[str] = set()
     notes = []
     for pattern, hits in matched.items():
-        units = {name: {each.name for each in unit} for name, unit in layout.units.items()}
         touched = {name: unit for name, unit in units.items() if unit & hits}
         ignored.update(*touched.values())
         if widened := [name for name, unit in touched.items() if unit - named]:

@@ -38,7 +38,7 @@ class Job:
 
     @property
     def ignored_units(self) -> list[str]:
-        return [name for name, unit in self.plan.checkpoint.layout.units.items() if unit[0].name in self.plan.ignored]
+        return [name for name, unit in self.plan.inventory.units.items() if unit[0].name in self.plan.ignored]
 
 
 def prepare(
@@ -72,8 +72,8 @@ def prepare(
     if recipe.ignore and source.on_hub and not dry_run:  # a typo should not cost the download
         headers = open_source(model, source.revision, headers_only=True)
         with contextlib.suppress(HubError):
-            resolve_ignore(recipe.ignore, Checkpoint(headers).layout, [*headers.entries])
+            resolve_ignore(recipe.ignore, Checkpoint(headers).inventory, [*headers.entries])
     checkpoint = Checkpoint(source)
-    ignored, widened = resolve_ignore(recipe.ignore, checkpoint.layout, [*source.entries])
+    ignored, widened = resolve_ignore(recipe.ignore, checkpoint.inventory, [*source.entries])
     plan = Plan(checkpoint, recipe.scheme, recipe.dialect, ignored, recipe.kv_cache)
     return Job(plan, recipe, samples, destination, device, overwrite, notes + widened, first_sample)

@@ -35,7 +35,7 @@ def run(job: Job) -> tuple[Job, list[Measurement]]:
     device = _device(job.device)
     if job.recipe.keep_worst:
         job = _keeping_worst(job, device)
-    layers = job.plan.checkpoint.layout.layers
+    layers = job.plan.inventory.layers
     with write_checkpoint(job.plan, job.out, job.overwrite, work_key(job, device)) as writer, _workers() as pool:
         calibrator = _calibrator(job, device) if job.samples else None
         progress = Progress(writer, calibrator.hidden if calibrator else [])
@@ -56,17 +56,17 @@ def run(job: Job) -> tuple[Job, list[Measurement]]:
 def _keeping_worst(job: Job, device: torch.device) -> Job:
     """A pass of its own: the list of tensors must be settled before any is written."""
     plan, count = job.plan, job.recipe.keep_worst
-    units = {name: unit for name, unit in plan.checkpoint.layout.units.items() if unit[0].name not in plan.ignored}
+    units = {name: unit for name, unit in plan.inventory.units.items() if unit[0].name not in plan.ignored}
     if count >= len(units):
         raise Fp8KitError(f"--keep-worst {count} leaves nothing to quantize: there are {len(units)} fused groups")
     check_room(job.out, plan.nbytes)
-    calibrator, layers = _calibrator(job, device), plan.checkpoint.layout.layers
+    calibrator, layers = _calibrator(job, device), plan.inventory.layers
     damage = dict.fromkeys(units, 0.0)
     for index in _shown(range(len(layers)), "Ranking"):
         ranges_only = empty_statistics(Recipe(), layers[index], device)
-        for role, value in calibrator.observe(index, ranges_only).damage.items():
-            if layers[index].unit_of(role) in damage:
-                damage[layers[index].unit_of(role)] += value**2
+        changes = calibrator.observe(index, ranges_only).damage
+        for gemm in filter(plan.quantizes, layers[index].gemms):
+            damage[gemm.unit] += changes[gemm.label] ** 2
         release_heap()
     worst = sorted(damage, key=damage.__getitem__, reverse=True)[:count]
     ignored = plan.ignored | {member.name for name in worst for member in units[name]}

@@ -65,7 +65,7 @@ class Progress:
             for index, batch in enumerate(self._hidden):
                 batch.copy_(saved.get_tensor(str(index)))
         self.layers_done, self._writer.shards.unwritten = state["layers_done"], state["unwritten"]
-        self.measurements = [Measurement(**each) for each in state["measurements"]]
+        self.measurements = [Measurement(**fields) for fields in state["measurements"]]
 
     def finish_layer(self, measurements: list[Measurement]) -> None:
         """Saves as often as takes about a twentieth of the time."""
@@ -75,7 +75,7 @@ class Progress:
             return
         started = time.monotonic()
         state = {"layers_done": self.layers_done, "unwritten": self._writer.shards.unwritten}
-        state["measurements"] = [asdict(each) for each in self.measurements]
+        state["measurements"] = [asdict(measurement) for measurement in self.measurements]
         draft, text = self._path.with_suffix(".draft"), json.dumps(state)
         tensors = {str(index): batch for index, batch in enumerate(self._hidden)}
         try:

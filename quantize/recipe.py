@@ -142,10 +142,10 @@ def _checked(key: str, value: Any, where: str) -> Any:
     if key == "ignore":
         patterns = [value] if isinstance(value, str) else value
         if not isinstance(patterns, list | tuple) or not all(
-            isinstance(each, str) and each.strip() for each in patterns
+            isinstance(pattern, str) and pattern.strip() for pattern in patterns
         ):
             raise Fp8KitError(f"{where}ignore must be a list of module names or patterns, not {value!r}")
-        return tuple(each.strip() for each in patterns)
+        return tuple(pattern.strip() for pattern in patterns)
     if not isinstance(value, str | os.PathLike) or not value:
         raise Fp8KitError(f"{where}{key} must be a name, not {value!r}")
     return os.fspath(value)

@@ -1,12 +1,11 @@
-"""Presents experts as the layout names them, one 2-D tensor each, however they were saved."""
+"""Presents experts as the inventory names them, one 2-D tensor each, however they were saved."""
 
 import re
 from dataclasses import replace
 
 from ..files.storage import Entry
-from ..models.layout import Layout, Stack
+from ..models.inventory import Inventory, Stack
 
-_STACKED_NAMES = {"up": ("input_linear", "experts.gate_up_proj"), "down": ("output_linear", "experts.down_proj")}
 _SUFFIXES = {  # stacked: per expert
     "": "weight",
     ".weight": "weight",
@@ -19,35 +18,27 @@ _SUFFIXES = {  # stacked: per expert
 }
 
 
-def with_disk_names(entries: dict[str, Entry], layout: Layout) -> dict[str, Entry]:
-    """save_original_format=False writes an expert block under transformers' own names for it."""
-    moe = layout.architecture.family.experts
-    if moe is None:
-        return entries
-    router = re.compile(rf"\.{moe.block}\.{moe.memory_router}\.(?=\w+$)")
+def with_disk_names(entries: dict[str, Entry], inventory: Inventory) -> dict[str, Entry]:
     renamed = {}
     for name, entry in entries.items():
-        wanted = router.sub(f".{moe.block}.{moe.router}.", name.replace(f".{moe.memory_block}.", f".{moe.block}."))
-        if moe.stacked:
-            for on_disk, in_memory in _STACKED_NAMES.values():
-                wanted = re.sub(rf"\.{in_memory}$", f".{on_disk}.weight", wanted)
+        wanted = name
+        for pattern, replacement in inventory.renames:
+            wanted = re.sub(pattern, replacement, wanted)
         # Of a tensor under both names, one is left to be reported as unexpected.
-        renamed[name if wanted in entries or layout.in_tower(name) else wanted] = entry
+        renamed[name if wanted in entries or inventory.in_tower(name) else wanted] = entry
     return renamed
 
 
-def unstack(entries: dict[str, Entry], layout: Layout) -> dict[str, Entry]:
+def unstack(entries: dict[str, Entry], inventory: Inventory) -> dict[str, Entry]:
     """A stacked tensor that does not fit stays as it is, to be reported as unexpected."""
     entries = dict(entries)
-    for layer in layout.layers:
-        for role, names in _STACKED_NAMES.items() if layer.router else ():
-            for stacked, suffix in (
-                (f"{layer.mlp}.{name}{end}", to) for name in names for end, to in _SUFFIXES.items()
-            ):
-                parts = _split(entries[stacked], layer.stacks[role], suffix) if stacked in entries else {}
-                if parts and not parts.keys() & entries.keys():
-                    del entries[stacked]
-                    entries |= parts
+    for gemm in inventory.gemms:
+        suffixes = {name + end: suffix for name in gemm.stacked for end, suffix in _SUFFIXES.items()}
+        for stacked, suffix in suffixes.items():
+            parts = _split(entries[stacked], gemm.groups, suffix) if stacked in entries else {}
+            if parts and not parts.keys() & entries.keys():
+                del entries[stacked]
+                entries |= parts
     return entries
 
 

@@ -7,8 +7,7 @@ from typing import Any
 from ..errors import Fp8KitError
 from ..files.storage import DTYPE_NAMES, DTYPES, E4M3, FLOATS, Entry
 from ..models.architecture import with_whole_rope
-from ..models.families import TOWERS
-from ..models.layout import Projection
+from ..models.inventory import Gemm, Inventory, Matrix
 from ..numerics.scheme import Scheme
 from . import dialects
 from .validation import Checkpoint
@@ -26,17 +25,23 @@ class Plan:
         if not self.quantized:
             raise Fp8KitError("the ignore list leaves nothing to quantize")
 
+    @property
+    def inventory(self) -> Inventory:
+        return self.checkpoint.inventory
+
+    def quantizes(self, gemm: Gemm) -> bool:
+        return gemm.matrices[0].name not in self.ignored
+
     @cached_property
-    def quantized(self) -> list[Projection]:
-        return [each for each in self.checkpoint.layout.projections if each.name not in self.ignored]
+    def quantized(self) -> list[Matrix]:
+        return [matrix for matrix in self.inventory.projections if matrix.name not in self.ignored]
 
     @cached_property
     def float_dtype(self) -> str:
         """The dtype in which other engines will load the model."""
-        named = DTYPE_NAMES.get(self.checkpoint.architecture.dtype or "", "")
-        return (
-            named if named in FLOATS else self.checkpoint.entries[f"{self.checkpoint.layout.final_norm}.weight"].dtype
-        )
+        config = self.inventory.config
+        named = DTYPE_NAMES.get(str(config.get("dtype") or config.get("torch_dtype")), "")
+        return named if named in FLOATS else self.checkpoint.entries[f"{self.inventory.final_norm}.weight"].dtype
 
     @cached_property
     def scale_dtype(self) -> str:
@@ -54,34 +59,36 @@ class Plan:
         """The tensors that quantization makes."""
         scalar = (1,) if self.dialect == dialects.COMPRESSED_TENSORS else ()
         entries = []
-        for each in self.quantized:
-            grid = scalar if self.scheme.weights == "tensor" else self.scheme.grid(each.rows, each.columns)
-            entries.append(Entry(f"{each.name}.weight", E4M3, each.disk_shape))
-            entries.append(Entry(f"{each.name}.{self.scale_suffix}", self.scale_dtype, grid))
+        for matrix in self.quantized:
+            grid = scalar if self.scheme.weights == "tensor" else self.scheme.grid(matrix.rows, matrix.columns)
+            entries.append(Entry(f"{matrix.name}.weight", E4M3, matrix.disk_shape))
+            entries.append(Entry(f"{matrix.name}.{self.scale_suffix}", self.scale_dtype, grid))
             if self.scheme.activations == "static":
-                entries.append(Entry(f"{each.name}.input_scale", self.scale_dtype, scalar))
-        for layer in self.checkpoint.layout.layers if self.kv_cache else ():
-            entries += [Entry(f"{layer.attention}.{which}_scale", self.scale_dtype, scalar) for which in "kv"]
+                entries.append(Entry(f"{matrix.name}.input_scale", self.scale_dtype, scalar))
+        if self.kv_cache:
+            for attention in self.inventory.attentions:
+                entries += [Entry(f"{attention.name}.{which}_scale", self.scale_dtype, scalar) for which in "kv"]
         return {entry.name: entry for entry in entries}
 
     @cached_property
-    def dequantized(self) -> list[Projection]:
+    def dequantized(self) -> list[Matrix]:
         """FP8 in the source, but not in the output."""
-        layout, stored = self.checkpoint.layout, self.checkpoint.stored
-        kept = [*layout.unquantized, *(each for each in layout.projections if each.name in self.ignored)]
-        return [each for each in kept if stored[each.name].scheme and f"{each.name}.weight" in self.checkpoint.entries]
+        stored, entries = self.checkpoint.stored, self.checkpoint.entries
+        ignored = [matrix for matrix in self.inventory.projections if matrix.name in self.ignored]
+        kept = [*self.inventory.unquantized, *ignored]
+        return [matrix for matrix in kept if stored[matrix.name].scheme and f"{matrix.name}.weight" in entries]
 
     @cached_property
     def copied(self) -> dict[str, Entry]:
         """The source's tensors that pass through. Ignored experts stay stacked where engines expect that."""
-        checkpoint, experts = self.checkpoint, self.checkpoint.architecture.family.experts
-        replaced = {checkpoint.stored[each.name].weight for each in (*self.quantized, *self.dequantized)}
+        checkpoint, inventory = self.checkpoint, self.inventory
+        replaced = {checkpoint.stored[matrix.name].weight for matrix in (*self.quantized, *self.dequantized)}
         gone = {(entry.path, entry.name) for entry in replaced}
         suffixes = (*dialects.WEIGHT_SCALES, *dialects.INPUT_SCALES, "_scale", "_scale_inv")
         copied = {
             name: entry
-            for name, entry in (checkpoint.whole if experts and experts.stacked else checkpoint.entries).items()
-            if checkpoint.layout.in_tower(name) or not ((entry.path, entry.name) in gone or name.endswith(suffixes))
+            for name, entry in (checkpoint.whole if inventory.keep_stacked else checkpoint.entries).items()
+            if inventory.in_tower(name) or not ((entry.path, entry.name) in gone or name.endswith(suffixes))
         }
         for name, entry in copied.items():
             if entry.dtype not in DTYPES:
@@ -92,7 +99,7 @@ class Plan:
     def tensors(self) -> list[Entry]:
         """Everything, in layer order, so that a shard holds neighbouring layers."""
         entries = [Entry(name, entry.dtype, entry.shape) for name, entry in self.copied.items()]
-        entries += [Entry(f"{each.name}.weight", self.float_dtype, each.disk_shape) for each in self.dequantized]
+        entries += [Entry(f"{matrix.name}.weight", self.float_dtype, matrix.disk_shape) for matrix in self.dequantized]
         entries += self.computed.values()
         return sorted(entries, key=lambda entry: [part.zfill(6) for part in entry.name.split(".")])
 
@@ -114,18 +121,19 @@ class Plan:
 
     def _ignore_list(self) -> list[str]:
         """Full, unfused names: only those mean the same to every engine."""
-        layout = self.checkpoint.layout
-        names = [layout.head.name, *(layer.router.name for layer in layout.layers if layer.router)]
-        for unit, projections in layout.units.items():
-            if projections[0].name in self.ignored:
-                if unit.endswith(".experts"):
+        inventory = self.inventory
+        others = [matrix for matrix in inventory.others if matrix.kind != "tower"]
+        names = [matrix.name for matrix in (inventory.head, *inventory.routers, *others)]
+        for unit, matrices in inventory.units.items():
+            if matrices[0].name in self.ignored:
+                if matrices[0].kind == "expert":
                     names.append(unit)
-                names += [each.name for each in projections]
-        towers = [name for name, entry in self.copied.items() if layout.in_tower(name) and entry.dtype != E4M3]
-        names += [name[:-7] for name in towers if name.endswith(".weight") and len(self.copied[name].shape) == 2]
+                names += [matrix.name for matrix in matrices]
+        plain = {name for name, entry in self.copied.items() if inventory.in_tower(name) and entry.dtype != E4M3}
+        names += [matrix.name for matrix in inventory.others if f"{matrix.name}.weight" in plain]
         # transformers also renames modules inside towers, so each tower is named as a whole too.
-        present = [tower for tower in TOWERS if any(f"{tower}." in name for name in towers)]
-        whole = [f"re:(model\\.)?{tower}\\." for tower in present]
+        towers = [tower for tower in inventory.towers if any(f"{tower}." in name for name in plain)]
+        whole = [f"re:(model\\.)?{tower}\\." for tower in towers]
         if self.dialect == dialects.FP8_DIALECT:
-            whole = [prefix + tower for tower in present for prefix in ("", "model.")]
-        return list(dict.fromkeys(spelling for name in names for spelling in layout.spellings(name))) + whole
+            whole = [prefix + tower for tower in towers for prefix in ("", "model.")]
+        return list(dict.fromkeys(spelling for name in names for spelling in inventory.spellings(name))) + whole

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from ..errors import Fp8KitError
 from ..files.storage import Entry, torch_dtype
-from ..models.layout import Group, Projection, Stack, members
+from ..models.inventory import Group, Matrix, Stack, members
 from ..numerics import cast
 from ..numerics.scheme import Scheme
 from .validation import Checkpoint, Stored
 
 
 @dataclass(frozen=True)
-class Linear:
+class GemmWeights:
     """One GEMM's weights, whatever the dialect. Scales are per row, so fusing never rounds again."""
 
     weight: Tensor  # [experts, N, K], FP8 or float
@@ -35,30 +35,30 @@ def read_finite(entry: Entry) -> Tensor:
     return tensor
 
 
-def read_matrix(checkpoint: Checkpoint, projection: Projection, rows: range | None = None) -> Tensor:
+def read_matrix(checkpoint: Checkpoint, matrix: Matrix, rows: range | None = None) -> Tensor:
     """[rows, columns] as floats: as stored, or dequantized to float32."""
-    stored, rows = checkpoint.stored[projection.name], rows or range(projection.rows)
-    weight = _slice(stored, projection, rows, range(projection.columns))
+    stored, rows = checkpoint.stored[matrix.name], rows or range(matrix.rows)
+    weight = _slice(stored, matrix, rows, range(matrix.columns))
     if stored.scheme is None:
         return weight
-    scale, width = row_scales(stored, projection)
+    scale, width = row_scales(stored, matrix)
     return cast.dequantize(weight, scale[rows.start : rows.stop], (1, width))
 
 
 def read_linear(
     checkpoint: Checkpoint, stack: Stack, rows: Sequence[range] | None = None, columns: range | None = None
-) -> Linear:
+) -> GemmWeights:
     """Fuse each group and stack the experts. `rows` index the fused matrix; only the slices are read."""
     rows, columns = rows or [range(stack[0].rows)], columns or range(stack[0].columns)
     stored = [checkpoint.stored[member.name] for member in members(stack)]
-    schemes = [each.scheme for each in stored if each.scheme]
+    schemes = [held.scheme for held in stored if held.scheme]
     quantized = len(schemes) == len(stored)
     scheme = schemes[0] if quantized else Scheme("tensor", "none")
     # A slice that starts inside a block gets narrower groups, which repeat that block's scale.
-    widths = [each.block[1] for each in schemes if each.weights == "block" and quantized]
+    widths = [other.block[1] for other in schemes if other.weights == "block" and quantized]
     group = math.gcd(*widths, scheme.activation_group, columns.start) if widths else 0
     group_starts = torch.arange(columns.start, columns.stop, group or len(columns))
-    dtypes = {each.weight.dtype for each in stored}
+    dtypes = {held.weight.dtype for held in stored}
     dtype = torch_dtype(dtypes.pop()) if len(dtypes) == 1 else torch.float32
 
     height = sum(map(len, rows))
@@ -78,10 +78,10 @@ def read_linear(
             if bias is not None and held.bias:
                 bias[into] = read_finite(held.bias)[taken.start : taken.stop]
     # Members and experts see the same input, so the largest of their scales covers it.
-    input_scales = [float(each.input_scale.scales()[0]) for each in stored if each.input_scale and quantized]
+    input_scales = [float(held.input_scale.scales()[0]) for held in stored if held.input_scale and quantized]
     activation_group = scheme.activation_group and (group or scheme.activation_group)
     limit = scheme.activation_limit
-    return Linear(
+    return GemmWeights(
         weight, scale, group, bias, scheme.activations, activation_group, limit, max(input_scales, default=None)
     )
 
@@ -92,18 +92,18 @@ def read_kv_scales(checkpoint: Checkpoint, attention: str) -> tuple[float, float
     return None if entries is None else (float(entries[0].scales().max()), float(entries[1].scales().max()))
 
 
-def row_scales(stored: Stored, projection: Projection) -> tuple[Tensor, int]:
+def row_scales(stored: Stored, matrix: Matrix) -> tuple[Tensor, int]:
     """[rows, groups], and the columns in a group."""
     assert stored.scheme is not None and stored.scale is not None
     values = torch.from_numpy(stored.scale.scales())
     if stored.sections:
-        return values.repeat_interleave(torch.tensor(stored.sections))[:, None], projection.columns
-    height, width = stored.scheme.tile(projection.rows, projection.columns)
-    grid = values.view(stored.scheme.grid(projection.rows, projection.columns))
-    return grid.repeat_interleave(height, 0)[: projection.rows], width
+        return values.repeat_interleave(torch.tensor(stored.sections))[:, None], matrix.columns
+    height, width = stored.scheme.tile(matrix.rows, matrix.columns)
+    grid = values.view(stored.scheme.grid(matrix.rows, matrix.columns))
+    return grid.repeat_interleave(height, 0)[: matrix.rows], width
 
 
-def _pieces(group: Group, rows: Sequence[range]) -> Iterator[tuple[Projection, range, slice]]:
+def _pieces(group: Group, rows: Sequence[range]) -> Iterator[tuple[Matrix, range, slice]]:
     """Each member's share of the fused `rows`, and where it goes in the result."""
     filled = 0
     for wanted in rows:
@@ -115,11 +115,11 @@ def _pieces(group: Group, rows: Sequence[range]) -> Iterator[tuple[Projection, r
             offset += member.rows
 
 
-def _slice(stored: Stored, projection: Projection, rows: range, columns: range) -> Tensor:
-    outer, inner = (columns, rows) if projection.transposed else (rows, columns)
+def _slice(stored: Stored, matrix: Matrix, rows: range, columns: range) -> Tensor:
+    outer, inner = (columns, rows) if matrix.transposed else (rows, columns)
     part = stored.weight.rows(outer.start, outer.stop).tensor()[:, inner.start : inner.stop]
     _require_finite(part, stored.weight)
-    return part.T if projection.transposed else part
+    return part.T if matrix.transposed else part
 
 
 def _require_finite(tensor: Tensor, entry: Entry) -> None:

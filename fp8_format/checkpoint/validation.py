@@ -1,10 +1,12 @@
-"""Opens a checkpoint: every tensor is matched to the layout, both ways, before any weight is read."""
+"""Opens a checkpoint: every tensor is matched to the inventory, both ways, before any weight is read."""
 
 import logging
 import os
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -12,16 +14,15 @@ from ..errors import FormatError, Fp8KitError, some
 from ..files.source import MANIFEST, Source, open_source
 from ..files.storage import E4M3, FLOATS, Entry
 from ..files.text_files import read_json_object
-from ..models.architecture import parse_architecture, shadowed_rope, text_config
-from ..models.families import WRAPPERS
-from ..models.layout import Layer, Layout, Projection, members
+from ..models.architecture import Architecture, parse_architecture, shadowed_rope, text_config
+from ..models.inventory import Attention, Gemm, Inventory, Matrix
+from ..models.layout import Layout, inventory_from_row
 from ..numerics.scheme import BLOCK, Scheme
 from . import dialects
 from .experts import unstack, with_disk_names
 
 FORMAT_VERSION = 1
 NO_KV_SCALES = "the config asks for an FP8 KV cache, but has no scales for it"
-_BUFFERS = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")  # older files hold them; they are derived
 _HEAD = re.compile(r"(?!lm_head\.)(\w+_heads?|score|classifier|qa_outputs)\.([\w.]+\.)?(weight|bias)")
 _TASK_MODEL = re.compile(r"\w+For(\w+Classification|QuestionAnswering)")
 
@@ -30,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Stored:
-    """One projection as the file has it. The scheme is what its tensors show; None is 16 or 32 bits."""
+    """One matrix as the file has it. The scheme is what its tensors show; None is 16 or 32 bits."""
 
     weight: Entry
     bias: Entry | None
@@ -43,16 +44,15 @@ class Stored:
 class Checkpoint:
     """A validated model, FP8 or not. Raises FormatError with every fault at once."""
 
-    def __init__(self, source: Source) -> None:
-        self.source = source
-        self.architecture = parse_architecture(source.config)
+    def __init__(self, source: Source, take_inventory: Callable[[Source], Inventory] = inventory_from_row) -> None:
+        self.source, self.take_inventory = source, take_inventory
         self.quant = dialects.read_quant_config(source)
         manifest = source.folder / MANIFEST
         if manifest.is_file() and read_json_object(manifest).get("format_version") != FORMAT_VERSION:
             raise Fp8KitError(f"{manifest} is not in format version {FORMAT_VERSION}: upgrade fp8kit")
-        self.layout = layout = Layout(self.architecture, source.entries, source.config.get("model_type") in WRAPPERS)
-        self.whole = with_disk_names(self._without_unused_heads(), layout)  # experts still stacked, if they were
-        self.entries = unstack(self.whole, layout)
+        self.inventory = inventory = take_inventory(source)
+        self.whole = with_disk_names(self._without_unused_heads(), inventory)  # experts still stacked, if they were
+        self.entries = unstack(self.whole, inventory)
         self.stored: dict[str, Stored] = {}
         self.kv_scales: dict[str, tuple[Entry, Entry]] = {}  # by attention module
         self.disagreements: dict[str, list[str]] = defaultdict(list)  # where the meaning is still certain
@@ -60,20 +60,30 @@ class Checkpoint:
         self._unclaimed = dict(self.entries)
         self._faults: list[str] = []
 
-        for name, width in layout.norms.items():
-            self._take_float(f"{name}.weight", (width,))
-            if "norm" in self.architecture.biases:
-                self._take_float(f"{name}.bias", (width,))
+        for name, shape in inventory.parameters.items():
+            self._take_float(name, shape)
         self._take_unquantized()
-        for layer in layout.layers:
-            self._take_layer(layer)
+        for layer in inventory.layers:
+            for gemm in layer.gemms:
+                self._take_gemm(gemm)
+            if layer.attention:
+                self._take_kv_scales(layer.attention)
         for name, entry in self._unclaimed.items():
-            if not (layout.in_tower(name) or f".{name}".endswith(_BUFFERS)):
+            if not (inventory.in_tower(name) or f".{name}".endswith(inventory.derived)):
                 self._faults.append(f"{name}: unexpected tensor ({entry})")
         if self._faults:
             raise FormatError(source.name, list(dict.fromkeys(self._faults)))
         if lost := shadowed_rope(text_config(source.config)):
             logger.warning("kept %s from rope_parameters; beside rope_scaling, transformers would drop it", lost)
+
+    @cached_property
+    def layout(self) -> Layout:
+        """For the native decoder, which runs only the models that have a family row."""
+        return Layout.of(self.source)
+
+    @property
+    def architecture(self) -> Architecture:
+        return self.layout.architecture
 
     @property
     def warnings(self) -> list[str]:
@@ -92,47 +102,41 @@ class Checkpoint:
         return {name: entry for name, entry in source.entries.items() if name not in heads}
 
     def _take_unquantized(self) -> None:
-        layout = self.layout
-        pair = [layout.embedding, layout.head]
-        absent = (
-            [each for each in pair if f"{each.name}.weight" not in self.entries][-1:] if self.architecture.tied else []
-        )
-        for projection in layout.unquantized:
-            stored = None if projection in absent else self._take_projection(projection, None, ())
+        inventory = self.inventory
+        absent, twin = inventory.head, inventory.embedding
+        if f"{absent.name}.weight" in self.entries:
+            absent, twin = twin, absent
+        shared = inventory.tied and f"{absent.name}.weight" not in self.entries
+        for matrix in inventory.unquantized:
+            stored = None if shared and matrix is absent else self._take_matrix(matrix, None)
             if stored and stored.scheme:
-                self.remarks["quantized by the writer, and dequantized at load"].append(projection.name)
-        for projection in absent:
-            if twin := self.stored.get(pair[1 - pair.index(projection)].name):
-                self.stored[projection.name] = twin
+                self.remarks["quantized by the writer, and dequantized at load"].append(matrix.name)
+        if shared and twin.name in self.stored:
+            self.stored[absent.name] = self.stored[twin.name]
 
-    def _take_layer(self, layer: Layer) -> None:
-        a = self.architecture
-        for role, stack in layer.stacks.items():
-            parts = [a.heads * a.head_dim, *[a.kv_heads * a.head_dim] * 2] if role == "qkv" else []
-            parts = [stack[0].rows // 2] * 2 if role == "up" and a.family.gated else parts
-            for group in stack:
-                sections = tuple(parts) if len(group.members) == 1 and not a.qkv_interleaved else ()
-                for member in group.members:
-                    declared = self._declared(member.name, group.name)
-                    stored = self._take_projection(member, declared, sections)
-                    if stored and declared and not stored.scheme:
-                        self.disagreements["not in the ignore list, but stored and run unquantized"].append(member.name)
-                    elif stored and stored.scheme and not declared:
-                        self.disagreements["in the ignore list, but stored and run in FP8"].append(member.name)
-            self._check_agreement(members(stack))
-        self._take_kv_scales(layer)
+    def _take_gemm(self, gemm: Gemm) -> None:
+        for group in gemm.groups:
+            for member in group.members:
+                declared = self._declared(member.name, group.name)
+                stored = self._take_matrix(member, declared)
+                if stored and declared and not stored.scheme:
+                    self.disagreements["not in the ignore list, but stored and run unquantized"].append(member.name)
+                elif stored and stored.scheme and not declared:
+                    self.disagreements["in the ignore list, but stored and run in FP8"].append(member.name)
+        self._check_agreement(gemm)
 
     def _declared(self, *names: str) -> Scheme | None:
         if self.quant is None:
             return None
-        spellings = [spelling for name in names for spelling in self.layout.spellings(name)]
-        if self.layout.wrapped:  # a nested config names modules as the text model alone would
-            spellings += [self.architecture.family.root + name.removeprefix(self.layout.root) for name in names]
-        return self.quant.scheme_for(spellings)
+        spellings = [spelling for name in names for spelling in self.inventory.spellings(name)]
+        nested = self.inventory.nested_names
+        return self.quant.scheme_for(spellings + [nested[name] for name in names if name in nested])
 
-    def _check_agreement(self, projections: tuple[Projection, ...]) -> None:
+    def _check_agreement(self, gemm: Gemm) -> None:
         """One GEMM has one input: its members must agree on how that is quantized."""
-        schemes = {each.name: self.stored[each.name].scheme for each in projections if each.name in self.stored}
+        schemes = {
+            member.name: self.stored[member.name].scheme for member in gemm.matrices if member.name in self.stored
+        }
         modes = {name: scheme.activations for name, scheme in schemes.items() if scheme}
         if 0 < len(modes) < len(schemes):
             self.disagreements["FP8 but fused with unquantized layers, so dequantized at load"] += modes
@@ -142,19 +146,17 @@ class Checkpoint:
                 f"{name}.input_scale: missing, or the layers fused with it are quantized otherwise" for name in odd
             ]
 
-    def _take_projection(
-        self, projection: Projection, declared: Scheme | None, sections: tuple[int, ...]
-    ) -> Stored | None:
-        name, faults = projection.name, len(self._faults)
-        weight = self._take_float(f"{name}.weight", projection.disk_shape, (*FLOATS, E4M3))
-        bias = self._take_float(f"{name}.bias", (projection.rows,)) if projection.bias else None
+    def _take_matrix(self, matrix: Matrix, declared: Scheme | None) -> Stored | None:
+        name, faults = matrix.name, len(self._faults)
+        weight = self._take_float(f"{name}.weight", matrix.disk_shape, (*FLOATS, E4M3))
+        bias = self._take_float(f"{name}.bias", (matrix.rows,)) if matrix.bias else None
         scale = self._take_scale(name, dialects.WEIGHT_SCALES)
         input_scale = self._take_scale(name, dialects.INPUT_SCALES)
         if weight is None:
             return None
         stored = Stored(weight, bias)
         if weight.dtype != E4M3:
-            strays = [each.name for each in (scale, input_scale) if each]
+            strays = [entry.name for entry in (scale, input_scale) if entry]
             self._faults += [
                 f"{stray}: a scale for {name}.weight, which is {weight.dtype} and not FP8" for stray in strays
             ]
@@ -164,29 +166,27 @@ class Checkpoint:
             self._faults.append(f"{name}.weight: FP8, but config.json has no quantization_config")
         else:
             scheme = declared or self.quant.default_scheme
-            stored = self._match_scale(
-                projection, replace(stored, scale=scale, input_scale=input_scale), scheme, sections
-            )
-            stored = self._match_input_scale(projection, stored, declared is not None)
+            stored = self._match_scale(matrix, replace(stored, scale=scale, input_scale=input_scale), scheme)
+            stored = self._match_input_scale(matrix, stored, declared is not None)
         if len(self._faults) > faults:
             return None
         self.stored[name] = stored
         return stored
 
-    def _match_scale(self, projection: Projection, stored: Stored, scheme: Scheme, sections: tuple[int, ...]) -> Stored:
+    def _match_scale(self, matrix: Matrix, stored: Stored, scheme: Scheme) -> Stored:
         """The scale's shape decides the granularity; the config supplies only the block size."""
         assert stored.scale is not None and self.quant is not None
-        rows, columns, shape = projection.rows, projection.columns, stored.scale.shape
-        down, across = replace(scheme, weights="block").grid(rows, columns)
+        rows, columns, shape = matrix.rows, matrix.columns, stored.scale.shape
+        high, wide = replace(scheme, weights="block").grid(rows, columns)
         fits = {
             "tensor": stored.scale.size == 1,
             "channel": shape in ((rows,), (rows, 1)),
-            "block": shape in ((down, across), (down, 1, across, 1)),
+            "block": shape in ((high, wide), (high, 1, wide, 1)),
         }
         if fits[scheme.weights]:
             return replace(stored, scheme=scheme)
-        if scheme.weights == "tensor" and sections and shape == (len(sections),):
-            return replace(stored, scheme=scheme, sections=sections)
+        if scheme.weights == "tensor" and matrix.sections and shape == (len(matrix.sections),):
+            return replace(stored, scheme=scheme, sections=matrix.sections)
         # transformers reads an fp8 config that names no block size as 128 x 128.
         implied = self.quant.dialect == dialects.FP8_DIALECT and "weight_block_size" not in self.quant.raw
         found = next((kind for kind, fit in fits.items() if fit and (kind != "block" or implied)), None)
@@ -195,18 +195,18 @@ class Checkpoint:
             self._faults.append(f"{stored.scale.name}: shape {list(shape)}, but {scheme.weights} scales are {expected}")
             return replace(stored, scheme=scheme)
         self.disagreements[f"{found} scales under a config that says {scheme.weights}; the tensors decide"].append(
-            projection.name
+            matrix.name
         )
         group = BLOCK if found == "block" and scheme.activations == "dynamic" else 0
         return replace(stored, scheme=replace(scheme, weights=found, activation_group=group))
 
-    def _match_input_scale(self, projection: Projection, stored: Stored, declared: bool) -> Stored:
+    def _match_input_scale(self, matrix: Matrix, stored: Stored, declared: bool) -> Stored:
         assert stored.scheme is not None
         scale, mode = stored.input_scale, stored.scheme.activations
         if scale is None:
-            if mode == "static" and (declared or projection not in self.layout.unquantized):
+            if mode == "static" and (declared or not matrix.reason):
                 self._faults.append(
-                    f"{projection.name}.input_scale: missing, and the config says that activations are static"
+                    f"{matrix.name}.input_scale: missing, and the config says that activations are static"
                 )
         elif scale.size != 1:
             self._faults.append(f"{scale.name}: shape {list(scale.shape)}, but an input scale has one element")
@@ -217,22 +217,22 @@ class Checkpoint:
             return replace(stored, scheme=replace(stored.scheme, activations="static", activation_group=0))
         return stored
 
-    def _take_kv_scales(self, layer: Layer) -> None:
-        k = self._take_scale(layer.attention, dialects.KV_SCALES["k"], keep="kv_scale")
-        v = self._take_scale(layer.attention, dialects.KV_SCALES["v"])
+    def _take_kv_scales(self, attention: Attention) -> None:
+        k = self._take_scale(attention.name, dialects.KV_SCALES["k"], keep="kv_scale")
+        v = self._take_scale(attention.name, dialects.KV_SCALES["v"])
         for scale in filter(None, (k, v)):
-            if scale.size not in (1, self.architecture.kv_heads):
+            if scale.size not in (1, attention.kv_heads):
                 self._faults.append(
                     f"{scale.name}: shape {list(scale.shape)}, but expected one element or one per head"
                 )
         if k and v:
-            self.kv_scales[layer.attention] = k, v
+            self.kv_scales[attention.name] = k, v
         elif k or v:
-            self._faults.append(f"{layer.attention}.{'v' if k else 'k'}_scale: missing, though its twin is there")
+            self._faults.append(f"{attention.name}.{'v' if k else 'k'}_scale: missing, though its twin is there")
         elif self.quant and self.quant.kv_cache:
-            self.disagreements[NO_KV_SCALES].append(layer.attention)
+            self.disagreements[NO_KV_SCALES].append(attention.name)
         for suffix in dialects.UNUSED_SCALES:
-            if self._unclaimed.pop(name := f"{layer.attention}.{suffix}", None):
+            if self._unclaimed.pop(name := f"{attention.name}.{suffix}", None):
                 self.remarks["unused, since queries and probabilities are not quantized"].append(name)
 
     def _take_float(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...] = FLOATS) -> Entry | None:
@@ -262,7 +262,9 @@ class Checkpoint:
 
 def open_checkpoint(model: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
     """Find and validate a model, and log its warnings."""
-    checkpoint = Checkpoint(open_source(model, revision))
+    source = open_source(model, revision)
+    parse_architecture(source.config)  # of all that can be wrong with a config, this is told first
+    checkpoint = Checkpoint(source)
     for warning in checkpoint.warnings:
         logger.warning(warning)
     return checkpoint

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..files import staging
 from ..files.source import open_source
 from ..files.text_files import write_json
-from ..models.layout import Projection
+from ..models.inventory import Matrix
 from .plan import Plan
 from .reader import read_finite, read_matrix
 from .shards import Shards
@@ -33,12 +33,12 @@ class Writer:
             if path not in kept and not path.is_dir():
                 path.unlink()
 
-    def write_projection(self, projection: Projection, codes: Tensor, scale: Tensor) -> None:
+    def write_projection(self, projection: Matrix, codes: Tensor, scale: Tensor) -> None:
         """`codes` are [out, in], and `scale` is the scheme's grid."""
         self.shards.write(f"{projection.name}.weight", codes.T if projection.transposed else codes)
         self.shards.write(f"{projection.name}.{self.plan.scale_suffix}", scale)
 
-    def write_input_scale(self, projections: Iterable[Projection], scale: Tensor) -> None:
+    def write_input_scale(self, projections: Iterable[Matrix], scale: Tensor) -> None:
         for projection in projections:
             self.shards.write(f"{projection.name}.input_scale", scale)
 
@@ -81,7 +81,7 @@ def write_checkpoint(plan: Plan, out: Path, overwrite: bool, key: str) -> Iterat
         files = sorted(str(path.relative_to(folder)) for path in paths)
         origin = {"format_version": FORMAT_VERSION, "source": source.name, "revision": source.revision}
         write_json(folder / MANIFEST, origin | writer.manifest | {"files": files})
-        warnings = Checkpoint(open_source(folder)).warnings
+        warnings = Checkpoint(open_source(folder), plan.checkpoint.take_inventory).warnings
         assert not warnings, f"the reader disagrees with the writer: {warnings}"
         staging.check_destination(out, source, overwrite)  # hours may have passed
         staging.publish(folder, out)

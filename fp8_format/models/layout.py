@@ -1,49 +1,31 @@
-"""The modules that a model must hold, under their on-disk names."""
+"""A family row, laid out: its matrices by role for the native loader, and as an inventory for everyone else."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from typing import Any
 
-from .architecture import Architecture
-from .families import TOWERS
+from ..files.source import Source
+from .architecture import Architecture, parse_architecture, text_config, with_whole_rope
+from .families import FAMILIES, TOWERS, WRAPPERS
+from .inventory import Attention, Gemm, Group, Inventory, Kind, Layer, Matrix, Mixture, Stack, in_any, members
 
+Projection = Matrix
 
-@dataclass(frozen=True)
-class Projection:
-    """One stored matrix: logically [rows, columns] = [out, in]."""
-
-    name: str
-    rows: int
-    columns: int
-    bias: bool = False
-    transposed: bool = False
-
-    @property
-    def disk_shape(self) -> tuple[int, int]:
-        return (self.columns, self.rows) if self.transposed else (self.rows, self.columns)
-
-
-@dataclass(frozen=True)
-class Group:
-    """Projections that read the same input, and that engines fuse into one GEMM."""
-
-    name: str
-    members: tuple[Projection, ...]
-
-    @property
-    def rows(self) -> int:
-        return sum(member.rows for member in self.members)
-
-    @property
-    def columns(self) -> int:
-        return self.members[0].columns
-
-
-Stack = tuple[Group, ...]  # one group per expert, or just one
+_REASONS = {
+    "embedding": "its rows are looked up, not multiplied",
+    "head": "its error would reach the logits undamped",
+    "router": "a small error changes which experts run",
+    "tower": "it is not part of the language model",
+}
+_TITLES = {"qkv": "q, k, v", "out": "attention out", "up": "gate, up", "down": "down"}
+_STACKED = {"up": ("input_linear", "experts.gate_up_proj"), "down": ("output_linear", "experts.down_proj")}
+_BUFFERS = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")  # older files hold them
 
 
 @dataclass(frozen=True)
-class Layer:
+class Roles:
+    """One layer, by the part that each module plays in the native decoder."""
+
     name: str
     attention_norm: str
     attention: str
@@ -51,33 +33,13 @@ class Layer:
     out: Group
     mlp_norm: str
     mlp: str
-    router: Projection | None
+    router: Matrix | None
     up: Stack
     down: Stack
 
     @property
     def stacks(self) -> dict[str, Stack]:
-        """Each GEMM of the layer. A stack shares one static input scale."""
         return {"qkv": (self.qkv,), "out": (self.out,), "up": self.up, "down": self.down}
-
-    @property
-    def groups(self) -> tuple[Group, ...]:
-        return self.qkv, self.out, *self.up, *self.down
-
-    def unit_of(self, role: str) -> str:
-        return f"{self.mlp}.experts" if self.router and role in ("up", "down") else self.stacks[role][0].name
-
-    @property
-    def units(self) -> dict[str, tuple[Projection, ...]]:
-        """What must be quantized together or not at all: a fused group, or all of a layer's experts."""
-        units: dict[str, tuple[Projection, ...]] = {}
-        for role, stack in self.stacks.items():
-            units[self.unit_of(role)] = units.get(self.unit_of(role), ()) + members(stack)
-        return units
-
-
-def members(stack: Stack) -> tuple[Projection, ...]:
-    return tuple(member for group in stack for member in group.members)
 
 
 class Layout:
@@ -89,29 +51,27 @@ class Layout:
         nested = [f"language_model.{family.root}", "model.language_model.", "language_model."]
         roots = nested if wrapped else [family.root, ""]
         self.root = max(roots, key=lambda root: sum(name.startswith(f"{root}{family.layers}.") for name in names))
-        self.embedding = Projection(self.root + family.embedding, a.vocab, a.hidden)
-        self.positions = Projection(self.root + family.positions, a.context, a.hidden) if family.positions else None
+        self.memory_root = "model.language_model." if wrapped else family.root
+        self.embedding = self._kept(self.root + family.embedding, a.vocab, "embedding")
+        self.positions = self._kept(self.root + family.positions, a.context, "embedding") if family.positions else None
         self.final_norm = self.root + family.final_norm
         outer = "language_model." if self.root.startswith("language_model.") else ""
-        self.head = Projection(f"{outer}lm_head", a.vocab, a.hidden)
-        self.layers = [self._layer(index) for index in range(len(a.experts))]
+        self.head = Matrix(f"{outer}lm_head", "lm_head", a.vocab, a.hidden, "head", _REASONS["head"])
+        self.layers = [self._roles(index) for index in range(len(a.experts))]
 
-    @cached_property
-    def units(self) -> dict[str, tuple[Projection, ...]]:
-        return {name: unit for layer in self.layers for name, unit in layer.units.items()}
+    @classmethod
+    def of(cls, source: Source) -> "Layout":
+        return cls(parse_architecture(source.config), source.entries, source.config.get("model_type") in WRAPPERS)
 
-    @cached_property
-    def projections(self) -> list[Projection]:
-        """Everything that may be quantized."""
-        return [projection for unit in self.units.values() for projection in unit]
+    @property
+    def projections(self) -> list[Matrix]:
+        return [matrix for layer in self.layers for stack in layer.stacks.values() for matrix in members(stack)]
 
-    @cached_property
-    def unquantized(self) -> list[Projection]:
-        """The matrices that we never quantize."""
-        routers = [layer.router for layer in self.layers]
-        return [each for each in (self.embedding, self.positions, *routers, self.head) if each]
+    @property
+    def unquantized(self) -> list[Matrix]:
+        return [*filter(None, (self.embedding, self.positions, *(layer.router for layer in self.layers), self.head))]
 
-    @cached_property
+    @property
     def norms(self) -> dict[str, int]:
         """Each norm's width."""
         a = self.architecture
@@ -122,46 +82,47 @@ class Layout:
                 widths |= {f"{layer.attention}.{which}_norm": a.head_dim for which in "qk"}
         return widths
 
-    def in_tower(self, name: str) -> bool:
-        return self.wrapped and name.removeprefix("model.").startswith(tuple(f"{tower}." for tower in TOWERS))
+    def module(self, name: str) -> str:
+        """What transformers calls a part of the decoder in memory."""
+        module = f"{self.memory_root}{name.removeprefix(self.root)}."
+        if moe := self.architecture.family.experts:
+            module = module.replace(f".{moe.block}.{moe.router}.", f".{moe.block}.{moe.memory_router}.")
+            module = module.replace(f".{moe.block}.", f".{moe.memory_block}.")
+        return module.removesuffix(".")
 
-    def spellings(self, name: str) -> list[str]:
-        """A module's name on disk, then in transformers' memory if that differs."""
-        family, renamed = self.architecture.family, name
-        if name == self.head.name:
-            renamed = "lm_head"
-        elif self.in_tower(name):
-            renamed = "model." + name.removeprefix("model.")
-        elif name.startswith(self.root):
-            renamed = ("model.language_model." if self.wrapped else family.root) + name.removeprefix(self.root)
-            if moe := family.experts:
-                router = f".{moe.memory_block}.{moe.memory_router}"
-                renamed = f"{renamed}.".replace(f".{moe.block}.{moe.router}.", f"{router}.")[:-1]
-                renamed = renamed.replace(f".{moe.block}.", f".{moe.memory_block}.")
-        return list(dict.fromkeys([name, renamed]))
+    def _kept(self, name: str, rows: int, kind: Kind) -> Matrix:
+        return Matrix(name, self.module(name), rows, self.architecture.hidden, kind, _REASONS[kind])
 
-    def _layer(self, index: int) -> Layer:
+    def _roles(self, index: int) -> Roles:
         a, family = self.architecture, self.architecture.family
         name = f"{self.root}{family.layers}.{index}"
-
-        def group(parent: str, names: tuple[str, ...], rows: list[int], columns: int, role: str) -> Group:
-            rows = rows if len(names) > 1 else [sum(rows)]
-            fused = names[0] if len(names) == 1 else "qkv_proj" if role == "qkv" else "gate_up_proj"
-            parts = (
-                Projection(f"{parent}.{part}", height, columns, role in a.biases, family.transposed)
-                for part, height in zip(names, rows, strict=True)
-            )
-            return Group(f"{parent}.{fused}", tuple(parts))
-
         attention, width = f"{name}.{family.attention}", a.mlp_widths[index]
         queries, keys = a.heads * a.head_dim, a.kv_heads * a.head_dim
         mlp, router, up, down = f"{name}.mlp", None, family.up, family.down
         parents = [mlp]
         if family.experts and a.experts[index]:
             mlp, up, down = f"{name}.{family.experts.block}", family.experts.up, family.experts.down
-            router = Projection(f"{mlp}.{family.experts.router}", a.experts[index], a.hidden)
+            router = self._kept(f"{mlp}.{family.experts.router}", a.experts[index], "router")
             parents = [f"{mlp}.experts.{expert}" for expert in range(a.experts[index])]
-        return Layer(
+
+        def group(parent: str, parts: tuple[str, ...], rows: list[int], columns: int, role: str) -> Group:
+            kind: Kind = "expert" if router and role == "mlp" else "projection"
+
+            def matrix(part: str, height: int, sections: tuple[int, ...] = ()) -> Matrix:
+                path, bias = f"{parent}.{part}", role in a.biases
+                return Matrix(path, self.module(path), height, columns, kind, "", bias, family.transposed, sections)
+
+            if len(parts) > 1:
+                fused = "qkv_proj" if role == "qkv" else "gate_up_proj"
+                return Group(f"{parent}.{fused}", tuple(map(matrix, parts, rows)))
+            whole = matrix(parts[0], sum(rows), tuple(rows) if len(rows) > 1 and not a.qkv_interleaved else ())
+            return Group(whole.name, (whole,))
+
+        ups = tuple(group(parent, up, [width] * (1 + family.gated), a.hidden, "mlp") for parent in parents)
+        downs = tuple(group(parent, (down,), [a.hidden], width, "mlp") for parent in parents)
+        if family.gated:  # act(gate) * up is linear in up
+            downs = tuple(replace(down, fed_by=up.members[-1]) for up, down in zip(ups, downs, strict=True))
+        return Roles(
             name=name,
             attention_norm=f"{name}.{family.attention_norm}",
             attention=attention,
@@ -170,6 +131,79 @@ class Layout:
             mlp_norm=f"{name}.{family.mlp_norm}",
             mlp=mlp,
             router=router,
-            up=tuple(group(parent, up, [width] * (1 + family.gated), a.hidden, "mlp") for parent in parents),
-            down=tuple(group(parent, (down,), [a.hidden], width, "mlp") for parent in parents),
+            up=ups,
+            down=downs,
         )
+
+
+def has_row(config: dict[str, Any]) -> bool:
+    return str(text_config(config).get("model_type")) in FAMILIES
+
+
+def inventory_from_row(source: Source) -> Inventory:
+    layout = Layout.of(source)
+    a, family = layout.architecture, layout.architecture.family
+    layers = tuple(_layer(layout, roles) for roles in layout.layers)
+    groups = [group.name for layer in layers for group in layer.groups]
+    units = [gemm.unit for layer in layers for gemm in layer.gemms]
+    blocks = [name for roles in layout.layers for name in (roles.name, roles.attention)]
+    nested = [*groups, *(matrix.name for matrix in layout.projections)] if layout.wrapped else []
+    ends = ("weight", "bias") if "norm" in a.biases else ("weight",)
+    towers = TOWERS if layout.wrapped else ()
+    return Inventory(
+        config=with_whole_rope(text_config(source.config)) | {"head_dim": a.head_dim},  # Ministral does not derive it
+        layers=layers,
+        embedding=layout.embedding,
+        head=layout.head,
+        final_norm=layout.final_norm,
+        parameters={f"{norm}.{end}": (width,) for norm, width in layout.norms.items() for end in ends},
+        positions=layout.positions,
+        others=_tower_matrices(source, towers),
+        tied=a.tied,
+        towers=towers,
+        derived=_BUFFERS,
+        decoder=layout.memory_root,
+        modules={name: layout.module(name) for name in (*blocks, *layout.norms, *groups, *units)},
+        nested_names={name: family.root + name.removeprefix(layout.root) for name in nested},
+        renames=_renames(a),
+        keep_stacked=bool(family.experts and family.experts.stacked),
+    )
+
+
+def _layer(layout: Layout, roles: Roles) -> Layer:
+    a, gemms = layout.architecture, []
+    norms = {"qkv": roles.attention_norm, "up": roles.mlp_norm}
+    for role, stack in roles.stacks.items():
+        if roles.router and role in _STACKED:  # no norm: the router reads it too
+            stacked = tuple(f"{roles.mlp}.{name}" for name in _STACKED[role])
+            gemms.append(Gemm(role, _TITLES[role], f"{roles.mlp}.experts", stack, stacked=stacked))
+        else:
+            gemms.append(Gemm(role, _TITLES[role], stack[0].name, stack, norms.get(role)))
+    mixture = Mixture(layout.module(roles.mlp), roles.router, a.top_k, a.renormalise) if roles.router else None
+    return Layer(roles.name, tuple(gemms), Attention(roles.attention, a.kv_heads), mixture)
+
+
+def _tower_matrices(source: Source, towers: tuple[str, ...]) -> tuple[Matrix, ...]:
+    matrices = []
+    for tensor, entry in source.entries.items():
+        name, _, end = tensor.rpartition(".")
+        if end == "weight" and len(entry.shape) == 2 and in_any(tensor, towers):
+            rows, columns = entry.shape
+            matrices.append(
+                Matrix(name, f"model.{name.removeprefix('model.')}", rows, columns, "tower", _REASONS["tower"])
+            )
+    return tuple(matrices)
+
+
+def _renames(architecture: Architecture) -> tuple[tuple[str, str], ...]:
+    """save_original_format=False writes an expert block under transformers' own names for it."""
+    moe = architecture.family.experts
+    if moe is None:
+        return ()
+    renames = [
+        (rf"\.{moe.memory_block}\.", f".{moe.block}."),
+        (rf"\.{moe.block}\.{moe.memory_router}\.(?=\w+$)", f".{moe.block}.{moe.router}."),
+    ]
+    if moe.stacked:
+        renames += [(rf"\.{in_memory}$", f".{on_disk}.weight") for on_disk, in_memory in _STACKED.values()]
+    return tuple(renames)

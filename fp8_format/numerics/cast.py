@@ -30,10 +30,10 @@ def absmax(x: Tensor, tile: Tile) -> Tensor:
 
 def scale_for(amax: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """The least scale that `dtype` holds and that fits `amax` within 448, as float32."""
-    return round_up(amax.float().clamp(min=_MIN_AMAX) / FP8_MAX, dtype)
+    return ceil_to(amax.float().clamp(min=_MIN_AMAX) / FP8_MAX, dtype)
 
 
-def round_up(exact: Tensor, dtype: torch.dtype) -> Tensor:
+def ceil_to(exact: Tensor, dtype: torch.dtype) -> Tensor:
     """Some readers round scales to the model's dtype; doing it first gives them all the same number."""
     stored = exact.to(dtype)
     return torch.where(stored.float() < exact, stored.nextafter(stored.new_tensor(torch.inf)), stored).float()

@@ -13,7 +13,7 @@ from torch import Tensor
 from fp8_format.checkpoint.plan import Plan
 from fp8_format.checkpoint.reader import read_finite, read_matrix
 from fp8_format.files.storage import torch_dtype
-from fp8_format.models.layout import Group, Layer, Projection
+from fp8_format.models.inventory import Group, Layer, Matrix
 from fp8_format.numerics import cast
 
 from ..calibration.statistics import InputStatistics, has_outliers
@@ -23,18 +23,14 @@ _HEADROOM = 256  # times a typical input: this far above it, FP8 still has seven
 _MOST = 64  # the weights that grow must fit the same range
 
 
-def norm_readers(layer: Layer) -> dict[str, Group]:
-    """The norms that can absorb a factor, each with its GEMM. A router reads the MLP's too, and must not change."""
-    return {layer.attention_norm: layer.qkv} | ({} if layer.router else {layer.mlp_norm: layer.up[0]})
-
-
 def equalisable(plan: Plan, layer: Layer) -> set[str]:
     """The groups whose inputs can be divided where they are made. What is ignored stays exactly as it is."""
-    groups = {group.name for group in norm_readers(layer).values() if group.members[0].name not in plan.ignored}
-    if plan.checkpoint.architecture.family.gated:
-        pairs = zip(layer.up, layer.down, strict=True)
-        groups |= {down.name for up, down in pairs if plan.ignored.isdisjoint([up.members[-1].name, down.name])}
-    return groups
+    return {
+        group.name
+        for gemm in filter(plan.quantizes, layer.gemms)
+        for group in gemm.groups
+        if gemm.norm or (group.fed_by and group.fed_by.name not in plan.ignored)
+    }
 
 
 def shrinkage(seen: InputStatistics) -> Tensor:
@@ -55,14 +51,14 @@ class Equalised:
         if inputs is None:
             return
         names = equalisable(plan, layer)
-        for norm, group in norm_readers(layer).items():
-            if group.name in names:
-                self._fold_into_norm(norm, group, inputs[group.name])
-        for up, down in zip(layer.up, layer.down, strict=True):
-            if down.name in names:
-                self._fold_into_rows(up.members[-1], down, inputs[down.name])
+        for gemm in layer.gemms:
+            for group in gemm.groups:
+                if group.name in names and gemm.norm:
+                    self._fold_into_norm(gemm.norm, group, inputs[group.name])
+                elif group.name in names and group.fed_by:
+                    self._fold_into_rows(group.fed_by, group, inputs[group.name])
 
-    def matrix(self, projection: Projection) -> Tensor:
+    def matrix(self, projection: Matrix) -> Tensor:
         weight = read_matrix(self._plan.checkpoint, projection)
         if projection.name in self._columns:
             weight = weight * self._columns[projection.name]
@@ -82,12 +78,11 @@ class Equalised:
             self.vectors[f"{norm}.weight"] = divided
             self._divide_bias(norm, factors)
 
-    def _fold_into_rows(self, up: Projection, down: Group, seen: InputStatistics) -> None:
-        """In a gated MLP, the down projection's input is linear in the last rows of `up`."""
+    def _fold_into_rows(self, maker: Matrix, readers: Group, seen: InputStatistics) -> None:
         factors = _shrink(seen)
-        if self._multiply_columns(down, seen, factors):
-            self._rows[up.name] = torch.cat([factors.new_ones(up.rows - len(factors)), factors])
-            self._divide_bias(up.name, self._rows[up.name])
+        if self._multiply_columns(readers, seen, factors):
+            self._rows[maker.name] = torch.cat([factors.new_ones(maker.rows - len(factors)), factors])
+            self._divide_bias(maker.name, self._rows[maker.name])
 
     def _multiply_columns(self, readers: Group, seen: InputStatistics, factors: Tensor) -> bool:
         """Whether anything changed."""

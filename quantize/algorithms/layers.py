@@ -11,13 +11,13 @@ from torch import Tensor
 from fp8_format.checkpoint.reader import read_finite
 from fp8_format.checkpoint.writer import Writer
 from fp8_format.files.storage import torch_dtype
-from fp8_format.models.layout import Group, Layer, Stack, members
+from fp8_format.models.inventory import Gemm, Group, Layer, Matrix, Stack
 from fp8_format.numerics import cast
 
 from ..calibration.statistics import InputStatistics, has_outliers
 from ..recipe import Recipe
 from ..report.pages import Measurement
-from .equalisation import Equalised, norm_readers
+from .equalisation import Equalised
 from .rounding import Rounded, output_error, round_groups_compensated, round_nearest
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ _SIDE_BY_SIDE = 1 << 25  # weights of several experts that are compensated toget
 def empty_statistics(recipe: Recipe, layer: Layer, device: torch.device) -> dict[str, InputStatistics]:
     """By group name. Each measures only what the recipe will use."""
     # Outlier channels live in the residual stream, whose correlations are cheap beside those of the wide MLP.
-    normed = norm_readers(layer).values()
+    normed = [group for gemm in layer.gemms if gemm.norm for group in gemm.groups]
     correlated = {"nearest": (), "selective": normed, "compensated": layer.groups}[recipe.rounding]
     aligned = normed if recipe.equalise and recipe.activations == "static" else ()
     return {
@@ -43,87 +43,84 @@ class LayerQuantizer:
         self.writer, self.plan, self.recipe, self.layer, self.observed = writer, writer.plan, recipe, layer, observed
         self.dtype = torch_dtype(self.plan.scale_dtype)
         self.inputs = observed.inputs if observed else {}
-        self.outliers = {role: _outlier_ratio(self._seen(stack)) for role, stack in layer.stacks.items()}
+        self.outliers = {gemm.label: _outlier_ratio(self._seen(gemm.groups)) for gemm in layer.gemms}
         self.tensors = Equalised(self.plan, layer, self.inputs if recipe.equalise else None)
 
     def run(self, pool: Executor) -> list[Measurement]:
         for name, vector in self.tensors.vectors.items():
             self.writer.shards.write(name, vector)
-        if self.observed and self.plan.kv_cache:
-            self.writer.write_kv_scales(self.layer.attention, *cast.scale_for(self.observed.kv_amax, self.dtype))
-        stacks = {
-            role: stack for role, stack in self.layer.stacks.items() if members(stack)[0].name not in self.plan.ignored
-        }
-        for stack in stacks.values() if self.plan.scheme.activations == "static" else ():
-            # Experts share the largest, which is also sound for one that no token reached.
-            amax = torch.stack([each.amax for each in self._seen(stack)]).max()
-            self.writer.write_input_scale(members(stack), cast.scale_for(amax, self.dtype))
-        errors = {role: self._compensated(stack) for role, stack in stacks.items() if self._compensates(stack)}
-        pending = {role: pool.map(partial(self._nearest, role), stacks[role]) for role in stacks if role not in errors}
-        errors |= {role: [error for group in groups for error in group] for role, groups in pending.items()}
-        return [self._measurement(role, errors[role]) for role in stacks]
+        if self.observed and self.plan.kv_cache and self.layer.attention:
+            self.writer.write_kv_scales(self.layer.attention.name, *cast.scale_for(self.observed.kv_amax, self.dtype))
+        gemms = list(filter(self.plan.quantizes, self.layer.gemms))
+        if self.plan.scheme.activations == "static":
+            for gemm in gemms:
+                # Experts share the largest, which is also sound for one that no token reached.
+                amax = torch.stack([seen.amax for seen in self._seen(gemm.groups)]).max()
+                self.writer.write_input_scale(gemm.matrices, cast.scale_for(amax, self.dtype))
+        errors = {gemm.label: self._compensated(gemm.groups) for gemm in gemms if self._compensates(gemm)}
+        nearest = [gemm for gemm in gemms if gemm.label not in errors]
+        pending = {gemm.label: pool.map(partial(self._nearest, gemm), gemm.groups) for gemm in nearest}
+        errors |= {label: [error for group in groups for error in group] for label, groups in pending.items()}
+        return [self._measurement(gemm, errors[gemm.label]) for gemm in gemms]
 
-    def _compensates(self, stack: Stack) -> bool:
-        seen = self.inputs.get(stack[0].name)
+    def _compensates(self, gemm: Gemm) -> bool:
+        seen = self.inputs.get(gemm.groups[0].name)
         if seen is None or seen.gram is None:
             return False
         return self.recipe.rounding == "compensated" or has_outliers(seen.energy)
 
-    def _nearest(self, role: str, group: Group) -> list[tuple[float, float]]:
-        weights, importance = [self.tensors.matrix(member) for member in group.members], self._importance(role, group)
+    def _nearest(self, gemm: Gemm, group: Group) -> list[tuple[float, float]]:
+        weights, importance = [self.tensors.matrix(member) for member in group.members], self._importance(gemm, group)
         rounded = round_nearest(weights, self.plan.scheme, self.dtype, importance)
-        return [self._write(group, index, weights[index], each, importance) for index, each in enumerate(rounded)]
+        return list(map(partial(self._write, group, importance), group.members, weights, rounded))
 
     def _compensated(self, stack: Stack) -> list[tuple[float, float]]:
-        errors = []
+        errors: list[tuple[float, float]] = []
         step = max(_SIDE_BY_SIDE // (stack[0].rows * stack[0].columns), 1)
         for groups in (stack[start : start + step] for start in range(0, len(stack), step)):
             weights = [[self.tensors.matrix(member) for member in group.members] for group in groups]
             results = round_groups_compensated(weights, self.plan.scheme, self.dtype, self._seen(groups))
             for group, matrices, rounded in zip(groups, weights, results, strict=True):
-                errors += [self._write(group, index, matrices[index], each, None) for index, each in enumerate(rounded)]
+                errors += map(partial(self._write, group, None), group.members, matrices, rounded)
         return errors
 
     def _write(
-        self, group: Group, index: int, weight: Tensor, rounded: Rounded, importance: Tensor | None
+        self, group: Group, importance: Tensor | None, member: Matrix, weight: Tensor, rounded: Rounded
     ) -> tuple[float, float]:
-        self.writer.write_projection(group.members[index], *rounded)
+        self.writer.write_projection(member, *rounded)
         gram = self.inputs[group.name].gram if self.inputs else None
         return output_error(weight, rounded, self.plan.scheme, importance, gram)
 
-    def _importance(self, role: str, group: Group) -> Tensor | None:
+    def _importance(self, gemm: Gemm, group: Group) -> Tensor | None:
         """Each input's mean square. With no data, the norm before the projection is a fair guess."""
         if self.inputs and (seen := self.inputs[group.name]).tokens:
             return (seen.energy + 0.01 * seen.energy.median()).cpu()
-        if self.layer.router and role in ("up", "down"):
+        if gemm.routed:
             return None  # on a guess, searching every expert's scales is not worth doubling the time
-        norm = {"qkv": self.layer.attention_norm, "up": self.layer.mlp_norm}.get(role)
-        if norm is None:
+        if gemm.norm is None:
             return torch.ones(group.columns, dtype=torch.float32)
-        return read_finite(self.plan.checkpoint.entries[f"{norm}.weight"]).float().square()
+        return read_finite(self.plan.checkpoint.entries[f"{gemm.norm}.weight"]).float().square()
 
     def _seen(self, stack: Stack) -> list[InputStatistics]:
         return [self.inputs[group.name] for group in stack if self.inputs]
 
-    def _measurement(self, role: str, errors: list[tuple[float, float]]) -> Measurement:
+    def _measurement(self, gemm: Gemm, errors: list[tuple[float, float]]) -> Measurement:
         error, output = map(sum, zip(*errors, strict=True))
-        stack = self.layer.stacks[role]
         return Measurement(
             layer=self.layer.name,
-            role=role,
-            unit=self.layer.unit_of(role),
+            role=gemm.label,
+            unit=gemm.unit,
             weight_error=math.sqrt(max(error, 0) / output) if output > 0 else 0.0,
-            damage=self.observed.damage[role] if self.observed else None,
-            outlier_ratio=self.outliers[role],
-            unreached_experts=[index for index, each in enumerate(self._seen(stack)) if not each.tokens],
+            damage=self.observed.damage[gemm.label] if self.observed else None,
+            outlier_ratio=self.outliers[gemm.label],
+            unreached_experts=[index for index, seen in enumerate(self._seen(gemm.groups)) if not seen.tokens],
         )
 
 
-def _outlier_ratio(seen: list[InputStatistics]) -> float | None:
+def _outlier_ratio(inputs: list[InputStatistics]) -> float | None:
     """The largest input over the root mean square of the median channel."""
-    if not seen:
+    if not inputs:
         return None
-    typical = (
-        torch.stack([each.energy for each in seen]).sum(dim=0).median() / sum(each.tokens for each in seen)
-    ).sqrt()
-    return float(max(each.amax.max() for each in seen) / typical) if typical > 0 else None
+    energy = torch.stack([seen.energy for seen in inputs]).sum(dim=0)
+    typical = (energy.median() / sum(seen.tokens for seen in inputs)).sqrt()
+    return float(max(seen.amax.max() for seen in inputs) / typical) if typical > 0 else None

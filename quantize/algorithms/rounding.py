@@ -36,8 +36,8 @@ def round_groups_compensated(
     groups: list[list[Tensor]], scheme: Scheme, dtype: torch.dtype, inputs: list[InputStatistics]
 ) -> list[list[Rounded]]:
     """Groups of one shape, such as experts, are rounded side by side: a column's step is mostly overhead."""
-    gram = torch.stack([each.gram for each in inputs if each.gram is not None])
-    feedback = factorise(gram, gram.new_tensor([each.tokens for each in inputs]))
+    gram = torch.stack([seen.gram for seen in inputs if seen.gram is not None])
+    feedback = factorise(gram, gram.new_tensor([seen.tokens for seen in inputs]))
     scales = [
         choose_scales(weights, scheme, dtype, cost.cpu()) for weights, cost in zip(groups, feedback.cost, strict=True)
     ]
@@ -48,7 +48,7 @@ def round_groups_compensated(
     fused = torch.stack([torch.cat(weights) for weights in groups]).to(gram)
     fused_scales = torch.stack([torch.cat(list(map(spread, *pair))) for pair in zip(groups, scales, strict=True)])
     codes, heights = round_compensated(fused, fused_scales.to(gram), feedback).cpu(), list(map(len, groups[0]))
-    return [list(map(Rounded, each.split(heights), grids)) for each, grids in zip(codes, scales, strict=True)]
+    return [list(map(Rounded, fused.split(heights), grids)) for fused, grids in zip(codes, scales, strict=True)]
 
 
 def choose_scales(weights: list[Tensor], scheme: Scheme, dtype: torch.dtype, importance: Tensor | None) -> list[Tensor]:

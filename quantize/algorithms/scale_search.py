@@ -34,7 +34,7 @@ def best_scales(histogram: Tensor, least: Tensor) -> Tensor:
     """[rows, 1]: the bfloat16 scales, from `least` to twice that, under which each row is rounded best."""
     best = torch.from_numpy((histogram @ _error_table()).numpy().argmin(axis=1))[:, None]  # torch's argmin is slow
     # Consecutive bit patterns are consecutive values, so this is the first scale from `least` with that mantissa.
-    first = cast.round_up(least, torch.bfloat16).bfloat16().view(torch.int16)
+    first = cast.ceil_to(least, torch.bfloat16).bfloat16().view(torch.int16)
     return (first + (best - first) % MANTISSAS).short().view(torch.bfloat16).float()
 
 
@@ -42,4 +42,4 @@ def channel_scales(weight: Tensor, importance: Tensor, dtype: torch.dtype) -> Te
     """[rows, 1]. `importance` [columns] is the mean square of each input, up to a factor."""
     squares = weight.to(torch.float32, copy=True).square_()
     least = cast.scale_for(squares.amax(dim=1, keepdim=True).sqrt())
-    return cast.round_up(best_scales(mantissa_histogram(weight, squares.mul_(importance)), least), dtype)
+    return cast.ceil_to(best_scales(mantissa_histogram(weight, squares.mul_(importance)), least), dtype)

@@ -36,7 +36,7 @@ def named_rows(rows: Iterator[Any], known: set[str], patience: int) -> Iterator[
 
 def _named(row: Any) -> Any:
     """Cells without names are numbered, as pandas does. A list of messages is one cell."""
-    if isinstance(row, list) and not all(isinstance(each, dict) for each in row):
+    if isinstance(row, list) and not all(isinstance(item, dict) for item in row):
         row = dict(enumerate(row))
     return {str(key).strip().lower(): value for key, value in row.items()} if isinstance(row, dict) else row
 
@@ -95,7 +95,7 @@ def _cell(value: Any, chat: bool = False) -> str | Chat:
         return _text(value)
     if not value:
         return ""
-    if not chat and not any(isinstance(each, dict) for each in value):
+    if not chat and not any(isinstance(item, dict) for item in value):
         raise Fp8KitError(
             "expected text or a conversation, but found a list: token ids and lists of lines are not read"
         )

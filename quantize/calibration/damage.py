@@ -15,13 +15,13 @@ from .statistics import InputStatistics
 _ROWS = 1024  # of weights at a time; a multiple of the block height
 
 
-def static_scales(seen: dict[str, InputStatistics], equalised: Collection[str]) -> dict[str, Tensor]:
-    """By group: [columns], the one scale of a stack as each of the original inputs will feel it."""
+def static_scales(inputs: dict[str, InputStatistics], equalised: Collection[str]) -> dict[str, Tensor]:
+    """By group: [columns], the one scale of a GEMM as each of the original inputs will feel it."""
     factors = {
-        name: shrinkage(each) if name in equalised else torch.ones_like(each.amax) for name, each in seen.items()
+        name: shrinkage(seen) if name in equalised else torch.ones_like(seen.amax) for name, seen in inputs.items()
     }
-    scale = cast.scale_for(torch.stack([each.amax / factors[name] for name, each in seen.items()]).max())
-    return {name: scale * each for name, each in factors.items()}
+    scale = cast.scale_for(torch.stack([seen.amax / factors[name] for name, seen in inputs.items()]).max())
+    return {name: scale * factor for name, factor in factors.items()}
 
 
 def rounded_linear(x: Tensor, weight: Tensor, bias: Tensor | None, scheme: Scheme, static_scale: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from fp8_format.errors import FormatError, Fp8KitError, some
 from fp8_format.files.source import Source, open_source
 from fp8_format.files.storage import E4M3
 from fp8_format.models.architecture import text_config
-from fp8_format.models.families import FAMILIES
+from fp8_format.models.layout import has_row
 from fp8_format.process.command import Parser
 
 from ..report.summary import describe_verdicts, size, table
@@ -18,20 +18,21 @@ Rows = list[tuple[str, str]]
 
 
 def examine(checkpoint: Checkpoint) -> tuple[Rows, list[Finding]]:
-    layout, stored = checkpoint.layout, checkpoint.stored
-    schemes = Counter(str(stored[each.name].scheme) for each in layout.projections if stored[each.name].scheme)
-    ignored = [name for name, unit in layout.units.items() if not all(stored[each.name].scheme for each in unit)]
-    if not stored[layout.head.name].scheme:
-        ignored.append(layout.head.name)
+    inventory, stored = checkpoint.inventory, checkpoint.stored
+    schemes = Counter(str(stored[matrix.name].scheme) for matrix in inventory.projections if stored[matrix.name].scheme)
+    ignored = [name for name, unit in inventory.units.items() if not all(stored[matrix.name].scheme for matrix in unit)]
+    if not stored[inventory.head.name].scheme:
+        ignored.append(inventory.head.name)
     rows = [
-        ("Scheme", f"{scheme}: {count} of {len(layout.projections)} projections") for scheme, count in schemes.items()
+        ("Scheme", f"{scheme}: {count} of {len(inventory.projections)} projections")
+        for scheme, count in schemes.items()
     ]
     rows += [("Ignored", some(ignored, 12) or "nothing"), ("KV scales", "yes" if checkpoint.kv_scales else "no")]
     return rows + [("Warning", warning) for warning in checkpoint.warnings], findings(checkpoint)
 
 
 def examine_unknown_family(source: Source) -> tuple[Rows, list[Finding]]:
-    """With no layout to compare against, weights and scales can still be paired."""
+    """With no inventory to compare against, weights and scales can still be paired."""
     quant, entries = read_quant_config(source), source.entries
     assert quant is not None
     weights = {
@@ -77,7 +78,7 @@ def main() -> int:
         ("Size", f"{size(source.nbytes)}, of which {size(fp8_bytes)} in FP8"),
     ]
     print(table(rows), flush=True)
-    checkpoint = Checkpoint(source) if model_type in FAMILIES or quant is None else None
+    checkpoint = Checkpoint(source) if has_row(source.config) or quant is None else None
     if quant is None:
         return 0
     if not fp8_bytes:
@@ -87,4 +88,4 @@ def main() -> int:
         rows.append(("Note", "only headers were fetched, so the scales' values were not checked"))
     print(table(rows), describe_verdicts(found, [args.engine] if args.engine else [*ENGINES]), sep="\n")
     inconsistent = checkpoint is not None and bool(checkpoint.disagreements)
-    return int(inconsistent or any(each.fatal and args.engine in each.engines.split() for each in found))
+    return int(inconsistent or any(finding.fatal and args.engine in finding.engines.split() for finding in found))

@@ -1,6 +1,7 @@
 """Rewrite any FP8 checkpoint in a portable form, keeping its FP8 bytes wherever it can."""
 
 import hashlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -12,7 +13,7 @@ from fp8_format.checkpoint.validation import Checkpoint, open_checkpoint
 from fp8_format.checkpoint.writer import Writer, write_checkpoint
 from fp8_format.errors import Fp8KitError, some
 from fp8_format.files.staging import resolve_destination
-from fp8_format.models.layout import Projection, members
+from fp8_format.models.inventory import Matrix
 from fp8_format.numerics import cast
 from fp8_format.numerics.scheme import BLOCK, Scheme
 from fp8_format.process.command import Parser
@@ -24,69 +25,83 @@ from .engines import ENGINES, findings
 
 def portable_plan(checkpoint: Checkpoint) -> tuple[Plan, list[str]]:
     """One scheme for the whole model that engines accept, and notes on whatever that changes."""
-    layout, stored = checkpoint.layout, checkpoint.stored
-    whole = [unit for unit in layout.units.values() if all(stored[each.name].scheme for each in unit)]
-    kept = {each: stored[each.name] for unit in whole for each in unit}
-    schemes = {each.scheme for each in kept.values() if each.scheme}
+    inventory, stored = checkpoint.inventory, checkpoint.stored
+    fp8: list[Matrix] = []
+    ignored: set[str] = set()
+    for unit in inventory.units.values():
+        if all(stored[matrix.name].scheme for matrix in unit):
+            fp8 += unit
+        else:
+            ignored |= {matrix.name for matrix in unit}
+    schemes = {scheme for matrix in fp8 if (scheme := stored[matrix.name].scheme)}
     if not schemes:
         raise Fp8KitError(f"{checkpoint.source.name} is not an FP8 checkpoint: python -m quantize makes one")
-    granularities, modes = {scheme.weights for scheme in schemes}, {scheme.activations for scheme in schemes}
-    activations = next(iter(modes)) if len(modes) == 1 else "dynamic"
-    aligned = all(each.rows % BLOCK == 0 == each.columns % BLOCK for each in kept)
-    has_experts = any(".experts." in each.name for each in kept)
-    groups = (group for layer in layout.layers for group in (layer.qkv, *layer.up))
-    scales = ([stored[each.name].scale for each in group.members] for group in groups)
-    shared = all(len({float(each.scales()[0]) for each in group if each}) <= 1 for group in scales)
-    weights = "channel"  # holds per-tensor scales exactly, with no second rounding when engines fuse
-    if granularities == {"block"} and aligned and all(scheme.block == (BLOCK, BLOCK) for scheme in schemes):
-        weights = "block"
-    elif granularities == {"tensor"} and activations == "static" and not any(each.sections for each in kept.values()):
-        weights = "tensor" if shared or has_experts else "channel"  # static experts have no per-channel form
-    if activations == "static" and (weights == "block" or (weights == "channel" and has_experts)):
-        activations = "dynamic"
-    scheme = Scheme(weights, activations, activation_group=BLOCK * ((weights, activations) == ("block", "dynamic")))
-    ignored = frozenset(each.name for each in layout.projections if each not in kept)
-    plan = Plan(
-        checkpoint, scheme, choose_dialect(scheme, None), ignored, len(checkpoint.kv_scales) == len(layout.layers)
-    )
+    scheme = _portable_scheme(checkpoint, fp8, schemes)
+    kv_cache = 0 < len(checkpoint.kv_scales) == len(inventory.attentions)
+    plan = Plan(checkpoint, scheme, choose_dialect(scheme, None), frozenset(ignored), kv_cache)
+    return plan, list(_changes(plan, schemes))
 
-    changes = {
-        "activations are now dynamic: engines do not take them as they were": modes != {activations},
-        "these blocks are not portable, so the weights were rounded again per channel": "block"
-        in granularities - {weights},
-        "fbgemm's bound on activations has no portable form, and is gone": any(
-            each.activation_limit != scheme.activation_limit for each in schemes
-        ),
-        "the KV scales now turn the FP8 cache on": plan.kv_cache
-        and not (checkpoint.quant and checkpoint.quant.kv_cache),
-        "only some layers had KV scales, so they are gone": bool(checkpoint.kv_scales) and not plan.kv_cache,
-        f"dequantized {some([each.name for each in plan.dequantized])}": bool(plan.dequantized),
-    }
-    return plan, [note for note, applies in changes.items() if applies]
+
+def _portable_scheme(checkpoint: Checkpoint, fp8: list[Matrix], schemes: set[Scheme]) -> Scheme:
+    modes = {scheme.activations for scheme in schemes}
+    activations = modes.pop() if len(modes) == 1 else "dynamic"
+    whole_blocks = all(matrix.rows % BLOCK == 0 and matrix.columns % BLOCK == 0 for matrix in fp8)
+    if whole_blocks and all(scheme.weights == "block" and scheme.block == (BLOCK, BLOCK) for scheme in schemes):
+        return Scheme("block", "none") if activations == "none" else Scheme("block", "dynamic", activation_group=BLOCK)
+    # Per-channel scales hold per-tensor ones exactly, with no second rounding when engines fuse.
+    if activations != "static":
+        return Scheme("channel", activations)
+    per_tensor = all(scheme.weights == "tensor" for scheme in schemes)
+    one_scale_each = per_tensor and not any(checkpoint.stored[matrix.name].sections for matrix in fp8)
+    if any(matrix.kind == "expert" for matrix in fp8):  # static experts have no per-channel form
+        return Scheme("tensor", "static") if one_scale_each else Scheme("channel", "dynamic")
+    return Scheme("tensor" if one_scale_each and _groups_share_scales(checkpoint) else "channel", "static")
+
+
+def _groups_share_scales(checkpoint: Checkpoint) -> bool:
+    for layer in checkpoint.inventory.layers:
+        for group in layer.groups:
+            scales = [checkpoint.stored[member.name].scale for member in group.members]
+            if len({float(scale.scales()[0]) for scale in scales if scale}) > 1:
+                return False
+    return True
+
+
+def _changes(plan: Plan, before: set[Scheme]) -> Iterator[str]:
+    checkpoint, after = plan.checkpoint, plan.scheme
+    if any(scheme.activations != after.activations for scheme in before):
+        yield "activations are now dynamic: engines do not take them as they were"
+    if after.weights != "block" and any(scheme.weights == "block" for scheme in before):
+        yield "these blocks are not portable, so the weights were rounded again per channel"
+    if any(scheme.activation_limit != after.activation_limit for scheme in before):
+        yield "fbgemm's bound on activations has no portable form, and is gone"
+    if plan.kv_cache and not (checkpoint.quant and checkpoint.quant.kv_cache):
+        yield "the KV scales now turn the FP8 cache on"
+    if checkpoint.kv_scales and not plan.kv_cache:
+        yield "only some layers had KV scales, so they are gone"
+    if plan.dequantized:
+        yield f"dequantized {some([matrix.name for matrix in plan.dequantized])}"
 
 
 def convert(plan: Plan, out: Path, overwrite: bool) -> None:
     checkpoint = plan.checkpoint
-    with write_checkpoint(
-        plan, out, overwrite, hashlib.sha256(checkpoint.source.name.encode()).hexdigest()[:16]
-    ) as writer:
+    key = hashlib.sha256(checkpoint.source.name.encode()).hexdigest()[:16]
+    with write_checkpoint(plan, out, overwrite, key) as writer:
         writer.manifest["converted_from"] = checkpoint.quant and checkpoint.quant.dialect
         for projection in plan.quantized:
             _convert_projection(writer, projection)
-        for layer in checkpoint.layout.layers:
-            for stack in layer.stacks.values() if plan.scheme.activations == "static" else ():
-                held = [
-                    checkpoint.stored[each.name].input_scale for each in members(stack) if each.name not in plan.ignored
-                ]
-                if held:
-                    writer.write_input_scale(
-                        members(stack), torch.tensor(max(each.scales()[0] for each in held if each))
-                    )
-            if plan.kv_cache:
-                writer.write_kv_scales(layer.attention, *torch.tensor(read_kv_scales(checkpoint, layer.attention)))
+        if plan.scheme.activations == "static":
+            for gemm in filter(plan.quantizes, plan.inventory.gemms):
+                scales = [checkpoint.stored[matrix.name].input_scale for matrix in gemm.matrices]
+                writer.write_input_scale(
+                    gemm.matrices, torch.tensor(max(scale.scales()[0] for scale in scales if scale))
+                )
+        if plan.kv_cache:
+            for attention in checkpoint.kv_scales:
+                writer.write_kv_scales(attention, *torch.tensor(read_kv_scales(checkpoint, attention)))
 
 
-def _convert_projection(writer: Writer, projection: Projection) -> None:
+def _convert_projection(writer: Writer, projection: Matrix) -> None:
     checkpoint, scheme = writer.plan.checkpoint, writer.plan.scheme
     stored = checkpoint.stored[projection.name]
     scale, width = row_scales(stored, projection)

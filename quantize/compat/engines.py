@@ -11,8 +11,9 @@ from fp8_format.checkpoint.dialects import COMPRESSED_TENSORS, FBGEMM, FP8_DIALE
 from fp8_format.checkpoint.validation import NO_KV_SCALES, Checkpoint
 from fp8_format.errors import some
 from fp8_format.models.architecture import shadowed_rope, text_config
-from fp8_format.models.layout import members
 from fp8_format.numerics.scheme import BLOCK, Scheme
+
+from .quirks import quirks_of
 
 ENGINES = {
     "vllm": "vLLM 0.33.0",
@@ -43,9 +44,8 @@ def dialect_findings(
             yield Finding("vllm transformers", "the fp8 dialect has no per-channel form there")
             yield Finding("sglang", "per-channel scales in the fp8 dialect are unverified", fatal=False)
         if "tensor" in weights and "weight_scale_inv" in scale_names:
-            yield Finding(
-                "tgi" if model_type == "mistral3" else "tgi vllm", "it does not know per-tensor weight_scale_inv"
-            )
+            engines = "tgi" if quirks_of(model_type).vllm_reads_scale_inv else "tgi vllm"
+            yield Finding(engines, "it does not know per-tensor weight_scale_inv")
             yield Finding("sglang", "per-tensor weight_scale_inv is unverified", fatal=False)
             if "weight_block_size" not in quant.raw:
                 yield Finding("transformers", "with no weight_block_size key it assumes 128 x 128 blocks")
@@ -95,19 +95,18 @@ def findings(checkpoint: Checkpoint) -> list[Finding]:
     quant = checkpoint.quant
     if quant is None:
         return []
-    held = [checkpoint.stored[each.name] for each in checkpoint.layout.projections]
-    schemes = {each.scheme for each in held if each.scheme}
-    scale_names = {
-        "weight_scale_inv" if each.scale.name.endswith("_inv") else "weight_scale" for each in held if each.scale
-    }
+    held = [checkpoint.stored[matrix.name] for matrix in checkpoint.inventory.projections]
+    schemes = {stored.scheme for stored in held if stored.scheme}
+    scales = [stored.scale for stored in held if stored.scale]
+    scale_names = {"weight_scale_inv" if scale.name.endswith("_inv") else "weight_scale" for scale in scales}
     found = [*dialect_findings(quant, schemes, scale_names, checkpoint.source.config["model_type"])]
-    for rules in (_config_findings, _scale_findings, _block_findings, _family_findings):
+    for rules in (_config_findings, _scale_findings, _block_findings, _model_findings):
         found += rules(checkpoint, quant)
     return found
 
 
 def _config_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Finding]:
-    layout, stored = checkpoint.layout, checkpoint.stored
+    inventory, stored = checkpoint.inventory, checkpoint.stored
     for disagreement, names in checkpoint.disagreements.items():
         if disagreement != NO_KV_SCALES:  # a missing KV scale means 1.0 everywhere
             yield Finding(
@@ -121,10 +120,10 @@ def _config_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Fin
             unaware,
             "it looks for the quantization config at the top level, so the scales raise a KeyError or are dropped",
         )
-    if routers := [layer.router.name for layer in layout.layers if layer.router and stored[layer.router.name].scheme]:
+    if routers := [router.name for router in inventory.routers if stored[router.name].scheme]:
         yield Finding("vllm sglang", f"it builds routers unquantized: KeyError at {routers[0]}.weight_scale")
-    if stored[layout.embedding.name].scheme or (
-        stored[layout.head.name].scheme and quant.dialect != COMPRESSED_TENSORS
+    if stored[inventory.embedding.name].scheme or (
+        stored[inventory.head.name].scheme and quant.dialect != COMPRESSED_TENSORS
     ):
         yield Finding("vllm", "it cannot load an FP8 embedding or output head")
 
@@ -136,17 +135,17 @@ def _config_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Fin
 
     # Only modules that rely on the list: one that no group targets is left alone anyway.
     targets_all = any("Linear" in targets for targets, _ in quant.rules)
-    plain = [each.name for each in layout.projections if targets_all and not stored[each.name].scheme]
-    if checkpoint.architecture.model_type == "qwen3_moe" and targets_all:
-        plain += [layer.router.name for layer in layout.layers if layer.router and layer.router.name not in routers]
+    plain = [matrix.name for matrix in inventory.projections if targets_all and not stored[matrix.name].scheme]
+    if quirks_of(inventory.model_type).vllm_quantizes_routers and targets_all:
+        plain += [router.name for router in inventory.routers if router.name not in routers]
     tensors = quant.dialect == COMPRESSED_TENSORS
-    missed = [name for name in plain if not any(listed(each, tensors) for each in layout.spellings(name))]
+    missed = [name for name in plain if not any(listed(spelling, tensors) for spelling in inventory.spellings(name))]
     if missed and quant.dialect != MODELOPT:
         yield Finding("vllm", f"it wants full names in the ignore list, and would run {some(missed, 1)} as FP8")
     if tensors and targets_all:
-        if not stored[layout.head.name].scheme:
-            plain.append(layout.head.name)
-        if missed := [name for name in plain if not listed(layout.spellings(name)[-1], True)]:
+        if not stored[inventory.head.name].scheme:
+            plain.append(inventory.head.name)
+        if missed := [name for name in plain if not listed(inventory.module(name), True)]:
             yield Finding(
                 "transformers", f"its name for {some(missed, 1)} is not in the ignore list, so it outputs NaN"
             )
@@ -154,7 +153,7 @@ def _config_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Fin
 
 def _scale_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Finding]:
     seen = set()
-    for projection in checkpoint.layout.projections:
+    for projection in checkpoint.inventory.projections:
         stored = checkpoint.stored[projection.name]
         if not (stored.scheme and stored.scale):
             continue
@@ -178,10 +177,10 @@ def _block_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Find
         return scheme is not None and scheme.weights == "block"
 
     ragged: dict[str, str] = {}  # each engine's first obstacle
-    for layer in checkpoint.layout.layers:
+    for layer in checkpoint.inventory.layers:
         for group in layer.groups:
             for member in (member for member in group.members if blocked(member.name)):
-                expert = ".experts." in member.name
+                expert = member.kind == "expert"
                 if member.rows % BLOCK and len(group.members) > 1:
                     ragged.setdefault("sglang", member.name)
                     if expert or member != group.members[-1]:
@@ -198,30 +197,25 @@ def _block_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Find
         yield Finding(engine, f"it cannot use the partial blocks of {name}", f"use the dynamic recipe, or {_CONVERT}")
 
 
-def _family_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Finding]:
-    model_type = checkpoint.architecture.model_type
-    experts = [
-        checkpoint.stored[each.name]
-        for layer in checkpoint.layout.layers
-        if layer.router
-        for each in members(layer.up[:1])
-    ]
-    schemes = {(each.scheme.weights, each.scheme.activations) for each in experts if each.scheme}
-    if model_type == "gpt2":
-        yield Finding(
-            "tgi transformers",
-            "it ignores the scales of GPT-2's Conv1D layers and outputs garbage",
-            "use another engine",
-        )
-    if model_type == "granitemoe" and schemes:
-        if any(".experts.0." not in each.weight.name for each in experts if each.scheme):
-            yield Finding(
-                "sglang vllm" if "input_linear" in experts[0].weight.name else "sglang",
-                "it cannot map the scales of stacked experts",
-            )
-        yield Finding(
-            "transformers", "it leaves FP8 GraniteMoe experts random, with no error", "quantize with --ignore experts"
-        )
+def _model_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Finding]:
+    quirks = quirks_of(checkpoint.inventory.model_type)
+    routed = [[gemm for gemm in layer.gemms if gemm.routed] for layer in checkpoint.inventory.layers]
+    # One group speaks for its layer's experts.
+    experts = {
+        member.name: checkpoint.stored[member.name]
+        for gemms in routed
+        if gemms
+        for member in gemms[0].groups[0].members
+    }
+    schemes = {(stored.scheme.weights, stored.scheme.activations) for stored in experts.values() if stored.scheme}
+    if quirks.always:
+        yield Finding(*quirks.always)
+    if any(stored.scheme and f"{name}.weight" not in checkpoint.whole for name, stored in experts.items()):
+        tensor = next(iter(experts.values())).weight.name
+        if unable := [engines for part, engines in quirks.unmapped_stacks.items() if part in tensor]:
+            yield Finding(unable[0], "it cannot map the scales of stacked experts")
+    if schemes and quirks.with_fp8_experts:
+        yield Finding(*quirks.with_fp8_experts)
     if quant.dialect == COMPRESSED_TENSORS:
         if schemes & {("channel", "static"), ("tensor", "dynamic")}:
             yield Finding("vllm sglang", "its experts take only per-tensor static, per-channel dynamic or block scales")

@@ -21,13 +21,13 @@ def table(rows: list[tuple[str, str]]) -> str:
 
 def describe_plan(job: Job, whole: bool) -> str:
     plan, checkpoint = job.plan, job.plan.checkpoint
-    layout = checkpoint.layout
+    inventory = checkpoint.inventory
     ignored = job.ignored_units
     rows = [
-        ("Model", f"{checkpoint.source.name} ({checkpoint.architecture.model_type}, {len(layout.layers)} layers)"),
+        ("Model", f"{checkpoint.source.name} ({inventory.model_type}, {len(inventory.layers)} layers)"),
         ("Scheme", f"{plan.scheme}, FP8 KV cache" if plan.kv_cache else str(plan.scheme)),
         ("Format", plan.dialect),
-        ("FP8", f"{len(plan.quantized)} of {len(layout.projections)} projections"),
+        ("FP8", f"{len(plan.quantized)} of {len(inventory.projections)} projections"),
         (
             "Ignored",
             some(ignored, len(ignored) if whole else 4)
@@ -47,9 +47,8 @@ def describe_measurements(job: Job, measurements: list[Measurement]) -> str:
     lines = ["", f"The worst groups, by {'the change in their layer output' if job.samples else 'weight error'}:"]
     lines += [f"  {value:6.2%}  {unit}" for unit, value in worst.items()]
     lines += ["To leave them in 16 bits:", f"  --ignore {shlex.join([*job.recipe.ignore, *job.kept, *worst])}"]
-    unreached = [
-        f"{each.unit}.{expert}" for each in measurements if each.role == "up" for expert in each.unreached_experts
-    ]
+    by_unit = {measurement.unit: measurement.unreached_experts for measurement in measurements}
+    unreached = [f"{unit}.{expert}" for unit, experts in by_unit.items() for expert in experts]
     if unreached:
         static = job.plan.scheme.activations == "static"
         policy = "takes the largest input scale of its layer" if static else "has its weights rounded to nearest"
@@ -65,5 +64,5 @@ def describe_verdicts(findings: list[Finding], engines: list[str]) -> str:
             "WILL NOT WORK" if any(finding.fatal for finding in own) else "may work" if own else "no known problem"
         )
         lines.append(f"  {ENGINES[engine]:<21}{verdict}")
-        lines += ["    " + printable("; ".join(filter(None, [each.problem, each.remedy]))) for each in own]
+        lines += ["    " + printable("; ".join(filter(None, [finding.problem, finding.remedy]))) for finding in own]
     return "\n".join(lines)

@@ -235,7 +235,7 @@ def test_a_killed_run_resumes_to_the_same_bytes(tiny, quantized, tmp_path, caplo
     source, options = tiny(num_hidden_layers=4), {} if recipe == "dynamic" else SMALL
     code = f"""
 import os, signal
-from fp8_format.shards import Shards
+from fp8_format.checkpoint.shards import Shards
 from quantize import quantize
 write = Shards.write
 Shards.write = lambda self, name, *rest: os.kill(os.getpid(), 9) if "2.mlp.down" in name else write(self, name, *rest)

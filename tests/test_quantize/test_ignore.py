@@ -11,7 +11,7 @@ QKV = {f"model.layers.0.self_attn.{part}_proj" for part in "qkv"}
 
 def resolve(folder, *patterns):
     checkpoint = open_checkpoint(folder)
-    return resolve_ignore(patterns, checkpoint.layout, list(checkpoint.entries))
+    return resolve_ignore(patterns, checkpoint.inventory, list(checkpoint.entries))
 
 
 def test_whole_components_spare_gate_proj_and_layer_10(tiny, quantized):
