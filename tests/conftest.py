@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -6,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from warm import can_fork, run_forked
 
 pytest.register_assert_rewrite("models")
 
@@ -17,6 +20,19 @@ settings.register_profile(
 settings.load_profile("seeded")
 # Tests start processes beside this one. Threads that spin while they wait would starve them.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# A full collection walks the million objects of torch and transformers, and their imports alone set off a dozen.
+gc.set_threshold(50_000, 20, 20)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _frozen_heap():
+    """What is alive between files stays alive. A server thaws the heap when it stops, so this is done for each."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its frozen objects as leaks
 
 
 @pytest.fixture(autouse=True)
@@ -86,6 +102,9 @@ def command(module, *arguments):
 
 
 def run(module, *arguments, **options):
+    """With any option of `subprocess.run`, or beside a GPU, which does not survive a fork, Python starts afresh."""
+    if not options and can_fork() and not torch.cuda.is_available():
+        return run_forked(module, [*map(str, arguments)], ROOT, timeout=900)
     return subprocess.run(command(module, *arguments), capture_output=True, text=True, cwd=ROOT, timeout=900, **options)
 
 
