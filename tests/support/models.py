@@ -165,6 +165,16 @@ def distance(actual, expected):
     return float((actual.double() - expected.double()).norm() / expected.double().norm())
 
 
+def assert_distance(actual, expected, measured, routed=False):
+    """FP8 moves the result by about the `measured` distance: much less means that some rounding was left out.
+
+    Across backends, instruction sets and calibration dtypes a distance moves by up to 9%, and by up to 26% in a
+    `routed` model, where rounding flips the choice of experts. A card without FP8 arithmetic rounds less.
+    """
+    spread = 1.45 if routed else 1.2
+    assert measured / spread * FP8_ARITHMETIC <= distance(actual, expected) < min(measured * spread, 0.2)
+
+
 def assert_tight(actual, expected, tolerance=2e-5):
     """By RMS and by maximum, since an average can hide one bad row."""
     actual, expected = actual.cpu().double(), expected.cpu().double()

@@ -3,7 +3,9 @@
 import copy
 import json
 import random
+import re
 import shutil
+from functools import cache
 
 import pytest
 import torch
@@ -24,6 +26,9 @@ def valid(request, tiny, quantized, tmp_path_factory):
     else:
         folder, _ = dialect(tiny(intermediate_size=300), tmp_path_factory.mktemp("valid"), request.param)
     return folder, tmp_path_factory.mktemp("damaged")
+
+
+intact_logits = cache(served_logits)
 
 
 def damage_tensor(tensors, kind, rng):
@@ -50,22 +55,43 @@ def damage_tensor(tensors, kind, rng):
 @settings(max_examples=60)
 @given(st.sampled_from(["drop", "add", "rename", "reshape", "retype", "value"]), st.integers(0, 10**6))
 def test_damaged_tensors(valid, kind, seed):
-
     (folder, scratch), tensors = valid, tensors_of(valid[0])
     name = damage_tensor(tensors, kind, random.Random(seed))
     try:
         logits = served_logits(rewrite(folder, scratch, tensors))
     except FormatError as error:
-        assert name.rsplit(".", 1)[0] in str(error)
+        if kind in ("drop", "rename"):
+            name = name.removesuffix("_inv")  # a scale that is missing goes by its usual spelling
+        assert any(name in re.split(r"[ ,:]+", fault) for fault in error.faults), error
     else:
         assert kind in ("reshape", "retype")  # to a form that means the same
-        assert torch.equal(logits, served_logits(folder))
+        assert torch.equal(logits, intact_logits(folder))
 
 
 def paths(value, path=()):
     for key, inner in value.items() if isinstance(value, dict) else ():
         yield (*path, key)
         yield from paths(inner, (*path, key))
+
+
+def assert_names(error, parents, key, value):
+    """The key or its section, or else the tensors that a value which is sound in itself disagrees with."""
+    if isinstance(error, FormatError):
+        module = {
+            "hidden_size": "norm",
+            "intermediate_size": "gate_proj|w1",
+            "num_hidden_layers": r"layers\.[12]",
+            "vocab_size": "embed_tokens",
+            "num_key_value_heads": "k_proj",
+        }.get(key)
+        pattern = rf"\S*({module})\.\S*weight: " if module else r"\S+_scale(_inv)?: |\S+: .*quantization_config"
+        assert any(re.match(pattern, fault) for fault in error.faults), error
+    elif key == "model_type":
+        assert f"the architecture {str(value)!r}" in str(error)
+    elif parents and key not in ("quant_method", "activation_scheme"):
+        assert "quantization_config" in str(error)
+    else:
+        assert key in str(error)
 
 
 @settings(max_examples=80)
@@ -112,12 +138,17 @@ def test_damaged_configs(valid, data):
         del holder[key]
     try:
         logits = served_logits(rewrite(folder, scratch, config=config), weight_only=True)
-    except Fp8KitError:
+    except Fp8KitError as error:
+        assert_names(error, parents, key, holder.get(key))
         return
+    apart = distance(logits, intact_logits(folder, weight_only=True))
     # A config that no longer asks for the FP8 cache is still valid, and only more exact.
-    assert distance(logits, served_logits(folder, weight_only=True)) <= (
-        0.2 if "kv_cache_scheme" in (*parents, key) else 0
-    )
+    if apart:
+        assert "kv_cache_scheme" in (*parents, key)
+        config = config_of(folder)
+        del config["quantization_config"]["kv_cache_scheme"]
+        assert torch.equal(logits, served_logits(rewrite(folder, scratch, config=config), weight_only=True))
+        assert apart <= 0.2
 
 
 @pytest.mark.parametrize(

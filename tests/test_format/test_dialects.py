@@ -27,6 +27,7 @@ from fp8_kernels.gpu.backend import to_fnuz
 from models import (
     FP8,
     TOKENS,
+    assert_distance,
     assert_tight,
     config_of,
     distance,
@@ -43,12 +44,19 @@ from serve import LLM, SamplingParams
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256}
 RAGGED = {"hidden_size": 160, "intermediate_size": 173}
+WEIGHT_ONLY = ("ct weight-only", "modelopt block")
 
 
-def assert_serves(fp8, exact):
+def assert_serves(fp8, exact, measured=0.097, routed=False):
+    """`measured` is how far rounding the activations moves the logits; None if they stay as they are."""
     expected = transformers_logits(exact)
     assert_tight(served_logits(fp8, weight_only=True), expected)
-    assert distance(served_logits(fp8), expected) < 0.15
+    logits = served_logits(fp8)
+    assert distance(logits, expected) < 0.15
+    if measured:
+        assert_distance(logits, expected, measured, routed)
+    else:
+        assert_tight(logits, expected)
 
 
 def refusing(folder):
@@ -73,9 +81,9 @@ def assert_mended(folder):
 def test_every_dialect_is_served(tiny, name, tmp_path):
     fp8, exact = dialect(tiny(**RAGGED), tmp_path, name)
     assert not open_checkpoint(fp8).warnings
-    assert_serves(fp8, exact)
+    assert_serves(fp8, exact, None if name in WEIGHT_ONLY else 0.083)
     quantizer = runner_for(fp8).decoder.blocks[0].down.quantizer
-    if name in ("ct weight-only", "modelopt block"):
+    if name in WEIGHT_ONLY:
         assert quantizer is None
     else:
         assert (quantizer.scale is not None, quantizer.group) == (
@@ -97,14 +105,18 @@ def test_convert_keeps_the_bytes_and_transformers_reads_the_result(tiny, name, t
         if tensor.dtype == FP8
     )
     assert torch.equal(served_logits(out), served_logits(fp8))
-    assert distance(transformers_logits(out), transformers_logits(exact)) < 0.15
+    theirs, expected = transformers_logits(out), transformers_logits(exact)
+    if name in WEIGHT_ONLY or "block" in name:  # which transformers dequantizes on a CPU
+        assert_tight(theirs, expected)
+    else:
+        assert_distance(theirs, expected, 0.084)
 
 
 def test_convert_rounds_partial_blocks_again_and_says_so(tiny, tmp_path):
     fp8, exact = dialect(tiny(**RAGGED), tmp_path, "fp8 block")
     assert refusing(fp8) == {"vllm", "sglang", "transformers"}
     assert "rounded again" in portable_plan(open_checkpoint(fp8))[1][0]
-    assert distance(served_logits(assert_mended(fp8), weight_only=True), transformers_logits(exact)) < 0.1
+    assert_distance(served_logits(assert_mended(fp8), weight_only=True), transformers_logits(exact), 0.04)
 
 
 @pytest.mark.parametrize(
@@ -137,7 +149,7 @@ def test_our_own_outputs_warn_of_transformers_where_it_would_give_garbage(tiny, 
 def test_mixtral_with_a_quantized_router(tiny, tmp_path):
     fp8, exact = foreign(tiny("mixtral"), tmp_path, AUTOFP8, inputs="input_scale", modules=rf"{PROJECTIONS}|\.gate$")
     assert "model.layers.0.block_sparse_moe.gate.weight_scale" in tensors_of(fp8)
-    assert_serves(fp8, exact)
+    assert_serves(fp8, exact, 0.129, routed=True)
     assert "vllm" in refusing(fp8)
     assert tensors_of(assert_mended(fp8))["model.layers.0.block_sparse_moe.gate.weight"].dtype == torch.bfloat16
 
@@ -165,7 +177,7 @@ def test_granite_20b_with_one_scale_for_c_attn_and_a_ragged_batch(tiny, backend,
     assert tensors_of(fp8)["transformer.h.0.attn.c_attn.weight"].shape == (64 + 2 * 16, 64)
     tokens = list(range(17))
     assert_tight(served_logits(fp8, tokens, backend=backend, weight_only=True), transformers_logits(exact, tokens))
-    assert distance(served_logits(fp8, tokens, backend=backend), transformers_logits(exact, tokens)) < 0.15
+    assert_distance(served_logits(fp8, tokens, backend=backend), transformers_logits(exact, tokens), 0.056)
 
 
 def test_llama_405b_with_row_scales_in_its_inner_mlps_only(tiny, tmp_path):
@@ -174,7 +186,7 @@ def test_llama_405b_with_row_scales_in_its_inner_mlps_only(tiny, tmp_path):
     config = DIALECTS["fbgemm"][0] | {"modules_to_not_convert": [*plain, "lm_head"]}
     fp8, exact = foreign(source, tmp_path, config, "channel", modules=r"layers\.1\.mlp")
     assert not open_checkpoint(fp8).warnings
-    assert_serves(fp8, exact)
+    assert_serves(fp8, exact, 0.03)
     assert len(LLM(fp8).generate([[1], [2, 3]], SamplingParams(max_tokens=3, ignore_eos=True))) == 2
     # The pair of granularities that ROCm's GEMM refused, and the conversion that it lacked.
     codes, scale, matrix = round_matrix(torch.randn(20, 30), "channel")
@@ -198,7 +210,7 @@ def test_an_ignore_list_of_suffixes(tiny, tmp_path):
     config = DYNAMIC | {"ignored_layers": ["self_attn.o_proj"]}
     fp8, exact = foreign(tiny(), tmp_path, config, modules=r"(q|k|v|gate|up|down)_proj$")
     assert not open_checkpoint(fp8).warnings and "vllm" in refusing(fp8)
-    assert_serves(fp8, exact)
+    assert_serves(fp8, exact, 0.08)
     assert "model.layers.1.self_attn.o_proj" in config_of(assert_mended(fp8))["quantization_config"]["ignore"]
 
 
@@ -240,7 +252,7 @@ def test_mixed_precision(tiny, tmp_path, caplog):
     )
     second, exact = foreign(exact, tmp_path / "2", config, "block", modules="mlp")
     tensors = tensors_of(first) | {name: tensor for name, tensor in tensors_of(second).items() if "mlp" in name}
-    assert_serves(rewrite(first, first, tensors), exact)
+    assert_serves(rewrite(first, first, tensors), exact, 0.079)
     assert "fused with unquantized layers" in caplog.text and "dequantized at load: lm_head" in caplog.text
     assert_mended(first)
 
@@ -260,7 +272,7 @@ def test_stacked_experts_with_stacked_scales(tiny, names, tmp_path):
         "quantization_config": compressed("channel", "token", ignore=["lm_head", "re:.*self_attn"])
     }
     fp8 = rewrite(tiny("granitemoe"), tmp_path / "fp8", tensors, config)
-    assert_serves(fp8, rewrite(tiny("granitemoe"), tmp_path / "exact", exact))
+    assert_serves(fp8, rewrite(tiny("granitemoe"), tmp_path / "exact", exact), 0.015, routed=True)
     assert "sglang" in refusing(fp8) and refusing(converted(fp8)) == {"transformers"}
 
 
@@ -368,7 +380,10 @@ def test_check_fails_just_the_labels_that_transformers_misreads(
     folder = rewrite(quantized(tiny()), tmp_path / "fp8", config=config)
     with torch.no_grad():
         logits = AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([TOKENS])).logits[0]
-    assert (distance(logits, transformers_logits(tiny())) < 0.2) != misread
+    if misread:
+        assert not distance(logits, transformers_logits(tiny())) < 1  # noise, or NaN
+    else:
+        assert_distance(logits, transformers_logits(tiny()), 0.118)
     monkeypatch.setattr(sys, "argv", ["check", str(folder), "--for", "transformers"])
     assert check.main() == misread
     assert_mended(folder)

@@ -12,10 +12,10 @@ from models import (
     FAMILIES,
     FP8,
     TOKENS,
+    assert_distance,
     assert_tight,
     config_of,
     dequantized,
-    distance,
     quantizes_activations,
     randomise,
     rewrite,
@@ -29,6 +29,24 @@ from serve import LLM, SamplingParams
 
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [1.5, 3.0, 5.0, 8.0]}
 ORIGINAL = {"original_max_position_embeddings": 32}
+# Measured distances of the served logits: from the original's, and from those of the dequantized weights.
+DISTANCES = {
+    "llama": {"dynamic": (0.117, 0.092), "static": (0.143, 0.107)},
+    "mistral": {"dynamic": (0.121, 0.091), "static": (0.153, 0.093)},
+    "qwen2": {"dynamic": (0.112, 0.087), "static": (0.162, 0.108)},
+    "qwen3": {"dynamic": (0.112, 0.088), "static": (0.125, 0.083)},
+    "phi3": {"dynamic": (0.131, 0.100), "static": (0.155, 0.113)},
+    "granite": {"dynamic": (0.087, 0.067), "static": (0.103, 0.076)},
+    "gpt2": {"dynamic": (0.089, 0.062), "static": (0.097, 0.064)},
+    "gpt_bigcode": {"dynamic": (0.083, 0.064), "static": (0.099, 0.067)},
+    "mixtral": {"dynamic": (0.154, 0.140), "static": (0.161, 0.139)},
+    "qwen3_moe": {"dynamic": (0.106, 0.078), "static": (0.122, 0.090)},
+    "granitemoe": {"dynamic": (0.079, 0.058), "static": (0.075, 0.055)},
+}
+
+
+def routed(family):
+    return "num_local_experts" in FAMILIES[family]
 
 
 def test_the_tests_cover_every_family():
@@ -60,9 +78,12 @@ def test_the_round_trip(tiny, quantized, family, recipe, tmp_path):
     assert all((tensor.dtype == FP8) != (name.split(".")[-2] in spared) for name, tensor in matrices.items())
     exact = transformers_logits(dequantized(out, tmp_path))
     assert_tight(served_logits(out, weight_only=True), exact)
-    logits = served_logits(out)
-    assert distance(logits, transformers_logits(tiny(family))) < 0.2
-    assert distance(logits, exact) > 0.005 if quantizes_activations() else distance(logits, exact) < 2e-5
+    logits, (from_original, from_exact) = served_logits(out), DISTANCES[family][recipe]
+    assert_distance(logits, transformers_logits(tiny(family)), from_original, routed(family))
+    if quantizes_activations():
+        assert_distance(logits, exact, from_exact, routed(family))
+    else:
+        assert_tight(logits, exact)
 
 
 @pytest.mark.parametrize(
@@ -147,24 +168,29 @@ def test_fp8_and_ignored_experts_on_every_backend(tiny, quantized, family, backe
     assert not any(tensor.dtype == FP8 for name, tensor in tensors_of(out).items() if "layers.0.block" in name)
     exact = transformers_logits(dequantized(out, tmp_path), TOKENS[:12])
     assert_tight(served_logits(out, TOKENS[:12], backend=backend, weight_only=True), exact)
-    apart = distance(served_logits(out, TOKENS[:12], backend=backend), exact)
-    assert 0.005 < apart < 0.2 if quantizes_activations(backend) else apart < 2e-5
+    logits = served_logits(out, TOKENS[:12], backend=backend)
+    if quantizes_activations(backend):
+        assert_distance(logits, exact, {"mixtral": 0.126, "granitemoe": 0.053}[family], routed=True)
+    else:
+        assert_tight(logits, exact)
 
 
 @pytest.mark.parametrize(
-    ("family", "ignore"), [("mixtral", []), ("qwen3_moe", []), ("granitemoe", ["experts"]), ("phi3", [])]
+    ("family", "ignore", "measured"),
+    [("mixtral", [], 0.135), ("qwen3_moe", [], 0.109), ("granitemoe", ["experts"], 0.065), ("phi3", [], 0.126)],
 )
-def test_transformers_reads_what_the_verdict_says_it_can(tiny, quantized, family, ignore):
+def test_transformers_reads_what_the_verdict_says_it_can(tiny, quantized, family, ignore, measured):
     out = quantized(tiny(family), ignore=ignore)
     with torch.no_grad():  # in the checkpoint's own dtype: transformers 5.17 would leave the routers in it anyway
         logits = AutoModelForCausalLM.from_pretrained(out)(torch.tensor([TOKENS])).logits[0].float()
-    assert distance(logits, transformers_logits(tiny(family))) < 0.2
+    assert_distance(logits, transformers_logits(tiny(family)), measured, routed(family))
 
 
 @pytest.mark.parametrize(
-    ("wrapper", "text", "tower"), [("llava", "llama", "clip_vision_model"), ("mistral3", "mistral", "pixtral")]
+    ("wrapper", "text", "tower", "measured"),
+    [("llava", "llama", "clip_vision_model", 0.133), ("mistral3", "mistral", "pixtral", 0.155)],
 )
-def test_the_text_of_a_multimodal_model(quantized, wrapper, text, tower, tmp_path):
+def test_the_text_of_a_multimodal_model(quantized, wrapper, text, tower, measured, tmp_path):
     vision = {
         "model_type": tower,
         "hidden_size": 32,
@@ -191,8 +217,8 @@ def test_the_text_of_a_multimodal_model(quantized, wrapper, text, tower, tmp_pat
     assert {"multi_modal_projector.linear_1", "model.multi_modal_projector.linear_1"} < set(
         config_of(out)["quantization_config"]["ignore"]
     )
-    assert distance(served_logits(out), original) < 0.2
-    assert distance(transformers_logits(out, kind=AutoModelForImageTextToText), original) < 0.2
+    assert_distance(served_logits(out), original, measured)
+    assert_distance(transformers_logits(out, kind=AutoModelForImageTextToText), original, measured)
 
     nested = config_of(out)
     nested["text_config"]["quantization_config"] = nested.pop("quantization_config")

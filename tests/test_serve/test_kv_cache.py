@@ -40,4 +40,4 @@ def test_an_fp8_cache_stays_near_the_exact_one(tiny, quantized, recipe, tmp_path
     config = config_of(out)  # the same weights: a run with data rounds them differently from one without
     del config["quantization_config"]["kv_cache_scheme"]
     exact = served_logits(rewrite(out, tmp_path, config=config), weight_only=True)
-    assert 0.005 < distance(served_logits(out, weight_only=True), exact) < 0.08
+    assert 0.055 < distance(served_logits(out, weight_only=True), exact) < 0.08

@@ -11,6 +11,7 @@ from fp8_format.numerics import cast
 from models import (
     FP8,
     FP8_GEMM_TOLERANCE,
+    assert_distance,
     assert_tight,
     config_of,
     dequantized,
@@ -37,33 +38,33 @@ CASES = {
 TOKENS = list(range(30, 50))
 
 
-@pytest.fixture(params=CASES)
-def case(request, tiny, quantized):
-    recipe, options = CASES[request.param]
-    return recipe, tiny(**RAGGED), quantized(tiny(**RAGGED), recipe, **options)
-
-
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_16_bit_model_matches_transformers(tiny, backend):
     assert_tight(served_logits(tiny(**RAGGED), TOKENS, backend=backend), transformers_logits(tiny(**RAGGED), TOKENS))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_whole_models(case, backend, tmp_path):
-    recipe, source, out = case
+@pytest.mark.parametrize("name", CASES)
+def test_whole_models(tiny, quantized, name, backend, tmp_path):
+    (recipe, options), source = CASES[name], tiny(**RAGGED)
+    out = quantized(source, recipe, **options)
     exact = transformers_logits(dequantized(out, tmp_path), TOKENS)
     assert_tight(served_logits(out, TOKENS, backend=backend, weight_only=True), exact)
     logits = served_logits(out, TOKENS, backend=backend)
-    assert 0.02 < distance(logits, transformers_logits(source, TOKENS)) < 0.2
+    original = transformers_logits(source, TOKENS)
+    assert distance(logits, original) > 0.02
+    assert_distance(logits, original, {"weight-only": 0.066, "ignoring": 0.095}.get(name, 0.112))
     if recipe == "weight-only" or not quantizes_activations(backend):
         assert_tight(logits, exact)
     else:
-        assert distance(logits, exact) > 0.02  # fails if activations are not quantized
+        assert_distance(logits, exact, 0.074)  # fails if activations are not quantized
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_each_gemm_matches_float64(case, backend, tmp_path):
-    recipe, _, out = case
+@pytest.mark.parametrize("name", CASES)
+def test_each_gemm_matches_float64(tiny, quantized, name, backend, tmp_path):
+    recipe, options = CASES[name]
+    out = quantized(tiny(**RAGGED), recipe, **options)
     stored, plain, runner = tensors_of(out), tensors_of(dequantized(out, tmp_path)), runner_for(out, backend=backend)
     block, ops = runner.decoder.blocks[0], runner.ops
     for linear, names in (
@@ -123,11 +124,13 @@ def test_a_fused_group_shares_its_static_scales(tiny, quantized):
             assert len({float(tensors[f"model.layers.1.{name}.{scale}"]) for name in group}) == 1
 
 
-@pytest.mark.parametrize("name", ["dynamic", "static", "weight-only", "ignoring"])
-def test_transformers_reads_our_files(tiny, quantized, name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "measured"), [("dynamic", 0.104), ("static", 0.123), ("weight-only", 0.069), ("ignoring", 0.103)]
+)
+def test_transformers_reads_our_files(tiny, quantized, name, measured, tmp_path):
     out = quantized(tiny(**RAGGED), CASES[name][0], **CASES[name][1])
     theirs = transformers_logits(out)
-    assert 0.02 < distance(theirs, transformers_logits(tiny(**RAGGED))) < 0.2
+    assert_distance(theirs, transformers_logits(tiny(**RAGGED)), measured)
     if name == "weight-only":
         assert_tight(theirs, served_logits(out))
 
@@ -143,4 +146,4 @@ def test_zero_weights_and_activations_stay_finite(tiny, quantized, recipe, tmp_p
     restored = tensors_of(dequantized(out, tmp_path / "plain"))
     assert not restored["model.layers.0.mlp.down_proj.weight"].any()
     assert not restored["model.layers.0.self_attn.q_proj.weight"][3].any()
-    assert distance(served_logits(out), transformers_logits(source)) < 0.2
+    assert_distance(served_logits(out), transformers_logits(source), 0.1)
