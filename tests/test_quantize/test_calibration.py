@@ -20,6 +20,7 @@ from fp8_format.numerics import cast
 from models import (
     BOS,
     FP8,
+    FP8_ARITHMETIC,
     SMALL,
     TOKENS,
     assert_tight,
@@ -227,7 +228,8 @@ def test_pytorch_model_bin_gives_the_same_tensors(tiny, quantized, tmp_path, leg
 def test_other_source_dtypes(tiny, quantized, dtype):
     out = quantized(tiny(dtype=dtype), "accurate")
     assert tensors_of(out)["model.layers.0.mlp.up_proj.weight_scale"].dtype == dtype
-    assert distance(served_logits(out), transformers_logits(tiny(dtype=dtype))) < 0.2
+    # Much less would mean that activations were not rounded, as on a card without FP8 arithmetic.
+    assert 0.1 * FP8_ARITHMETIC < distance(served_logits(out), transformers_logits(tiny(dtype=dtype))) < 0.145
 
 
 @pytest.mark.parametrize("recipe", ["dynamic", "accurate-static"])

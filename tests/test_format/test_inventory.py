@@ -1,0 +1,131 @@
+"""The quantizer and the reader know a model by its inventory alone."""
+
+import ast
+import json
+import re
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
+
+from conftest import ROOT
+from fp8_format.checkpoint.plan import Plan
+from fp8_format.checkpoint.validation import Checkpoint, open_checkpoint
+from fp8_format.errors import FormatError
+from fp8_format.files.source import open_source
+from fp8_format.models.families import FAMILIES, WRAPPERS
+from fp8_format.models.inventory import Gemm, Group, Inventory, Layer, Matrix
+from models import FP8, config_of, distance, rewrite, tensors_of, tiny_config
+from quantize.compat.check import examine
+from quantize.compat.convert import portable_plan
+from quantize.ignore import resolve_ignore
+from quantize.job import Job
+from quantize.pipeline import run
+from quantize.recipe import Recipe
+
+ROLES = {"qkv", "out", "up", "down"}
+ROW_FIELDS = {"qkv", "up", "down", "stacks", "family", "layout", "FAMILIES", "WRAPPERS", "TOWERS"}
+EXCUSED = {
+    "quantize/compat/quirks.py": {*FAMILIES, *WRAPPERS},  # the one table of other engines' ways
+    "fp8_format/checkpoint/dialects.py": {"k_proj", "v_proj", "q_proj"},  # how other tools spell KV scales
+    "quantize/cli.py": {"out"},  # the flag
+}
+
+
+def roles_and_families(code):
+    """Those that strings, names and attributes mention. Docstrings and comments may give examples."""
+    nodes, found = list(ast.walk(ast.parse(code))), set()
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    for node in nodes:
+        if isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in docstrings:
+            words = re.findall(r"\w+", node.value)
+            found |= {node.value} & ROLES
+            found |= {word for word in words if word in FAMILIES or word in WRAPPERS or word.endswith("_proj")}
+        elif isinstance(node, ast.Attribute):
+            found |= {node.attr} & ROW_FIELDS
+        elif isinstance(node, ast.Name):
+            found |= {node.id} & ROW_FIELDS
+    return found
+
+
+def test_nothing_downstream_names_a_role_or_a_family():
+    paths = [ROOT / "fp8_format/models/inventory.py"]
+    for folder in ("quantize", "fp8_format/checkpoint", "fp8_format/numerics"):
+        paths += (ROOT / folder).rglob("*.py")
+    found = {str(path.relative_to(ROOT)): roles_and_families(path.read_text()) for path in paths}
+    found = {path: rest for path, words in found.items() if (rest := words - EXCUSED.get(path, set()))}
+    # A checkpoint hands its layout to the native loader.
+    assert found == {"fp8_format/checkpoint/validation.py": {"layout"}}
+
+
+@pytest.mark.parametrize("code", ["role == 'up'", "layer.qkv", "kind == 'gpt2'", "f'{x}.o_proj'", "a.family.gated"])
+def test_the_search_finds_each_way_of_naming_one(code):
+    assert roles_and_families(code)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "phi3", "mixtral", "qwen3_moe", "granitemoe"])
+def test_a_rows_entries_are_transformers_modules(tiny, family):
+    inventory = open_checkpoint(tiny(family)).inventory
+    model = AutoModelForCausalLM.from_config(tiny_config(family))
+    for matrix in (*inventory.projections, *inventory.unquantized):
+        assert bool(matrix.reason) == (matrix.kind not in ("projection", "expert"))
+        if matrix.kind != "expert":  # those are stacked in memory
+            assert model.get_submodule(matrix.module).weight.shape == matrix.disk_shape
+
+
+def recurrent(_source=None):
+    """No row could describe it: no attention, unequal layers, a transposed matrix, and a gate that stays in 16 bits."""
+
+    def matrix(name, rows, columns, **more):
+        return Matrix(f"net.{name}", f"model.{name}", rows, columns, **more)
+
+    def gemm(label, name, *members, norm=None):
+        return Gemm(label, label.upper(), f"net.{name}", (Group(f"net.{name}", members),), norm)
+
+    mix = gemm("mix", "0.mix", matrix("0.left", 48, 32), matrix("0.right", 16, 32), norm="net.0.gain")
+    back = gemm("back", "0.back", matrix("0.back", 32, 64, transposed=True))
+    return Inventory(
+        config={"model_type": "recurrent"},
+        layers=(Layer("net.0", (mix, back)), Layer("net.1", (gemm("lone", "1.lone", matrix("1.lone", 32, 32)),))),
+        embedding=matrix("words", 50, 32, kind="embedding", reason="looked up"),
+        head=matrix("guess", 50, 32, kind="head", reason="makes the logits"),
+        final_norm="net.last",
+        parameters={"net.last.weight": (32,), "net.0.gain.weight": (32,), "net.0.taps": (32, 1, 4)},
+        others=(matrix("0.decay", 2, 32, kind="other", reason="a small gate"),),
+    )
+
+
+def test_a_model_with_no_row_is_quantized_checked_and_reported(tmp_path):
+    inventory, folder, out = recurrent(), tmp_path / "source", tmp_path / "out"
+    shapes = {f"{matrix.name}.weight": matrix.disk_shape for matrix in (*inventory.projections, *inventory.unquantized)}
+    original = {name: torch.randn(shape) for name, shape in (shapes | inventory.parameters).items()}
+    folder.mkdir()
+    save_file(original, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(inventory.config))
+
+    assert resolve_ignore(["left"], inventory, [])[0] == {"net.0.left", "net.0.right"}
+    ignored, notes = resolve_ignore(["model.1.lone"], inventory, [])
+    recipe = Recipe()
+    plan = Plan(Checkpoint(open_source(folder), recurrent), recipe.scheme, recipe.dialect, ignored)
+    run(Job(plan, recipe, [], out, "cpu", False, notes, ""))
+
+    written = tensors_of(out)
+    fp8 = {name for name, tensor in written.items() if tensor.dtype == FP8}
+    assert fp8 == {f"net.0.{name}.weight" for name in ("left", "right", "back")}
+    assert all(torch.equal(written[name], original[name]) for name in original.keys() - fp8)
+    for name in fp8:
+        scale = written[f"{name}_scale"].T if "back" in name else written[f"{name}_scale"]
+        assert 0.01 < distance(written[name].float() * scale, original[name]) < 0.03
+    assert config_of(out)["quantization_config"]["ignore"] == [
+        f"{root}.{name}" for name in ("guess", "0.decay", "1.lone") for root in ("net", "model")
+    ]
+    assert "<th>MIX<th>BACK<th>LONE" in (out / "fp8kit-report.html").read_text()
+
+    reopened = Checkpoint(open_source(out), recurrent)
+    rows, found = examine(reopened)
+    assert ("Ignored", "net.1.lone, net.guess") in rows and not found
+    assert portable_plan(reopened)[0].ignored == ignored
+    del written["net.0.right.weight_scale"]
+    with pytest.raises(FormatError, match=r"net\.0\.right\.weight_scale: missing"):
+        Checkpoint(open_source(rewrite(out, tmp_path / "damaged", written)), recurrent)
