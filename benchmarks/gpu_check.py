@@ -25,7 +25,7 @@ from fp8_kernels.backends import create_backend
 from fp8_kernels.gpu import verify
 from fp8_kernels.gpu.target import Target
 from fp8_kernels.operands import FP8, Activations, Quantizer, Weight, ceil_div
-from fp8_kernels.reference import Backend
+from fp8_kernels.reference import Reference
 from quantize import quantize
 from serve import LLM, SamplingParams
 
@@ -105,7 +105,7 @@ def torch_bf16(x: torch.Tensor, weight: Weight) -> torch.Tensor:
     return x @ weight.data[0].T
 
 
-def time_gemms(ops: Backend, sizes: Sizes) -> None:
+def time_gemms(ops: Reference, sizes: Sizes) -> None:
     title = "Our GEMM with per-channel and per-token scales. Above 1x, ours is faster."
     print_header(title, "M x N x K", "TFLOPS", "GB/s", "to torch._scaled_mm", "to bfloat16")
     for config in sizes.models:
@@ -113,14 +113,14 @@ def time_gemms(ops: Backend, sizes: Sizes) -> None:
             time_shape(ops, group.rows, group.columns, sizes)
 
 
-def time_shape(ops: Backend, n: int, k: int, sizes: Sizes) -> None:
+def time_shape(ops: Reference, n: int, k: int, sizes: Sizes) -> None:
     copies, timed = ceil_div(sizes.cold_bytes, n * k), partial(milliseconds, repeats=sizes.repeats)
     matrix, scale = torch.randn(1, n, k, device=ops.device), torch.rand(1, n, 1) + 0.5
     fp8, bf16 = ([ops.pack(matrix.to(dtype), scale) for _ in range(copies)] for dtype in (FP8, torch.bfloat16))
     for m in sizes.rows:
         plain = torch.randn(m, k, device=ops.device, dtype=torch.bfloat16)
         x = ops.quantize(plain, Quantizer() if ops.fp8_arithmetic else None)
-        if fault := verify.difference(ops.scaled_mm(x, fp8[0]), Backend.scaled_mm(ops, x, fp8[0]), ops.dtype):
+        if fault := verify.difference(ops.scaled_mm(x, fp8[0]), Reference.scaled_mm(ops, x, fp8[0]), ops.dtype):
             raise ValueError(f"scaled_mm is wrong at {m} x {n} x {k}: {fault}")
         ours, theirs = timed(partial(ops.scaled_mm, x), fp8), "none: this card is weight-only"
         if ops.fp8_arithmetic:

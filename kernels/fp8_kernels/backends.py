@@ -7,7 +7,8 @@ import torch
 
 from .cpu.backend import CpuBackend
 from .cpu.library import usable_isas
-from .reference import Backend
+from .interface import Backend
+from .reference import Reference
 
 BACKENDS = ("auto", "triton", "cpu", "reference")
 
@@ -27,7 +28,7 @@ def create_backend(name: str, device: torch.device, dtype: torch.dtype = torch.f
         if name == "reference":
             logger.warning("%s, so the slow reference backend runs", lack)
     if name == "reference":
-        return Backend(device, dtype)
+        return Reference(device, dtype)
     if name == "cpu":
         if device.type != "cpu":
             raise ValueError(f"the cpu backend cannot use tensors on {device}")

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .backends import create_backend
+from .interface import Backend
 from .operands import FP8, Activations, Quantizer, Weight, ceil_div
-from .reference import Backend
 
 _GROUP = 128
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)

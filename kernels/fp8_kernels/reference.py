@@ -1,4 +1,4 @@
-"""Every op in plain torch. This is the contract: the other backends override these methods."""
+"""Every op in plain torch. The other backends inherit these methods, and override those that they have a kernel for."""
 
 from collections.abc import Callable
 
@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .interface import Backend
 from .operands import (
-    FP8,
     FP8_MAX,
     MIN_AMAX,
     PAGE,
@@ -31,57 +31,16 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class Backend:
-    """The ops of one decoder step.
-
-    Arithmetic is float32, and results are stored as `dtype`. A result is valid until the next
-    call of the same op, because a backend may reuse its buffer.
-    """
-
+class Reference(Backend):
     name = "reference"
-    fp8 = FP8  # the FP8 type in memory
-    fp8_arithmetic = True  # False where activations must stay unquantized
-    graphs = False  # whether `capture` saves any work
-
-    def __init__(self, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
-        self.device = device
-        self.dtype = dtype
-
-    @property
-    def fp8_gain(self) -> float:
-        """e4m3fnuz reads each e4m3fn code as half its value, so its scales are doubled."""
-        return 1.0 if self.fp8 == FP8 else 2.0
-
-    def pack(
-        self, data: Tensor, scale: Tensor, bias: Tensor | None = None, group: int = 0, in_blocks: bool = False
-    ) -> Weight:
-        """Lay out `data` [E, N, K] (FP8 or float), `scale` [E, N, groups] and `bias` [N].
-
-        `in_blocks` promises that each 128 rows share their scales, which spares a backend a look at them.
-        """
-        data = data.to(self.device, copy=self.device.type == "cpu").contiguous()  # it may be a view of a mapped file
-        scale = scale.to(self.device, torch.float32)
-        bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
-        experts, rows, columns = data.shape
-        return Weight(data, scale.contiguous(), bias, experts, rows, columns, group)
-
-    def new_cache(self, blocks: int, spec: Attention, fp8: bool = False) -> KVCache:
-        shape, dtype = (blocks, spec.kv_heads, PAGE, spec.head_dim), self.fp8 if fp8 else self.dtype
-        return KVCache(*(torch.empty(shape, dtype=dtype, device=self.device) for _ in "kv"))
-
-    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """Return a function that repeats the ops of `step` on the same addresses."""
-        return step
 
     def embed(self, ids: Tensor, table: Weight, multiplier: float = 1.0, first: int = 0) -> Tensor:
-        """Rows `ids - first` of the table, times `multiplier`; zeros for ids that it lacks."""
         local = ids.long() - first
         held = (local >= 0) & (local < table.rows)
         rows = table.data[0, local * held, : table.columns].float() * multiplier
         return (rows * held[:, None]).to(self.dtype)
 
     def quantize(self, x: Tensor, quantizer: Quantizer | None) -> Activations:
-        """Divide by the scale, clamp and round to nearest even. No quantizer, no change."""
         return self._finish(x, quantizer)
 
     def scaled_mm(
@@ -92,11 +51,6 @@ class Backend:
         dtype: torch.dtype | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
-        """(x . W^T) * x_scale * w_scale + bias, with the scales applied per group of columns.
-
-        With `routing`, row p of the result is pair p through its expert; `x` holds one row per
-        token or one per pair. A contiguous float32 `out` receives the result.
-        """
         values = x.values[:, : weight.columns].float()
         if out is None:
             out = values.new_empty(len(values if routing is None else routing.order), weight.rows)
@@ -114,22 +68,16 @@ class Backend:
         return out.to(dtype or self.dtype)
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm, quantizer: Quantizer | None) -> Activations:
-        """Add `delta` to `residual` in place, then normalise and quantize the sum."""
         if delta is not None:
             residual += delta
         return self._finish(_normalise(residual.float(), norm), quantizer)
 
     def activate(self, x: Tensor, function: str, gated: bool, quantizer: Quantizer | None) -> Activations:
-        """f(x), or f(left half) * right half when gated, then quantize."""
         apply, x = _ACTIVATIONS[function], x.float()
         half = x.shape[1] // 2
         return self._finish(apply(x[:, :half]) * x[:, half:] if gated else apply(x), quantizer)
 
     def rope_and_cache(self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> None:
-        """Normalise and rotate the queries of `qkv` in place; store its keys, likewise, and values.
-
-        The key columns of `qkv` may be overwritten.
-        """
         heads = qkv.view(len(qkv), spec.heads + 2 * spec.kv_heads, spec.head_dim)
         q, k, v = heads.float().split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
         rotary = None if spec.rotary is None else spec.rotary[batch.angles.long(), None]
@@ -143,7 +91,6 @@ class Backend:
             store[slots // PAGE, :, slots % PAGE] = new[real].to(store.dtype)
 
     def attention(self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Tensor:
-        """Causal attention of the queries in `qkv` over the cache: [T, heads * head_dim]."""
         queries = qkv[:, : spec.heads * spec.head_dim].float().unflatten(1, (spec.heads, spec.head_dim))
         out = torch.zeros_like(queries)
         starts = batch.starts.tolist()
@@ -163,7 +110,6 @@ class Backend:
         return out.flatten(1).to(self.dtype)
 
     def route(self, logits: Tensor, top_k: int, renormalise: bool) -> Routing:
-        """Softmax over the experts, then each token's best `top_k`; ties go to the lower index."""
         chosen = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
         weights = logits.float().softmax(dim=1).gather(1, chosen)
         if renormalise:
@@ -173,15 +119,10 @@ class Backend:
         return Routing(weights, order.int(), starts.int())
 
     def combine(self, pairs: Tensor, routing: Routing) -> Tensor:
-        """Each token's weighted sum of its experts' rows."""
         rows = pairs.float().unflatten(0, routing.weights.shape)
         return (rows * routing.weights[..., None]).sum(dim=1).to(self.dtype)
 
     def penalise(self, logits: Tensor, counts: Tensor, count_rows: Tensor, penalties: Tensor) -> Tensor:
-        """New logits, after each row's repetition, presence and frequency `penalties` [M, 3].
-
-        Row m reads `counts[count_rows[m]]`: twice the times that a token was generated, plus 1 if the prompt has it.
-        """
         seen = counts[count_rows]
         row, token = seen.nonzero(as_tuple=True)
         repetition, presence, frequency = penalties[row].unbind(1)
@@ -190,10 +131,6 @@ class Backend:
         return logits.index_put((row, token), scores - (presence * (generated > 0) + frequency * generated))
 
     def cutoff(self, probabilities: Tensor, filters: Tensor) -> Tensor:
-        """[M, 1]: the least probability that survives `filters` [M, 3]: top-k, top-p of what is left, then min-p.
-
-        The values 0, 1 and 0 keep everything. The width is a multiple of SAMPLING_BLOCK.
-        """
         top_k, top_p, min_p = filters.split(1, dim=1)
         last_k = (top_k.long() - 1).clamp(min=0)
         count = max(int(top_k.max()), 64)  # most nuclei are small, and a full sort costs more than the step

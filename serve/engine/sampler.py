@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fp8_kernels.interface import Backend
 from fp8_kernels.operands import SAMPLING_BLOCK
-from fp8_kernels.reference import Backend
 
 from ..runtime.transfers import upload
 from .generation import NO_FILTERS, NO_PENALTIES, Generation

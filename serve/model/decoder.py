@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fp8_format.models.architecture import Architecture
+from fp8_kernels.interface import Backend
 from fp8_kernels.operands import Attention, Batch, KVCache, Norm, Quantizer, Weight
-from fp8_kernels.reference import Backend
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import torch
 from fp8_format.checkpoint.reader import read_finite, read_kv_scales, read_linear, read_matrix
 from fp8_format.checkpoint.validation import Checkpoint
 from fp8_format.models.layout import Projection, Stack
+from fp8_kernels.interface import Backend
 from fp8_kernels.operands import Attention, Norm, Quantizer, Weight
-from fp8_kernels.reference import Backend
 
 from ..parallel.partition import Partition
 from .decoder import Block, Decoder, Linear

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from fp8_format.errors import first_line
+from fp8_kernels.interface import Backend
 from fp8_kernels.operands import Batch, round_up
-from fp8_kernels.reference import Backend
 
 from .batches import SequenceTable, Shape
 

@@ -3,8 +3,8 @@
 import torch
 
 from fp8_format.errors import Fp8KitError, first_line
+from fp8_kernels.interface import Backend
 from fp8_kernels.operands import PAGE, SAMPLING_BLOCK, ceil_div, round_up
-from fp8_kernels.reference import Backend
 
 from ..engine.scheduler import SCORED_ROWS
 from ..model.decoder import Decoder
@@ -57,7 +57,7 @@ def check_kernels(decoder: Decoder, fp8_cache: bool, length: int, step_tokens: i
 
 def _token_counts(decoder: Decoder, step_tokens: int) -> list[int]:
     """Just past each threshold of the tile table, so that the rows are ragged; for experts too."""
-    from fp8_kernels.gpu.tiles import TABLE
+    from fp8_kernels.gpu.gemm.tiles import TABLE
 
     a, counts = decoder.architecture, {3, *(most + 3 for most, _ in TABLE[:-1])}
     counts |= {ceil_div(count * max(a.experts), a.top_k) for count in counts if a.top_k}

@@ -14,8 +14,8 @@ from fp8_format.checkpoint.validation import Checkpoint
 from fp8_format.errors import Fp8KitError, first_line
 from fp8_format.process.heap import release_heap
 from fp8_kernels.backends import create_backend
+from fp8_kernels.interface import Backend
 from fp8_kernels.operands import PAGE, Batch, ceil_div
-from fp8_kernels.reference import Backend
 
 from ..engine.sampler import Sampler
 from ..model.loader import Loader

@@ -71,7 +71,8 @@ def graph_timer(run: Callable[[], object]) -> float:
 def _tune_gemms(
     ops: "TritonBackend", linears: list[Linear], top_k: int, timer: "Timer", most_rows: int
 ) -> Iterator[tuple[str, "Outcome"]]:
-    from fp8_kernels.gpu import tiles, tuning
+    from fp8_kernels.gpu import tuning
+    from fp8_kernels.gpu.gemm import tiles
 
     done = set()
     for linear in linears:

@@ -10,7 +10,7 @@ import torch
 import triton
 
 from compile_kernels import Compiler, Driver, facts_of
-from fp8_kernels.gpu import attention_tiles
+from fp8_kernels.gpu.attention import tiles as attention_tiles
 from fp8_kernels.gpu.target import Target
 from fp8_kernels.operands import Attention, Batch, Norm
 

@@ -13,8 +13,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from fp8_kernels.gpu import tiles
 from fp8_kernels.gpu.backend import TritonBackend
+from fp8_kernels.gpu.gemm import tiles
 from fp8_kernels.gpu.target import Target
 from fp8_kernels.operands import FP8, Norm, Quantizer, ceil_div
 

@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bounds import checked_bounds
-from fp8_kernels.gpu import attention_tiles
-from fp8_kernels.gpu.attention_splits import SPLITS
+from fp8_kernels.gpu.attention import tiles as attention_tiles
+from fp8_kernels.gpu.attention.splits import SPLITS
 from fp8_kernels.gpu.backend import TritonBackend
 from fp8_kernels.gpu.target import Target
 from fp8_kernels.operands import PAGE, Attention, Batch, ceil_div
-from fp8_kernels.reference import Backend
+from fp8_kernels.reference import Reference
 from models import DEVICE, assert_tight
 
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2**-7, torch.float16: 2**-10}
@@ -75,7 +75,7 @@ def random_step(ops, spec, runs, fp8=False, **padding):
 
 
 def assert_as_reference(ops, step):
-    actual, expected = ops.attention(*step), Backend.attention(ops, *step)
+    actual, expected = ops.attention(*step), Reference.attention(ops, *step)
     ends = step[-1].starts.tolist()
     for start, end in zip(ends, [*ends[1:], len(expected)], strict=True):  # a long context gives small values
         assert_tight(actual[start:end], expected[start:end], TOLERANCES[ops.dtype])

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from conftest import ROOT
-from fp8_kernels.gpu.tiles import TABLE
+from fp8_kernels.gpu.gemm.tiles import TABLE
 
 # The FP8 matrix instruction, and the KiB of shared memory that one program may use.
 TARGETS = {

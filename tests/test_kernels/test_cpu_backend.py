@@ -99,7 +99,7 @@ def test_ragged_shapes_under_address_sanitizer(tmp_path):
     assert result.returncode == 0 and " passed" in result.stdout, result.stdout[-2000:] + result.stderr[-2000:]
 
     planted = "import sanitized, torch; from fp8_kernels.cpu.backend import *; "
-    planted += "CpuBackend()._row_op('quantize', 2, 64, Quantizer(), (torch.zeros(1, 64),))"
+    planted += "CpuBackend()._row_op('quantize', 2, 64, Quantizer(), x=torch.zeros(1, 64))"
     assert (
         "heap-buffer-overflow"
         in subprocess.run([sys.executable, "-c", planted], env=env, capture_output=True, text=True).stderr

@@ -10,10 +10,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from bounds import checked_bounds
 from fp8_kernels import pack_weight
-from fp8_kernels.gpu import interpreter, tiles
+from fp8_kernels.gpu import interpreter
 from fp8_kernels.gpu.backend import TritonBackend
+from fp8_kernels.gpu.gemm import tiles
 from fp8_kernels.operands import FP8, Activations, Quantizer, Weight, ceil_div
-from fp8_kernels.reference import Backend
+from fp8_kernels.reference import Reference
 from models import assert_tight
 
 CPU = torch.device("cpu")
@@ -46,7 +47,7 @@ def run_with(ops, tile, x, weight, routing=None):
 
 def assert_candidates_are_right(ops, rows, outputs, columns, quantizer, group, scale_rows):
     weight, matrix = random_weight(ops, outputs, columns, group, scale_rows)
-    x = Backend.quantize(ops, torch.randn(rows, columns) * (0.1 + torch.rand(rows, 1)), quantizer)
+    x = Reference.quantize(ops, torch.randn(rows, columns) * (0.1 + torch.rand(rows, 1)), quantizer)
     expected = real(*x[:3]) @ matrix[0].T + weight.bias
     candidates = tiles.candidates(x, weight, None, ops.target)
     assert candidates[0] == tiles.TABLE[tiles.problem(x, weight, None)[1]][1]
@@ -94,8 +95,8 @@ def test_all_designs_at_once_with_each_kind_of_scale(ops, quantizer, group, scal
 
 def test_experts_with_block_scales_split_too(ops):
     weight, matrices = random_weight(ops, 136, 1040, 128, 128, experts=3)
-    routing = Backend.route(ops, torch.tensor([[1.0, 0, 2], [2, 0, 1]]), 2, True)  # the middle expert is idle
-    x = Backend.quantize(ops, torch.randn(2, 1040), Quantizer(128))
+    routing = Reference.route(ops, torch.tensor([[1.0, 0, 2], [2, 0, 1]]), 2, True)  # the middle expert is idle
+    x = Reference.quantize(ops, torch.randn(2, 1040), Quantizer(128))
     expected = [matrices[expert] @ real(*x[:3])[pair // 2] for pair, expert in enumerate([2, 0, 0, 2])]
     assert_tight(ops.scaled_mm(x, weight, routing, dtype=torch.float32), torch.stack(expected))
     assert not weight.counters.any()
@@ -103,7 +104,7 @@ def test_experts_with_block_scales_split_too(ops):
 
 def test_a_split_sum_does_not_depend_on_which_program_ends_last(ops, monkeypatch):
     weight, _ = random_weight(ops, 40, 2048)
-    x = Backend.quantize(ops, torch.randn(3, 2048), Quantizer())
+    x = Reference.quantize(ops, torch.randn(3, 2048), Quantizer())
     builder, results = triton.runtime.interpreter.InterpreterBuilder, []
     place = builder.set_grid_idx
     for order in ([0, 1, 2, 3], [3, 2, 1, 0], [2, 0, 3, 1]):
@@ -124,7 +125,7 @@ def test_block_scales_are_kept_once_where_blocks_are_aligned(ops, scale_rows, ke
     weight, matrix = random_weight(ops, 300, 256, 128, scale_rows)
     assert weight.scale.shape == (1, kept, 2)
     x = torch.randn(2, 256)
-    for backend in (Backend, TritonBackend):  # the start-up check gives the reference this layout
+    for backend in (Reference, TritonBackend):  # the start-up check gives the reference this layout
         actual = backend.scaled_mm(ops, Activations(x), weight, dtype=torch.float32)
         assert_tight(actual, x.double() @ matrix[0].T + weight.bias)
 

@@ -16,7 +16,7 @@ from fp8_kernels.cpu.library import usable_isas
 from fp8_kernels.gpu.backend import TritonBackend
 from fp8_kernels.gpu.target import Target
 from fp8_kernels.operands import ACTIVATIONS, FP8, PAGE, Attention, Norm, Quantizer
-from fp8_kernels.reference import Backend
+from fp8_kernels.reference import Reference
 from models import DEVICE, FP8_GEMM_TOLERANCE, assert_tight
 from serve.runtime.batches import make_batch
 from serve.runtime.sequence import Chunk
@@ -32,7 +32,7 @@ class Pair:
         self.dtype = torch.bfloat16 if variant == "bfloat16" else torch.float32
         target = Target(variant) if variant.startswith(("sm", "gfx")) else None
         self.ops = TritonBackend(DEVICE, self.dtype, target) if name.startswith("triton") else CpuBackend(name)
-        self.reference = Backend(self.ops.device, self.dtype)
+        self.reference = Reference(self.ops.device, self.dtype)
         self.both = (self.ops, self.reference)
         self.tolerance = 2e-5 if self.dtype == torch.float32 else 2**-7
 

@@ -7,9 +7,11 @@ import pytest
 import torch
 import triton
 
-from fp8_kernels.gpu import attention_tiles, tiles, tuning
-from fp8_kernels.gpu.attention_tiles import AttentionTile
+from fp8_kernels.gpu import tuning
+from fp8_kernels.gpu.attention import tiles as attention_tiles
+from fp8_kernels.gpu.attention.tiles import AttentionTile
 from fp8_kernels.gpu.backend import TritonBackend
+from fp8_kernels.gpu.gemm import tiles
 from fp8_kernels.operands import Activations, Attention
 from models import DEVICE, TOKENS, served_logits
 from serve.settings import Settings

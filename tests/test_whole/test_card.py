@@ -13,9 +13,9 @@ import torch
 
 from fp8_kernels.backends import create_backend
 from fp8_kernels.gpu.backend import TritonBackend
-from fp8_kernels.gpu.tiles import TABLE
+from fp8_kernels.gpu.gemm.tiles import TABLE
 from fp8_kernels.operands import FP8, PAGE, Attention, Norm, Quantizer, ceil_div
-from fp8_kernels.reference import Backend
+from fp8_kernels.reference import Reference
 from models import SMALL, TOKENS, assert_tight, dequantized, distance, runner_for, transformers_logits
 from quantize import quantize
 from serve import LLM, SamplingParams
@@ -40,7 +40,7 @@ def ops():
 
 @pytest.fixture
 def both(ops):
-    return ops, Backend(CUDA, torch.bfloat16)
+    return ops, Reference(CUDA, torch.bfloat16)
 
 
 def randn(*shape, dtype=torch.bfloat16):

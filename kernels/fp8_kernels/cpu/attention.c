@@ -2,19 +2,11 @@
  *
  * One head's page of keys is [padded_dim][PAGE] and its page of values is [PAGE][padded_dim], so
  * that in both products a lane sums one output in a fixed order. */
-#include "core.h"
+#include "calls.h"
 
 #define QUERIES 6                     /* (token, head) rows that share one pass over the cache */
 #define VECTORS (LANES == 16 ? 4 : 2) /* accumulators per row */
 #define SPAN (VECTORS * LANES < PAGE ? PAGE : VECTORS * LANES)
-
-typedef struct {
-    float *qkv; /* [tokens, heads + 2 * kv_heads, dim] */
-    char *keys, *values;
-    i64 fp8, heads, kv_heads, dim, padded_dim;
-    double k_scale, v_scale;
-    const int32_t *positions;
-} Layer;
 
 INLINE float *head_of(const Layer *l, i64 token, i64 head) {
     return l->qkv + (token * (l->heads + 2 * l->kv_heads) + head) * l->dim;
@@ -22,16 +14,6 @@ INLINE float *head_of(const Layer *l, i64 token, i64 head) {
 
 /* In elements from the start of the keys or the values. */
 INLINE i64 page_at(const Layer *l, i64 block, i64 kv_head) { return (block * l->kv_heads + kv_head) * PAGE * l->padded_dim; }
-
-typedef struct {
-    Layer layer;
-    i64 tokens;
-    const int32_t *slots, *angles;
-    const float *rotary; /* [rows, 2 * half] */
-    i64 half;
-    const float *q_norm, *k_norm;
-    double eps;
-} Rope;
 
 static void write_head(const Layer *l, char *cache, i64 at, i64 stride, const float *x, float scale) {
     if (!l->fp8) {
@@ -66,15 +48,6 @@ void rope_and_cache(const Rope *r, Team team) {
         write_head(l, l->values, page + slot % PAGE * l->padded_dim, 1, x + l->kv_heads * l->dim, l->v_scale);
     }
 }
-
-typedef struct {
-    Layer layer;
-    i64 sequences;
-    const int32_t *starts, *table_rows, *tables;
-    i64 table_stride, window;
-    double scale;
-    float *out;
-} Attend;
 
 /* Up to QUERIES rows of one sequence and KV head. Together they see positions first..last. */
 typedef struct {

@@ -1,4 +1,7 @@
-"""The ops of `reference.Backend` on the C core. Argument order mirrors the structs in the C files."""
+"""The ops of `Backend` on the C core. Each call names the fields of its struct in calls.h, in order."""
+
+# ruff: noqa: C408
+# dict(name=...) reads like the keywords that it joins.
 
 import math
 from collections.abc import Callable
@@ -21,8 +24,9 @@ from ..operands import (
     Weight,
     round_up,
 )
-from ..reference import Backend
-from .library import Argument, Library
+from ..reference import Reference
+from .calls import Arguments
+from .library import Library
 from .memory import Arena, lazy_zeros
 
 _TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, FP8: 3}
@@ -30,7 +34,7 @@ _TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, FP8: 3}
 _LANE_TYPES = {torch.float32: torch.int32, torch.bfloat16: torch.int32, torch.float16: torch.int16, FP8: torch.int16}
 
 
-class CpuBackend(Backend):
+class CpuBackend(Reference):
     name = "cpu"
     graphs = True
 
@@ -39,7 +43,7 @@ class CpuBackend(Backend):
         self.library = Library(isa)
         self._arena = Arena()
         self._buffers: dict[tuple[str, torch.dtype], Tensor] = {}
-        self._recording: list[tuple[str, tuple[Argument, ...]]] | None = None
+        self._recording: list[tuple[str, Arguments]] | None = None
 
     def pack(
         self, data: Tensor, scale: Tensor, bias: Tensor | None = None, group: int = 0, in_blocks: bool = False
@@ -63,15 +67,15 @@ class CpuBackend(Backend):
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Record the calls of `step`, which may use only these ops, to replay them without Python."""
-        recorded: list[tuple[str, tuple[Argument, ...]]] = []
+        recorded: list[tuple[str, Arguments]] = []
         self._recording = recorded
         try:
             result = step()
         finally:
             self._recording = None
-        program = b"".join(self.library.encode(*call) for call in recorded)
+        program = b"".join(self.library.encoders[op].encode(arguments) for op, arguments in recorded)
         # The program holds bare addresses, so the replay must keep their memory alive.
-        storages = {a.data_ptr(): a for _, arguments in recorded for a in arguments if isinstance(a, Tensor)}
+        storages = {a.data_ptr(): a for _, arguments in recorded for a in arguments.values() if isinstance(a, Tensor)}
 
         def replay(_alive: object = storages) -> Tensor:
             self.library.run(program)
@@ -82,13 +86,13 @@ class CpuBackend(Backend):
     def embed(self, ids: Tensor, table: Weight, multiplier: float = 1.0, first: int = 0) -> Tensor:
         # A step embeds twice, tokens and positions, and needs both results at once.
         out = self._buffer(f"embed {table.data.data_ptr()}", len(ids), table.columns)
-        kind = _TYPES[table.data.dtype]
-        self._call("embed", ids, table.data, kind, table.rows, table.columns, first, float(multiplier), out, len(ids))
+        matrix = dict(table=table.data, type=_TYPES[table.data.dtype], rows=table.rows, columns=table.columns)
+        self._call("embed", ids=ids, **matrix, first=first, multiplier=float(multiplier), out=out, count=len(ids))
         return out
 
     def quantize(self, x: Tensor, quantizer: Quantizer | None) -> Activations:
         rows, width = x.shape
-        return Activations(x) if quantizer is None else self._row_op("quantize", rows, width, quantizer, (x,))
+        return Activations(x) if quantizer is None else self._row_op("quantize", rows, width, quantizer, x=x)
 
     def scaled_mm(
         self,
@@ -103,36 +107,69 @@ class CpuBackend(Backend):
         out = self._buffer("scaled_mm", pairs, weight.rows) if out is None else out
         self._call(
             "scaled_mm",
-            *(x.values, x.values.stride(0) * x.values.itemsize, x.scale, 1 if x.scale is None else x.scale.shape[1]),
-            *(weight.data, _TYPES[weight.data.dtype], weight.scale, weight.scale.shape[1], weight.bias),
-            *(out, pairs, weight.rows, weight.columns, x.group or weight.group),
-            *((None, None) if routing is None else (routing.order, routing.starts)),
-            *(weight.experts, pairs // max(rows, 1)),
+            x=x.values,
+            x_stride=x.values.stride(0) * x.values.itemsize,
+            x_scale=x.scale,
+            x_groups=1 if x.scale is None else x.scale.shape[1],
+            weight=weight.data,
+            type=_TYPES[weight.data.dtype],
+            scale=weight.scale,
+            groups=weight.scale.shape[1],
+            bias=weight.bias,
+            out=out,
+            pairs=pairs,
+            width=weight.rows,
+            columns=weight.columns,
+            group=x.group or weight.group,
+            order=None if routing is None else routing.order,
+            starts=None if routing is None else routing.starts,
+            experts=weight.experts,
+            pairs_per_row=pairs // max(rows, 1),
         )
         return out if dtype in (None, torch.float32) else out.to(dtype)
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm, quantizer: Quantizer | None) -> Activations:
         rows, width = residual.shape
         return self._row_op(
-            "add_norm", rows, width, quantizer, (residual, delta, norm.weight, norm.bias, float(norm.eps))
+            "add_norm",
+            rows,
+            width,
+            quantizer,
+            residual=residual,
+            delta=delta,
+            weight=norm.weight,
+            bias=norm.bias,
+            eps=float(norm.eps),
         )
 
     def activate(self, x: Tensor, function: str, gated: bool, quantizer: Quantizer | None) -> Activations:
-        rows, width = x.shape
-        return self._row_op("activate", rows, width // (1 + gated), quantizer, (x, ACTIVATIONS.index(function), gated))
+        rows, width = x.shape[0], x.shape[1] // (1 + gated)
+        return self._row_op("activate", rows, width, quantizer, x=x, function=ACTIVATIONS.index(function), gated=gated)
 
     def rope_and_cache(self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> None:
         half = 0 if spec.rotary is None else spec.rotary.shape[1] // 2
-        norms: tuple[Argument, ...] = ()
+        norms: Arguments = dict(q_norm=None, k_norm=None, eps=0.0)
         if spec.q_norm and spec.k_norm:
-            norms = (spec.q_norm.weight, spec.k_norm.weight, float(spec.q_norm.eps))
-        layer = _layer(qkv, spec, cache, batch)
-        self._call("rope_and_cache", *layer, qkv.shape[0], batch.slots, batch.angles, spec.rotary, half, *norms)
+            norms = dict(q_norm=spec.q_norm.weight, k_norm=spec.k_norm.weight, eps=float(spec.q_norm.eps))
+        tokens = dict(tokens=qkv.shape[0], slots=batch.slots, angles=batch.angles)
+        self._call(
+            "rope_and_cache", **_layer(qkv, spec, cache, batch), **tokens, rotary=spec.rotary, half=half, **norms
+        )
 
     def attention(self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Tensor:
         out = self._buffer("attention", qkv.shape[0], spec.heads * spec.head_dim)
-        sequences = (batch.table_rows.shape[0], batch.starts, batch.table_rows, batch.tables, batch.tables.stride(0))
-        self._call("attention", *_layer(qkv, spec, cache, batch), *sequences, spec.window, float(spec.scale), out)
+        self._call(
+            "attention",
+            **_layer(qkv, spec, cache, batch),
+            sequences=batch.table_rows.shape[0],
+            starts=batch.starts,
+            table_rows=batch.table_rows,
+            tables=batch.tables,
+            table_stride=batch.tables.stride(0),
+            window=spec.window,
+            scale=float(spec.scale),
+            out=out,
+        )
         return out
 
     def route(self, logits: Tensor, top_k: int, renormalise: bool) -> Routing:
@@ -140,26 +177,25 @@ class CpuBackend(Backend):
         weights = self._buffer("route", rows, top_k)
         chosen, order = self._buffer("route", 2, rows * top_k, torch.int32)
         starts = self._buffer("starts", 1, experts + 1, torch.int32)[0]
+        inputs = dict(logits=logits, rows=rows, experts=experts, top_k=top_k, renormalise=renormalise)
         for op in ("choose_experts", "sort_pairs"):
-            self._call(op, logits, rows, experts, top_k, renormalise, weights, chosen, order, starts)
+            self._call(op, **inputs, weights=weights, chosen=chosen, order=order, starts=starts)
         return Routing(weights, order, starts)
 
     def combine(self, pairs: Tensor, routing: Routing) -> Tensor:
         (rows, top_k), width = routing.weights.shape, pairs.shape[1]
         out = self._buffer("combine", rows, width)
-        self._call("combine", pairs, routing.weights, out, rows, top_k, width)
+        self._call("combine", pairs=pairs, weights=routing.weights, out=out, rows=rows, top_k=top_k, width=width)
         return out
 
-    def _row_op(
-        self, op: str, rows: int, width: int, quantizer: Quantizer | None, arguments: tuple[Argument, ...]
-    ) -> Activations:
+    def _row_op(self, op: str, rows: int, width: int, quantizer: Quantizer | None, **arguments: object) -> Activations:
         if quantizer is None:
             quantizer, out = Quantizer(), Activations(self._buffer(op, rows, width))
         else:
             scale = self._buffer(f"{op} scale", rows, quantizer.groups(width))
             out = Activations(self._buffer(op, rows, width, FP8), scale, quantizer.group)
-        sink = (out.values, out.scale, rows, width, quantizer.group, quantizer.scale, float(quantizer.limit))
-        self._call(op, *sink, *arguments)
+        sink = dict(values=out.values, scale=out.scale, rows=rows, width=width)
+        self._call(op, **sink, group=quantizer.group, fixed=quantizer.scale, limit=float(quantizer.limit), **arguments)
         return out
 
     def _buffer(self, owner: str, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -169,15 +205,25 @@ class CpuBackend(Backend):
             buffer = self._buffers[owner, dtype] = torch.empty(size, dtype=dtype)
         return buffer.as_strided((rows, width), (width, 1))
 
-    def _call(self, op: str, *arguments: Argument) -> None:
+    def _call(self, op: str, **arguments: object) -> None:
         if self._recording is None:
-            self.library.run(self.library.encode(op, arguments))
+            self.library.run(self.library.encoders[op].encode(arguments))
         else:
             self._recording.append((op, arguments))
 
 
-def _layer(qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> tuple[Argument, ...]:
+def _layer(qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Arguments:
     fp8 = cache.keys.dtype == FP8
-    scales = (float(spec.k_scale), float(spec.v_scale)) if fp8 else (1.0, 1.0)
-    shape = (spec.heads, spec.kv_heads, spec.head_dim, cache.values.stride(2))
-    return qkv, cache.keys, cache.values, fp8, *shape, *scales, batch.positions
+    return dict(
+        qkv=qkv,
+        keys=cache.keys,
+        values=cache.values,
+        fp8=fp8,
+        heads=spec.heads,
+        kv_heads=spec.kv_heads,
+        dim=spec.head_dim,
+        padded_dim=cache.values.stride(2),
+        k_scale=float(spec.k_scale) if fp8 else 1.0,
+        v_scale=float(spec.v_scale) if fp8 else 1.0,
+        positions=batch.positions,
+    )

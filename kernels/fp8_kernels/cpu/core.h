@@ -38,8 +38,7 @@ typedef uint8_t vu8 __attribute__((vector_size(LANES)));
 
 enum { F32, BF16, F16, FP8 }; /* element types, numbered as in backend.py */
 
-/* Every thread of the team calls each op. An op's arguments are a struct of 8-byte fields, in
- * the order that backend.py lists them. */
+/* One thread's place among those that share an op. */
 typedef struct {
     i64 rank, size;
 } Team;

@@ -1,26 +1,11 @@
 /* The scaled GEMM, dense or grouped by expert: work sharing, staging and scaling around tile.h. */
+#include "calls.h"
 #include "tile.h"
 
 #define BLOCK_ROWS (24 * TILE_ROWS) /* activation rows staged at once, at most */
 #define BLOCK_BYTES (400 * 1024)    /* and about their size, to stay in the L2 cache */
 #define WIDEN_FROM (3 * TILE_ROWS)  /* with more rows than this, a panel is widened once, not per tile */
 #define PREFETCH_BYTES 3072
-
-typedef struct {
-    const char *x; /* [rows, columns], FP8 when there is a scale and float32 otherwise */
-    i64 x_stride;
-    const float *x_scale; /* [rows, x_groups] */
-    i64 x_groups;
-    const char *weight; /* [experts, panels, panel] */
-    i64 type;
-    const float *scale; /* [experts, groups, panels * PANEL] */
-    i64 groups;
-    const float *bias; /* [panels * PANEL] */
-    float *out;        /* [pairs, width] */
-    i64 pairs, width, columns, group;
-    const int32_t *order, *starts; /* NULL when dense: one expert takes every row in turn */
-    i64 experts, pairs_per_row;
-} Gemm;
 
 /* A run of one expert's pairs, cut into tiles of nearly equal height. */
 typedef struct {
@@ -143,15 +128,6 @@ void scaled_mm(const Gemm *g, Team team) {
         from = cost * team.rank / team.size, to = cost * (team.rank + 1) / team.size;
     }
 }
-
-typedef struct {
-    const int32_t *ids;
-    const char *table; /* packed as panels, so that a tied output head shares it */
-    i64 type, rows, columns, first;
-    double multiplier;
-    float *out;
-    i64 count;
-} Embed;
 
 void embed(const Embed *e, Team team) {
     FOR_SHARE(token, e->count, team) {

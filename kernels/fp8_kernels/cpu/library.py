@@ -2,18 +2,16 @@
 
 import ctypes
 import os
-import struct
 from functools import cache
 from pathlib import Path
 
 import torch  # also loads the OpenMP runtime that the core shares
-from torch import Tensor
+
+from .calls import CALL_BYTES, Encoder, read_ops
 
 ISAS = ("portable", "avx2", "avx512")
 FOLDER = Path(__file__).parent
-_CALL_BYTES = 256  # sizeof(Call) in team.c
-
-Argument = Tensor | int | float | None
+HEADER = Path(__file__).with_name("calls.h")
 
 
 @cache
@@ -23,6 +21,14 @@ def _open(isa: str) -> ctypes.CDLL | None:
         core.run.argtypes = (ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
         return core
     return None
+
+
+@cache
+def _encoders(core: ctypes.CDLL) -> dict[str, Encoder]:
+    return {
+        op: Encoder(op, ctypes.c_void_p.from_buffer(getattr(core, op)).value or 0, fields)
+        for op, fields in read_ops(HEADER.read_text()).items()
+    }
 
 
 def usable_isas() -> list[str]:
@@ -42,15 +48,9 @@ class Library:
             raise ValueError(f"the instruction set {self.isa!r} cannot run here: choose from {', '.join(usable)}")
         self._core = core
         self.panel: int = core.panel_rows()
-
-    def encode(self, op: str, arguments: tuple[Argument, ...]) -> bytes:
-        """One call, as `run` takes it. The caller keeps the tensors alive."""
-        address = ctypes.c_void_p.from_buffer(getattr(self._core, op)).value
-        layout = "q" + "".join("d" if isinstance(argument, float) else "q" for argument in arguments)
-        fields = [argument.data_ptr() if isinstance(argument, Tensor) else argument or 0 for argument in arguments]
-        return struct.pack(layout, address, *fields).ljust(_CALL_BYTES, b"\0")
+        self.encoders = _encoders(core)
 
     def run(self, calls: bytes) -> None:
         """Run calls in order, with the GIL released."""
-        if self._core.run(calls, len(calls) // _CALL_BYTES, torch.get_num_threads()):
+        if self._core.run(calls, len(calls) // CALL_BYTES, torch.get_num_threads()):
             raise MemoryError("a CPU kernel could not allocate its working memory")

@@ -1,14 +1,5 @@
 /* Ops that work on one row at a time: quantization, norms, activations and expert routing. */
-#include "core.h"
-
-/* Where an op's rows go: FP8 codes and scales when `scale` is set, float32 otherwise. */
-typedef struct {
-    void *values;
-    float *scale;
-    i64 rows, width, group;
-    const float *fixed; /* a static scale */
-    double limit;
-} Sink;
+#include "calls.h"
 
 static float absmax(const float *x, i64 n) {
     vi largest = {0}; /* compared as integers, so that NaN wins */
@@ -43,11 +34,6 @@ INLINE float *row_buffer(const Sink *s, i64 row) {
     return s->scale ? scratch(4 * s->width) : (float *)s->values + row * s->width;
 }
 
-typedef struct {
-    Sink sink;
-    const float *x;
-} Quantize;
-
 void quantize(const Quantize *q, Team team) {
     FOR_SHARE(row, q->sink.rows, team) quantize_row(&q->sink, row, q->x + row * q->sink.width);
 }
@@ -67,13 +53,6 @@ void normalise(float *out, const float *x, const float *weight, const float *bia
         store_n(out + i, bias ? y + load_n(bias + i, n - i) : y, n - i);
     }
 }
-
-typedef struct {
-    Sink sink;
-    float *residual;
-    const float *delta, *weight, *bias;
-    double eps;
-} AddNorm;
 
 void add_norm(const AddNorm *a, Team team) {
     const i64 n = a->sink.width;
@@ -97,12 +76,6 @@ INLINE vf apply(i64 function, vf x) {
     return x;
 }
 
-typedef struct {
-    Sink sink;
-    const float *x;
-    i64 function, gated;
-} Activate;
-
 void activate(const Activate *a, Team team) {
     const i64 n = a->sink.width;
     FOR_SHARE(row, a->sink.rows, team) {
@@ -116,13 +89,6 @@ void activate(const Activate *a, Team team) {
         if (a->sink.scale) quantize_row(&a->sink, row, y);
     }
 }
-
-typedef struct {
-    const float *logits;
-    i64 rows, experts, top_k, renormalise;
-    float *weights;
-    int32_t *chosen, *order, *starts;
-} Route;
 
 void choose_experts(const Route *r, Team team) {
     char *taken = scratch(r->experts);
@@ -155,12 +121,6 @@ void sort_pairs(const Route *r, Team team) {
     for (i64 e = 0; e < r->experts; e++) r->starts[e + 1] += r->starts[e];
     for (i64 p = pairs - 1; p >= 0; p--) r->order[--r->starts[r->chosen[p]]] = p;
 }
-
-typedef struct {
-    const float *pairs, *weights;
-    float *out;
-    i64 rows, top_k, width;
-} Combine;
 
 void combine(const Combine *c, Team team) {
     FOR_SHARE(row, c->rows, team)

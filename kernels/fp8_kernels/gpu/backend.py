@@ -1,4 +1,4 @@
-"""The ops of `reference.Backend` as Triton launches: on a GPU, or interpreted on a CPU."""
+"""The ops of `Backend` as Triton launches: on a GPU, or interpreted on a CPU."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,8 +21,11 @@ from ..operands import (
     ceil_div,
     round_up,
 )
-from ..reference import Backend
-from . import attention_launch, gemm_launch, interpreter, tiles, tuning
+from . import tuning
+from .attention import launch as attention_launch
+from .gemm import launch as gemm_launch
+from .gemm import tiles
+from .launcher import Launcher
 from .routing import choose_experts_kernel, combine_kernel, embed_kernel, sort_pairs_kernel
 from .rows import activate_kernel, add_norm_kernel
 from .sampling import cutoff_kernel, penalise_kernel
@@ -31,30 +34,14 @@ from .target import Target
 _BLOCK_ROWS = 128  # of the usual block scale
 
 
-class TritonBackend(Backend):
+class TritonBackend(Launcher):
     name = "triton"
 
     def __init__(self, device: torch.device, dtype: torch.dtype = torch.float32, target: Target | None = None) -> None:
-        super().__init__(device, dtype)
-        self.interpreted = device.type == "cpu"
-        if self.interpreted:
-            interpreter.self_test()
-        self.target = target or (Target("sm_90") if self.interpreted else Target.of(device))
-        self.fp8 = torch.float8_e4m3fnuz if self.target.fnuz else FP8
-        self.fp8_arithmetic = self.target.fp8_arithmetic
+        super().__init__(device, dtype, target, tuning.load(device))
         self.graphs = not self.interpreted
-        self.tuned = tuning.load(device)
         self._counters = torch.zeros(tiles.MOST_FILL, dtype=torch.int32, device=device)
         self._pool = None if self.interpreted else torch.cuda.graph_pool_handle()
-
-    def launch(self, kernel: Any, grid: tuple[int, ...], *args: object, **options: object) -> None:
-        if 0 in grid:
-            return
-        if self.interpreted:
-            interpreter.launch(kernel, grid, *args, **options)
-        else:
-            with torch.cuda.device(self.device):  # Triton launches on the current device
-                kernel[grid](*args, **options, enable_fp_fusion=True)
 
     def pack(
         self, data: Tensor, scale: Tensor, bias: Tensor | None = None, group: int = 0, in_blocks: bool = False
@@ -160,9 +147,6 @@ class TritonBackend(Backend):
         self.launch(cutoff_kernel, (rows,), probabilities, filters, out, width, BLOCK=2048, num_warps=16)
         return out
 
-    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
-
     def _activate(self, x: Tensor, function: str, gated: bool, quantizer: Quantizer | None) -> Activations:
         rows, width = len(x), x.shape[1] // (1 + gated)
         block = min(next_power_of_2(width), 8192)
@@ -191,12 +175,6 @@ class TritonBackend(Backend):
             options["maxnreg"] = min(2048 // warps, 255)
         self.launch(kernel, (rows,), *inputs, *sink, GROUP=quantizer.group, BLOCK=block, num_warps=warps, **options)
         return Activations(out[:, :width], scale, quantizer.group, padded=True)
-
-    def readable(self, tensor: Tensor) -> Tensor:
-        return tensor.view(torch.uint8) if tensor.dtype == FP8 and not self.fp8_arithmetic else tensor
-
-    def writable(self, tensor: Tensor) -> Tensor:
-        return tensor.view(torch.uint8) if tensor.dtype == FP8 and not self.target.exact_fp8_cast else tensor
 
 
 def _in_blocks(scale: Tensor) -> bool:

@@ -9,21 +9,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import astuple, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
 from ..operands import Activations, Attention, Batch, KVCache, Routing, Weight, ceil_div
-from ..reference import Backend
-from . import attention_tiles, tiles
-from .attention_tiles import KEY_PREFIX, AttentionTile
-from .tiles import Tile
+from ..reference import Reference
+from .attention import tiles as attention_tiles
+from .attention.tiles import KEY_PREFIX, AttentionTile
+from .gemm import tiles
+from .gemm.tiles import Tile
+from .launcher import Launcher
 from .verify import difference
-
-if TYPE_CHECKING:
-    from .backend import TritonBackend
 
 Timer = Callable[[Callable[[], object]], float]  # milliseconds that one call keeps the card busy
 
@@ -71,7 +70,7 @@ def load(device: torch.device) -> dict[str, Any]:
         return {}
 
 
-def save(ops: "TritonBackend") -> Path:
+def save(ops: Launcher) -> Path:
     path = cache_path(ops.device)
     draft = path.with_suffix(f".{os.getpid()}")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -84,17 +83,17 @@ def save(ops: "TritonBackend") -> Path:
         draft.unlink(missing_ok=True)
 
 
-def tune_gemm(ops: "TritonBackend", x: Activations, weight: Weight, routing: Routing | None, timer: Timer) -> Outcome:
+def tune_gemm(ops: Launcher, x: Activations, weight: Weight, routing: Routing | None, timer: Timer) -> Outcome:
     weights = [weight, *(replace(weight, data=weight.data.clone()) for _ in range(_spare_copies(weight.data.nbytes)))]
     trial = _Trial(
-        [partial(ops.scaled_mm, x, copy, routing) for copy in weights], Backend.scaled_mm(ops, x, weight, routing)
+        [partial(ops.scaled_mm, x, copy, routing) for copy in weights], Reference.scaled_mm(ops, x, weight, routing)
     )
     key, _ = tiles.problem(x, weight, routing)
     return _adopt_fastest(ops, key, tiles.candidates(x, weight, routing, ops.target), [trial], timer)
 
 
 def tune_attention(
-    ops: "TritonBackend", spec: Attention, steps: Sequence[tuple[Tensor, KVCache, Batch]], timer: Timer
+    ops: Launcher, spec: Attention, steps: Sequence[tuple[Tensor, KVCache, Batch]], timer: Timer
 ) -> Outcome:
     """One tile serves all `steps` (qkv, cache, batch), which must all be decode steps or all be mixed."""
     trials = []
@@ -102,7 +101,7 @@ def tune_attention(
         spares = range(_spare_copies(2 * cache.keys.nbytes))
         caches = [cache, *(KVCache(cache.keys.clone(), cache.values.clone()) for _ in spares)]
         calls: list[Callable[[], Tensor]] = [partial(ops.attention, qkv, spec, copy, batch) for copy in caches]
-        trials.append(_Trial(calls, Backend.attention(ops, qkv, spec, cache, batch)))
+        trials.append(_Trial(calls, Reference.attention(ops, qkv, spec, cache, batch)))
     (problem,) = {attention_tiles.problem(qkv, spec, cache, batch) for qkv, cache, batch in steps}
     return _adopt_fastest(ops, problem.key, attention_tiles.candidates(problem, ops.target), trials, timer)
 
@@ -112,7 +111,7 @@ def _spare_copies(size: int) -> int:
 
 
 def _adopt_fastest(
-    ops: "TritonBackend", key: str, candidates: Sequence[Tile | AttentionTile], trials: list[_Trial], timer: Timer
+    ops: Launcher, key: str, candidates: Sequence[Tile | AttentionTile], trials: list[_Trial], timer: Timer
 ) -> Outcome:
     """The first candidate is the built-in tile. Another must be right, and beat it by 2%."""
     times = {}
@@ -124,7 +123,7 @@ def _adopt_fastest(
     return Outcome(best, times[default], times[best])
 
 
-def _time(ops: "TritonBackend", trials: list[_Trial], timer: Timer) -> float:
+def _time(ops: Launcher, trials: list[_Trial], timer: Timer) -> float:
     """The geometric mean, so that small steps count as much as large ones. Infinite if the tile is wrong."""
     try:
         if any(difference(trial.calls[0](), trial.expected, ops.dtype) for trial in trials):

@@ -10,22 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..interface import OPS, Backend
 from ..operands import Activations, KVCache
-from ..reference import Backend
-
-OPS = (
-    "embed",
-    "quantize",
-    "scaled_mm",
-    "add_norm",
-    "activate",
-    "rope_and_cache",
-    "attention",
-    "route",
-    "combine",
-    "penalise",
-    "cutoff",
-)
+from ..reference import Reference
 
 logger = logging.getLogger(__name__)
 
@@ -33,51 +20,79 @@ logger = logging.getLogger(__name__)
 @contextlib.contextmanager
 def verifying(ops: Backend) -> Iterator[list[str]]:
     """Inside, each op is checked once per shape. Yields the names of those that now run as the reference."""
-    failed: list[str] = []
-    seen: set[object] = set()
+    retired: list[str] = []
+    for name in OPS:
+        setattr(ops, name, _CheckedOp(ops, name, retired))
+    try:
+        yield retired
+    finally:
+        for name in OPS:
+            delattr(ops, name)  # which uncovers the class's own method
+        for name in retired:
+            setattr(ops, name, partial(getattr(Reference, name), ops))
 
-    def checked(name: str, *args: Any, **kwargs: Any) -> Any:
-        kernel, reference = partial(getattr(type(ops), name), ops), partial(getattr(Backend, name), ops)
-        if name in failed or (signature := (name, _shapes(args))) in seen:
-            return (reference if name in failed else kernel)(*args, **kwargs)
-        seen.add(signature)
-        copies = tuple(map(_copy, args))  # some ops write to their arguments
-        expected = reference(*args, **kwargs)
+
+class _CheckedOp:
+    """Stands in for one op. If the kernel fails, its name joins `retired`."""
+
+    def __init__(self, ops: Backend, name: str, retired: list[str]) -> None:
+        self._name, self._dtype, self._retired = name, ops.dtype, retired
+        self._kernel = partial(getattr(type(ops), name), ops)
+        self._reference = partial(getattr(Reference, name), ops)
+        self._checked_shapes: set[object] = set()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._name in self._retired:
+            return self._reference(*args, **kwargs)
+        shapes = _shapes(args)
+        if shapes in self._checked_shapes:
+            return self._kernel(*args, **kwargs)
+        self._checked_shapes.add(shapes)
+        return self._check(args, kwargs)
+
+    def _check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Returns the reference's result. Some ops write to their arguments, so those are compared too."""
+        name, copies = self._name, tuple(map(_copy, args))
+        expected = self._reference(*args, **kwargs)
         try:
-            fault = difference((kernel(*copies, **kwargs), copies), (expected, args), ops.dtype)
+            actual = self._kernel(*copies, **kwargs)
+            fault = difference((actual, copies), (expected, args), self._dtype)
         except torch.AcceleratorError as error:  # nothing more can run on this device
             raise ValueError(f"the kernel {name} crashed the device ({error}): use --backend reference") from error
         except Exception as error:  # Triton's compiler and loader raise many types
             fault = f"{type(error).__name__}: {str(error).strip()[-200:]}"
         if fault:
             logger.error("THE KERNEL %s FAILED ITS CHECK (%s). The slow reference runs in its place.", name, fault)
-            failed.append(name)
+            self._retired.append(name)
         return expected
-
-    vars(ops).update({name: partial(checked, name) for name in OPS})
-    try:
-        yield failed
-    finally:
-        for name in OPS:
-            delattr(ops, name)
-        vars(ops).update({name: partial(getattr(Backend, name), ops) for name in failed})
 
 
 def difference(actual: Any, expected: Any, dtype: torch.dtype) -> str | None:
     """What is wrong, if they differ by more than rounding in `dtype`, FP8 tensor cores or a flipped FP8 tie can."""
     if isinstance(expected, Activations):
-        actual, expected = actual[:2], expected[:2]
+        return difference((actual.values, actual.scale), (expected.values, expected.scale), dtype)
     if isinstance(expected, tuple):
-        return next(filter(None, (difference(*pair, dtype) for pair in zip(actual, expected, strict=True))), None)
+        for actual_part, expected_part in zip(actual, expected, strict=True):
+            if fault := difference(actual_part, expected_part, dtype):
+                return fault
+        return None
     if not isinstance(expected, Tensor) or not expected.numel():
         return None
     if not expected.is_floating_point():
         return None if torch.equal(actual, expected) else "its indices differ"
-    rms, peak = (3e-2, 0.13) if expected.itemsize == 1 else (2e-3, 4e-3) if dtype == torch.float32 else (1e-2, 3e-2)
-    error, expected = actual.float() - expected.float(), expected.float()
+    rms, peak = _tolerances(expected, dtype)
+    expected = expected.float()
+    error = actual.float() - expected
     if error.norm() <= rms * expected.norm() and error.abs().max() <= peak * expected.abs().max():
         return None
     return f"relative error {float(error.norm() / expected.norm()):.2g} at {list(expected.shape)}"
+
+
+def _tolerances(expected: Tensor, dtype: torch.dtype) -> tuple[float, float]:
+    """Relative to the expected values: of the error's RMS, and of its peak."""
+    if expected.itemsize == 1:  # FP8 codes
+        return 3e-2, 0.13
+    return (2e-3, 4e-3) if dtype == torch.float32 else (1e-2, 3e-2)
 
 
 def _copy(argument: Any) -> Any:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from ..operands import Activations, Routing, Weight, ceil_div
-from .target import Target
+from ...operands import Activations, Routing, Weight, ceil_div
+from ..target import Target
 
 ALIGNMENT = 16  # columns: with any other row length, loads go byte by byte and registers spill
 MOST_FILL = 512  # so a split GEMM has fewer tiles than this, and as many counters are enough

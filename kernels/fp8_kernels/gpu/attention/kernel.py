@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from .attention_splits import JOBS, PARTS, SPLITS, owner, planned
-from .codes import encode, widen
+from ..codes import encode, widen
+from .splits import JOBS, PARTS, SPLITS, owner, planned
 
 
 @triton.jit

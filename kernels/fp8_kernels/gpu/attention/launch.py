@@ -1,24 +1,21 @@
 """Launches RoPE and attention. Grids and scratch depend on shapes alone, so a graph can replay them."""
 
 import math
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from ..operands import PAGE, Attention, Batch, KVCache, ceil_div
-from . import attention_tiles
-from .attention import attention_kernel, rope_and_cache_kernel
-from .attention_splits import merge_splits_kernel, plan_splits_kernel
-
-if TYPE_CHECKING:
-    from .backend import TritonBackend
+from ...operands import PAGE, Attention, Batch, KVCache, ceil_div
+from ..launcher import Launcher
+from . import tiles
+from .kernel import attention_kernel, rope_and_cache_kernel
+from .splits import merge_splits_kernel, plan_splits_kernel
 
 _MERGE_PROGRAMS = 1024  # about as many as a large card runs at once
 
 
-def rope_and_cache(ops: "TritonBackend", qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> None:
+def rope_and_cache(ops: Launcher, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> None:
     norms = (
         (spec.q_norm.weight, spec.k_norm.weight, spec.q_norm.eps) if spec.q_norm and spec.k_norm else (None, None, 0.0)
     )
@@ -33,15 +30,15 @@ def rope_and_cache(ops: "TritonBackend", qkv: Tensor, spec: Attention, cache: KV
     )
 
 
-def attention(ops: "TritonBackend", qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Tensor:
+def attention(ops: Launcher, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Tensor:
     tokens, sequences, group, sizes = len(qkv), len(batch.table_rows), spec.heads // spec.kv_heads, _head_sizes(spec)
-    problem = attention_tiles.problem(qkv, spec, cache, batch)
-    tile = ops.tuned.get(problem.key) or attention_tiles.default(problem, ops.target)
+    problem = tiles.problem(qkv, spec, cache, batch)
+    tile = ops.tuned.get(problem.key) or tiles.default(problem, ops.target)
     # The most that the plan can ask for. Each run may end in a part-filled tile, and a split is at least one step.
-    tiles = min((tokens * group + sequences * (tile.m - 1)) // tile.m, tokens * ceil_div(group, tile.m))
+    row_tiles = min((tokens * group + sequences * (tile.m - 1)) // tile.m, tokens * ceil_div(group, tile.m))
     splits = max(min(batch.tables.shape[1] * PAGE, spec.window or 2**31) // tile.n, 1)
     split_jobs = ceil_div(tile.programs, spec.kv_heads)
-    jobs = min(tiles * splits, tiles + split_jobs)
+    jobs = min(row_tiles * splits, row_tiles + split_jobs)
     part_count = min(tokens * splits, ceil_div(split_jobs * tile.m, group))
 
     plan = ops.empty(4, sequences + 1, dtype=torch.int32)

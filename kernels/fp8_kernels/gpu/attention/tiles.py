@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..operands import Attention, Batch, KVCache
-from .target import Target
+from ...operands import Attention, Batch, KVCache
+from ..target import Target
 
 KEY_PREFIX = "attention "
 

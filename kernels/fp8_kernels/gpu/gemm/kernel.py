@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .codes import pin, widen
+from ..codes import pin, widen
 
 
 @triton.jit

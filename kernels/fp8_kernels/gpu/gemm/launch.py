@@ -1,21 +1,17 @@
 """Launches the GEMM: its grid, its descriptors and the scratch space of a split."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 from triton import next_power_of_2
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..operands import Activations, Routing, Weight, ceil_div, round_up
+from ...operands import Activations, Routing, Weight, ceil_div, round_up
+from ..launcher import Launcher
 from . import tiles
-from .gemm import scaled_mm_kernel
-
-if TYPE_CHECKING:
-    from .backend import TritonBackend
+from .kernel import scaled_mm_kernel
 
 
-def scaled_mm(ops: "TritonBackend", x: Activations, weight: Weight, routing: Routing | None, out: Tensor) -> None:
+def scaled_mm(ops: Launcher, x: Activations, weight: Weight, routing: Routing | None, out: Tensor) -> None:
     (rows, width), pairs = x.values.shape, len(out)
     if not pairs:
         return

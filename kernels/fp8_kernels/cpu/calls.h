@@ -1,0 +1,107 @@
+/* The ops and their arguments. calls.py reads this file, and checks backend.py's calls against it.
+ *
+ * Every thread of the team calls each op. Every field takes 8 bytes: i64, double or a pointer. */
+#pragma once
+#include "core.h"
+
+typedef struct {
+    const char *x; /* [rows, columns], FP8 when there is a scale and float32 otherwise */
+    i64 x_stride;
+    const float *x_scale; /* [rows, x_groups] */
+    i64 x_groups;
+    const char *weight; /* [experts, panels, panel] */
+    i64 type;
+    const float *scale; /* [experts, groups, panels * PANEL] */
+    i64 groups;
+    const float *bias; /* [panels * PANEL] */
+    float *out;        /* [pairs, width] */
+    i64 pairs, width, columns, group;
+    const int32_t *order, *starts; /* NULL when dense: one expert takes every row in turn */
+    i64 experts, pairs_per_row;
+} Gemm;
+void scaled_mm(const Gemm *, Team);
+
+typedef struct {
+    const int32_t *ids;
+    const char *table; /* packed as panels, so that a tied output head shares it */
+    i64 type, rows, columns, first;
+    double multiplier;
+    float *out;
+    i64 count;
+} Embed;
+void embed(const Embed *, Team);
+
+/* Where an op's rows go: FP8 codes and scales when `scale` is set, float32 otherwise. */
+typedef struct {
+    void *values;
+    float *scale;
+    i64 rows, width, group;
+    const float *fixed; /* a static scale */
+    double limit;
+} Sink;
+
+typedef struct {
+    Sink sink;
+    const float *x;
+} Quantize;
+void quantize(const Quantize *, Team);
+
+typedef struct {
+    Sink sink;
+    float *residual;
+    const float *delta, *weight, *bias;
+    double eps;
+} AddNorm;
+void add_norm(const AddNorm *, Team);
+
+typedef struct {
+    Sink sink;
+    const float *x;
+    i64 function, gated;
+} Activate;
+void activate(const Activate *, Team);
+
+typedef struct {
+    const float *logits;
+    i64 rows, experts, top_k, renormalise;
+    float *weights;
+    int32_t *chosen, *order, *starts;
+} Route;
+void choose_experts(const Route *, Team);
+void sort_pairs(const Route *, Team);
+
+typedef struct {
+    const float *pairs, *weights;
+    float *out;
+    i64 rows, top_k, width;
+} Combine;
+void combine(const Combine *, Team);
+
+typedef struct {
+    float *qkv; /* [tokens, heads + 2 * kv_heads, dim] */
+    char *keys, *values;
+    i64 fp8, heads, kv_heads, dim, padded_dim;
+    double k_scale, v_scale;
+    const int32_t *positions;
+} Layer;
+
+typedef struct {
+    Layer layer;
+    i64 tokens;
+    const int32_t *slots, *angles;
+    const float *rotary; /* [rows, 2 * half] */
+    i64 half;
+    const float *q_norm, *k_norm;
+    double eps;
+} Rope;
+void rope_and_cache(const Rope *, Team);
+
+typedef struct {
+    Layer layer;
+    i64 sequences;
+    const int32_t *starts, *table_rows, *tables;
+    i64 table_stride, window;
+    double scale;
+    float *out;
+} Attend;
+void attention(const Attend *, Team);

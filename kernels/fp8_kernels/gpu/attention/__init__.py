@@ -1,0 +1,1 @@
+"""RoPE and paged attention: the kernels, the split of long contexts, the tile sizes and the launches."""

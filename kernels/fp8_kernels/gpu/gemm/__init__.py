@@ -1,0 +1,1 @@
+"""The GEMM: its kernel, its tile sizes and its launch."""

@@ -1,0 +1,119 @@
+"""The op interface: what every backend computes. The abstract methods are the ops."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .operands import FP8, PAGE, Activations, Attention, Batch, KVCache, Norm, Quantizer, Routing, Weight
+
+
+class Backend(ABC):
+    """The ops of one decoder step.
+
+    Arithmetic is float32, and results are stored as `dtype`. A result is valid until the next
+    call of the same op, because a backend may reuse its buffer.
+    """
+
+    name: str
+    fp8 = FP8  # the FP8 type in memory
+    fp8_arithmetic = True  # False where activations must stay unquantized
+    graphs = False  # whether `capture` saves any work
+
+    def __init__(self, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
+        self.device = device
+        self.dtype = dtype
+
+    @property
+    def fp8_gain(self) -> float:
+        """e4m3fnuz reads each e4m3fn code as half its value, so its scales are doubled."""
+        return 1.0 if self.fp8 == FP8 else 2.0
+
+    def pack(
+        self, data: Tensor, scale: Tensor, bias: Tensor | None = None, group: int = 0, in_blocks: bool = False
+    ) -> Weight:
+        """Lay out `data` [E, N, K] (FP8 or float), `scale` [E, N, groups] and `bias` [N].
+
+        `in_blocks` promises that each 128 rows share their scales, which spares a backend a look at them.
+        """
+        data = data.to(self.device, copy=self.device.type == "cpu").contiguous()  # it may be a view of a mapped file
+        scale = scale.to(self.device, torch.float32)
+        bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
+        experts, rows, columns = data.shape
+        return Weight(data, scale.contiguous(), bias, experts, rows, columns, group)
+
+    def new_cache(self, blocks: int, spec: Attention, fp8: bool = False) -> KVCache:
+        shape, dtype = (blocks, spec.kv_heads, PAGE, spec.head_dim), self.fp8 if fp8 else self.dtype
+        return KVCache(*(torch.empty(shape, dtype=dtype, device=self.device) for _ in "kv"))
+
+    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Return a function that repeats the ops of `step` on the same addresses."""
+        return step
+
+    @abstractmethod
+    def embed(self, ids: Tensor, table: Weight, multiplier: float = 1.0, first: int = 0) -> Tensor:
+        """Rows `ids - first` of the table, times `multiplier`; zeros for ids that it lacks."""
+
+    @abstractmethod
+    def quantize(self, x: Tensor, quantizer: Quantizer | None) -> Activations:
+        """Divide by the scale, clamp and round to nearest even. No quantizer, no change."""
+
+    @abstractmethod
+    def scaled_mm(
+        self,
+        x: Activations,
+        weight: Weight,
+        routing: Routing | None = None,
+        dtype: torch.dtype | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """(x . W^T) * x_scale * w_scale + bias, with the scales applied per group of columns.
+
+        With `routing`, row p of the result is pair p through its expert; `x` holds one row per
+        token or one per pair. A contiguous float32 `out` receives the result.
+        """
+
+    @abstractmethod
+    def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm, quantizer: Quantizer | None) -> Activations:
+        """Add `delta` to `residual` in place, then normalise and quantize the sum."""
+
+    @abstractmethod
+    def activate(self, x: Tensor, function: str, gated: bool, quantizer: Quantizer | None) -> Activations:
+        """f(x), or f(left half) * right half when gated, then quantize."""
+
+    @abstractmethod
+    def rope_and_cache(self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> None:
+        """Normalise and rotate the queries of `qkv` in place; store its keys, likewise, and values.
+
+        The key columns of `qkv` may be overwritten.
+        """
+
+    @abstractmethod
+    def attention(self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Tensor:
+        """Causal attention of the queries in `qkv` over the cache: [T, heads * head_dim]."""
+
+    @abstractmethod
+    def route(self, logits: Tensor, top_k: int, renormalise: bool) -> Routing:
+        """Softmax over the experts, then each token's best `top_k`; ties go to the lower index."""
+
+    @abstractmethod
+    def combine(self, pairs: Tensor, routing: Routing) -> Tensor:
+        """Each token's weighted sum of its experts' rows."""
+
+    @abstractmethod
+    def penalise(self, logits: Tensor, counts: Tensor, count_rows: Tensor, penalties: Tensor) -> Tensor:
+        """New logits, after each row's repetition, presence and frequency `penalties` [M, 3].
+
+        Row m reads `counts[count_rows[m]]`: twice the times that a token was generated, plus 1 if the prompt has it.
+        """
+
+    @abstractmethod
+    def cutoff(self, probabilities: Tensor, filters: Tensor) -> Tensor:
+        """[M, 1]: the least probability that survives `filters` [M, 3]: top-k, top-p of what is left, then min-p.
+
+        The values 0, 1 and 0 keep everything. The width is a multiple of SAMPLING_BLOCK.
+        """
+
+
+OPS = tuple(sorted(Backend.__abstractmethods__))
