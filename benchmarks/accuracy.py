@@ -63,7 +63,8 @@ def main() -> None:
             if load_recipe(name).calibrates:
                 commands[name] += [*data, "--samples", 32, "--max-length", 256]
         commands |= {f"{name}, built-in corpus": [*ours, name] for name in args.built_in}
-        for name in args.peer_recipes if args.peer_python else ():
+        peer_recipes = args.peer_recipes if args.peer_python else []
+        for name in peer_recipes:
             commands[f"llm-compressor {name}"] = [
                 args.peer_python,
                 Path(__file__).with_name("llm_compressor_peer.py"),

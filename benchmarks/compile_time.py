@@ -105,7 +105,7 @@ def main() -> int:
     compiled: set[str] = set()
     with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, TRITON_CACHE_DIR=cache):
         parts = {part: measure(part, target, compiled) for part in reversed(gpu_check.PARTS)}  # quick first
-    rows = [(part, kernel, len(each), sum(each)) for part in parts for kernel, each in parts[part].items()]
+    rows = [(part, kernel, len(times), sum(times)) for part in parts for kernel, times in parts[part].items()]
     print_table(["Part", "Kernel", "New variants", "CPU-seconds"], [(*row[:3], f"{row[3]:.1f}") for row in rows])
     total = sum(row[3] for row in rows)
     print(f"{len(compiled)} variants for {target} in {total:.0f} CPU-seconds, of a budget of {BUDGET}")

@@ -106,12 +106,12 @@ def limit(checkpoint: Checkpoint, case: str) -> float:
 def loaded_bytes(folder: Path) -> int:
     """Resident memory that loading adds, beyond the imports and the tokenizer. The cache is still untouched."""
     from fp8_format.process.heap import release_heap
-    from serve.engine.prompts import Prompts
+    from serve.engine.prompts import read_conventions
     from serve.runtime.runner import Runner
     from serve.settings import Settings
 
     checkpoint = open_checkpoint(folder)
-    kept: list[object] = [Prompts(checkpoint, None)]
+    kept: list[object] = [read_conventions(checkpoint, None)]
     release_heap()
     before = psutil.Process().memory_info().rss
     kept.append(Runner(checkpoint, Settings(model=str(folder), backend="cpu")))

@@ -32,10 +32,10 @@ def main() -> int:
 
     growth = {recipe: costs[recipe, depths[1]][1] / costs[recipe, depths[0]][1] - 1 for recipe in RECIPES}
     rows = [
-        [name, *("{:.1f} s, {:.2f} GB".format(*costs[name, each]) for each in depths), f"{growth[name]:+.0%}"]
+        [name, *("{:.1f} s, {:.2f} GB".format(*costs[name, depth]) for depth in depths), f"{growth[name]:+.0%}"]
         for name in RECIPES
     ]
-    print_table(["", *(f"{each} layers" for each in depths), "memory"], rows)
+    print_table(["", *(f"{depth} layers" for depth in depths), "memory"], rows)
     return int(max(growth.values()) >= 0.2)
 
 

@@ -24,6 +24,7 @@ from fp8_format.models.layout import Layout
 from fp8_kernels.backends import create_backend
 from fp8_kernels.gpu import verify
 from fp8_kernels.gpu.target import Target
+from fp8_kernels.interface import Backend
 from fp8_kernels.operands import FP8, Activations, Quantizer, Weight, ceil_div
 from fp8_kernels.reference import Reference
 from quantize import quantize
@@ -105,7 +106,7 @@ def torch_bf16(x: torch.Tensor, weight: Weight) -> torch.Tensor:
     return x @ weight.data[0].T
 
 
-def time_gemms(ops: Reference, sizes: Sizes) -> None:
+def time_gemms(ops: Backend, sizes: Sizes) -> None:
     title = "Our GEMM with per-channel and per-token scales. Above 1x, ours is faster."
     print_header(title, "M x N x K", "TFLOPS", "GB/s", "to torch._scaled_mm", "to bfloat16")
     for config in sizes.models:
@@ -113,7 +114,8 @@ def time_gemms(ops: Reference, sizes: Sizes) -> None:
             time_shape(ops, group.rows, group.columns, sizes)
 
 
-def time_shape(ops: Reference, n: int, k: int, sizes: Sizes) -> None:
+def time_shape(ops: Backend, n: int, k: int, sizes: Sizes) -> None:
+    assert isinstance(ops, Reference)  # whose GEMM then reads this backend's layout
     copies, timed = ceil_div(sizes.cold_bytes, n * k), partial(milliseconds, repeats=sizes.repeats)
     matrix, scale = torch.randn(1, n, k, device=ops.device), torch.rand(1, n, 1) + 0.5
     fp8, bf16 = ([ops.pack(matrix.to(dtype), scale) for _ in range(copies)] for dtype in (FP8, torch.bfloat16))

@@ -102,7 +102,8 @@ def main() -> None:
     rows = []
     for index, name in enumerate(CASES):
         theirs, ours = (
-            [statistics.median(each[side][index][figure] for each in rounds) for figure in range(3)] for side in (0, 1)
+            [statistics.median(trial[side][index][figure] for trial in rounds) for figure in range(3)]
+            for side in (0, 1)
         )
         to_ranks = (f"{milliseconds:.2f} ms, {size / 1e3:.1f} kB" for _, milliseconds, size in (theirs, ours))
         rows.append([name, f"{theirs[0]:.2f}", f"{ours[0]:.2f}", f"{theirs[0] / ours[0]:.1f}x", *to_ranks])

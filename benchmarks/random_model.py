@@ -36,7 +36,8 @@ def _values(shape: tuple[int, ...]) -> Tensor:
 def save_random_llama(folder: Path, config: dict[str, object]) -> Path:
     layout = Layout(parse_architecture(config), [])
     entries = [
-        Entry(f"{each.name}.weight", "BF16", each.disk_shape) for each in (*layout.unquantized, *layout.projections)
+        Entry(f"{matrix.name}.weight", "BF16", matrix.disk_shape)
+        for matrix in (*layout.unquantized, *layout.projections)
     ]
     entries += [Entry(f"{name}.weight", "BF16", (width,)) for name, width in layout.norms.items()]
     folder.mkdir(parents=True)

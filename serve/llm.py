@@ -58,9 +58,9 @@ class LLM:
             raise Fp8KitError(f"there are {len(prompts)} prompts and {len(paired)} sampling params")
         requests = list(map(prepare, prompts, paired))
         outputs = {
-            each: CompletionOutput(each.index, logprobs=None if each.params.logprobs is None else [])
+            generation: CompletionOutput(generation.index, logprobs=None if generation.params.logprobs is None else [])
             for request in requests
-            for each in request
+            for generation in request
         }
         with self._lock:
             try:
@@ -83,7 +83,7 @@ class LLM:
             RequestOutput(
                 prompt if isinstance(prompt, str) else None,
                 request[0].prompt,
-                [outputs[each] for each in request],
+                [outputs[generation] for generation in request],
                 None if request[0].params.prompt_logprobs is None else request[0].prompt_logprobs,
             )
             for prompt, request in zip(prompts, requests, strict=True)

@@ -15,15 +15,15 @@ from fp8_format.errors import first_line
 from fp8_format.models.architecture import Architecture
 from fp8_kernels.operands import PAGE
 
-from ..model.rope import long_context_start
 from ..parallel.ranks import RankError, Ranks
 from ..runtime.runner import Runner
 from ..runtime.sequence import Chunk
 from ..settings import Settings
 from .blocks import BlockManager
 from .generation import NOT_FINITE, Generation, Update
-from .prompts import Prompts
+from .prompts import Prompts, read_conventions
 from .readout import Readout
+from .sampler import Sampler
 from .scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
@@ -39,9 +39,10 @@ class Engine:
 
     def __init__(self, settings: Settings, ranks: Ranks | None = None) -> None:
         checkpoint = open_checkpoint(settings.model, settings.revision)
-        self.prompts = Prompts(checkpoint, settings.chat_template)
+        conventions = read_conventions(checkpoint, settings.chat_template)  # a fault here should not cost a model load
         self.runner = runner = Runner(checkpoint, settings, ranks)
-        self.prompts.max_length = runner.max_length
+        self.prompts = Prompts(conventions, checkpoint.architecture.vocab, runner.max_length)
+        self.sampler = Sampler(runner.ops, runner.token_counts)
         on_cpu = runner.ops.device.type == "cpu"
         # A CPU's cache costs memory only where it has been written, so old prefixes may not fill it.
         frugal = on_cpu and settings.kv_cache_memory_bytes is None
@@ -51,14 +52,14 @@ class Engine:
         self.scheduler: Scheduler[Generation] = Scheduler(blocks, settings.max_num_seqs, runner.step_tokens, depth)
         self.overlap = not on_cpu  # a CPU has finished a step by the time that it is launched
         self._in_flight: list[Collector] = []
-        self._long_after = long_context_start(checkpoint.architecture.rope) or runner.max_length
+        self._short_context = checkpoint.architecture.short_context or runner.max_length
 
     @property
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting or self._in_flight)
 
     def add(self, generation: Generation) -> None:
-        generation.long_context = len(generation.tokens) > self._long_after
+        generation.long_context = len(generation.tokens) > self._short_context
         self.scheduler.add(generation)
 
     def abort(self, generation: Generation) -> None:
@@ -91,13 +92,13 @@ class Engine:
         """Queues the step on the device. It leaves no trace that another try would not overwrite."""
         for generation, _ in work:
             if not generation.sent:
-                self.runner.sampler.enter(generation)
-        return Readout(self.runner.sampler, work, self.runner.run([chunk for _, chunk in work]))
+                self.sampler.enter(generation)
+        return Readout(self.sampler, work, self.runner.run([chunk for _, chunk in work]))
 
     def _advance(self, work: list[tuple[Generation, Chunk]], readout: Readout) -> None:
         """All that follows from a step whatever tokens it draws."""
         if drawn := readout.drawn:
-            self.runner.sampler.count(drawn)
+            self.sampler.count(drawn)
             if self.overlap:
                 self.runner.table.remember(drawn.rows, drawn.tokens)
         for generation, chunk in work:
@@ -111,8 +112,8 @@ class Engine:
             length = len(generation.tokens) + generation.pending
             if length >= generation.full_length:
                 self.scheduler.remove(generation)
-            elif length > self._long_after and not generation.long_context:
-                self.scheduler.preempt(generation)  # LongRoPE now rotates every token differently
+            elif length > self._short_context and not generation.long_context:
+                self.scheduler.preempt(generation)  # what it has cached holds only for a short context
                 generation.long_context = True
 
     def _collect(self, readout: Readout) -> list[Update]:

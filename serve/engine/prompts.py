@@ -4,7 +4,7 @@ import collections.abc
 import operator
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fp8_format.checkpoint.validation import Checkpoint
 from fp8_format.errors import Fp8KitError
@@ -22,24 +22,35 @@ _CUT_TOKENS = 32  # more than cutting a text in two can add
 Prompt = str | collections.abc.Sequence[int]
 
 
+class Conventions(NamedTuple):
+    """What a model's folder says of its text."""
+
+    tokenizer: Tokenizer
+    defaults: dict[str, Any]  # generation_config.json
+    eos: set[int]
+
+
+def read_conventions(checkpoint: Checkpoint, chat_template: str | None) -> Conventions:
+    tokenizer = Tokenizer(checkpoint.source, chat_template and _template(chat_template))
+    path = checkpoint.source.find("generation_config.json")
+    defaults = read_json_object(path) if path else {}
+    try:
+        with_defaults(SamplingParams(), defaults)
+    except Fp8KitError as error:
+        raise Fp8KitError(f"{path}: {error}") from None
+    eos = {tokenizer.backend.eos_token_id}
+    for file in (defaults, text_config(checkpoint.source.config)):
+        named = file.get("eos_token_id")
+        eos.update(named if isinstance(named, list) else [named])
+    return Conventions(tokenizer, defaults, eos - {None})
+
+
 class Prompts:
     """Holds no state of any request, so any thread may use it."""
 
-    def __init__(self, checkpoint: Checkpoint, chat_template: str | None) -> None:
-        self.tokenizer = Tokenizer(checkpoint.source, chat_template and _template(chat_template))
-        self.vocab = checkpoint.architecture.vocab
-        self.max_length = checkpoint.architecture.context
-        path = checkpoint.source.find("generation_config.json")
-        self._defaults = read_json_object(path) if path else {}
-        try:
-            with_defaults(SamplingParams(), self._defaults)
-        except Fp8KitError as error:
-            raise Fp8KitError(f"{path}: {error}") from None
-        files = (self._defaults, text_config(checkpoint.source.config))
-        named = [self.tokenizer.backend.eos_token_id, *(file.get("eos_token_id") for file in files)]
-        self._eos = {
-            token for each in named for token in (each if isinstance(each, list) else [each]) if token is not None
-        }
+    def __init__(self, conventions: Conventions, vocab: int, max_length: int) -> None:
+        self.tokenizer, self._defaults, self._eos = conventions
+        self.vocab, self.max_length = vocab, max_length
 
     def complete(self, prompt: Prompt, params: SamplingParams) -> list[Generation]:
         return self.generations(self.encode(prompt), params, continues=True)
@@ -54,7 +65,7 @@ class Prompts:
         return self.tokenizer.encode(prompt)
 
     def encode_chat(self, messages: list[dict[str, Any]], **variables: Any) -> list[int]:
-        if not messages or not all(isinstance(each, dict) and isinstance(each.get("role"), str) for each in messages):
+        if not messages or not all(isinstance(turn, dict) and isinstance(turn.get("role"), str) for turn in messages):
             raise Fp8KitError("a conversation is a list of one or more messages, each with a role and content")
         turns = [message | {"content": _content(message.get("content"))} for message in messages]
         text = self.tokenizer.render_chat(turns, **variables)

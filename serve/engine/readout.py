@@ -23,20 +23,25 @@ Draws = Iterator[tuple[Generation, int | None, TokenLogprobs | None]]
 class Readout:
     def __init__(self, sampler: Sampler, work: list[tuple[Generation, Chunk]], logits: Tensor) -> None:
         # Chunks that reach their sequence's last token draw the next, and the others' logits score a prompt.
-        self.drawing = [each for each, chunk in work if chunk.logits > len(each.unscored)]
+        self.drawing = [generation for generation, chunk in work if chunk.logits > len(generation.unscored)]
         self.scoring = [
-            (each, each.tokens[each.unscored.start + 1 : each.unscored[: chunk.logits].stop + 1])
-            for each, chunk in work
-            if each.unscored and chunk.logits
+            (
+                generation,
+                generation.tokens[generation.unscored.start + 1 : generation.unscored[: chunk.logits].stop + 1],
+            )
+            for generation, chunk in work
+            if generation.unscored and chunk.logits
         ]
-        self._reporting = [index for index, each in enumerate(self.drawing) if each.params.logprobs is not None]
+        self._reporting = [
+            index for index, generation in enumerate(self.drawing) if generation.params.logprobs is not None
+        ]
 
         device, wants_logprobs = logits.device, bool(self.scoring or self._reporting)
         if wants_logprobs:
             draw_rows, scored_rows = _rows(work)
             targets = [token for _, tokens in self.scoring for token in tokens]
             reported_rows = scored_rows + [draw_rows[index] for index in self._reporting]
-            indices = (np.array(each, np.int32) for each in (draw_rows, reported_rows, targets, self._reporting))
+            indices = (np.array(rows, np.int32) for rows in (draw_rows, reported_rows, targets, self._reporting))
             drawn_rows, reported, known, reporting = upload(device, *indices)
         self.drawn = (
             sampler.draw(logits[drawn_rows] if self.scoring else logits, self.drawing) if self.drawing else None
@@ -44,7 +49,7 @@ class Readout:
         tokens, highest = self.drawn[1:3] if self.drawn else (logits.new_empty(0, dtype=torch.long),) * 2
         logprobs: tuple[Tensor, ...] = ()
         if wants_logprobs:
-            asked = any(each.params.logprobs or each.params.prompt_logprobs for each, _ in work)
+            asked = any(generation.params.logprobs or generation.params.prompt_logprobs for generation, _ in work)
             logprobs = _logprobs(logits[reported], torch.cat([known.long(), tokens[reporting]]), asked)
         self._download = Download(device, tokens, highest, *logprobs)
 
@@ -58,7 +63,7 @@ class Readout:
                 _entry(token, count, *row)
                 for token, row in zip(targets, itertools.islice(rows, len(targets)), strict=True)
             ]
-            scores.append((generation, None if any(math.isnan(each.logprob) for each in scored) else scored))
+            scores.append((generation, None if any(math.isnan(entry.logprob) for entry in scored) else scored))
         entries: list[TokenLogprobs | None] = [None] * len(tokens)
         for index, row in zip(self._reporting, rows, strict=True):
             entries[index] = _entry(tokens[index], self.drawing[index].params.logprobs, *row)

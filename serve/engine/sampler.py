@@ -17,9 +17,6 @@ from fp8_kernels.operands import SAMPLING_BLOCK
 from ..runtime.transfers import upload
 from .generation import NO_FILTERS, NO_PENALTIES, Generation
 
-# The most rows of float32 logits that sampling holds at once, for each that it is given.
-SAMPLING_COPIES = 5
-
 
 class Drawn(NamedTuple):
     rows: Tensor  # each generation's row of the device's tables
@@ -29,10 +26,9 @@ class Drawn(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, ops: Backend, rows: int, vocabulary: int) -> None:
-        self._ops, self._vocabulary = ops, vocabulary
-        # As `ops.penalise` reads them. Only a sequence with penalties sets its row up, or is changed by it.
-        self._counts = torch.empty(rows, vocabulary, dtype=torch.int32, device=ops.device)
+    def __init__(self, ops: Backend, counts: Tensor) -> None:
+        """`counts` [rows, vocabulary] is as `ops.penalise` reads it. Only a sequence with penalties uses its row."""
+        self._ops, self._counts, self._vocabulary = ops, counts, counts.shape[1]
 
     def enter(self, generation: Generation) -> None:
         """Count the tokens of a sequence that has just been given its row."""

@@ -18,7 +18,7 @@ class Linear:
 
 
 @dataclass(frozen=True)
-class Block:
+class DecoderLayer:
     attention_norm: Norm
     qkv: Linear
     attention: Attention
@@ -36,10 +36,14 @@ class Decoder:
     embedding: Weight
     first_token: int  # of this rank's share of the vocabulary
     positions: Weight | None
-    blocks: list[Block]
+    layers: list[DecoderLayer]
     final_norm: Norm
     head: Weight
-    sum_ranks: Callable[[Tensor], Tensor] = lambda partial: partial
+    sum_ranks: Callable[[Tensor], Tensor]  # adds up every rank's part
+
+    @property
+    def blocks(self) -> list[DecoderLayer]:
+        return self.layers
 
     def forward(
         self, batch: Batch, caches: list[KVCache], wanted: Tensor | None = None, out: Tensor | None = None
@@ -49,26 +53,26 @@ class Decoder:
         multiplier = self.architecture.embedding_multiplier
         residual = self.sum_ranks(ops.embed(batch.tokens, self.embedding, multiplier, self.first_token))
         delta = None if self.positions is None else ops.embed(batch.positions, self.positions)
-        for block, cache in zip(self.blocks, caches, strict=True):
-            x = ops.add_norm(residual, delta, block.attention_norm, block.qkv.quantizer)
-            qkv = ops.scaled_mm(x, block.qkv.weight)
-            ops.rope_and_cache(qkv, block.attention, cache, batch)
-            mixed = ops.attention(qkv, block.attention, cache, batch)
-            if wanted is not None and block is self.blocks[-1]:  # the other rows have filled the cache, and are done
+        for layer, cache in zip(self.layers, caches, strict=True):
+            x = ops.add_norm(residual, delta, layer.attention_norm, layer.qkv.quantizer)
+            qkv = ops.scaled_mm(x, layer.qkv.weight)
+            ops.rope_and_cache(qkv, layer.attention, cache, batch)
+            mixed = ops.attention(qkv, layer.attention, cache, batch)
+            if wanted is not None and layer is self.layers[-1]:  # the other rows have filled the cache, and are done
                 residual, mixed = residual[wanted], mixed[wanted]
-            delta = self.sum_ranks(ops.scaled_mm(ops.quantize(mixed, block.out.quantizer), block.out.weight))
-            delta = self.sum_ranks(self._mlp(block, residual, delta))
+            delta = self.sum_ranks(ops.scaled_mm(ops.quantize(mixed, layer.out.quantizer), layer.out.weight))
+            delta = self.sum_ranks(self._mlp(layer, residual, delta))
         x = ops.add_norm(residual, delta, self.final_norm, None)
         return ops.scaled_mm(x, self.head, dtype=torch.float32, out=out)
 
-    def _mlp(self, block: Block, residual: Tensor, delta: Tensor) -> Tensor:
+    def _mlp(self, layer: DecoderLayer, residual: Tensor, delta: Tensor) -> Tensor:
         ops, a, routing = self.ops, self.architecture, None
-        if block.router is None:
-            x = ops.add_norm(residual, delta, block.mlp_norm, block.up.quantizer)
+        if layer.router is None:
+            x = ops.add_norm(residual, delta, layer.mlp_norm, layer.up.quantizer)
         else:  # the router reads its input before that is quantized
-            x = ops.add_norm(residual, delta, block.mlp_norm, None)
-            routing = ops.route(ops.scaled_mm(x, block.router), a.top_k, a.renormalise)
-            x = ops.quantize(x.values, block.up.quantizer)
-        x = ops.activate(ops.scaled_mm(x, block.up.weight, routing), a.activation, a.family.gated, block.down.quantizer)
-        y = ops.scaled_mm(x, block.down.weight, routing)
+            x = ops.add_norm(residual, delta, layer.mlp_norm, None)
+            routing = ops.route(ops.scaled_mm(x, layer.router), a.top_k, a.renormalise)
+            x = ops.quantize(x.values, layer.up.quantizer)
+        x = ops.activate(ops.scaled_mm(x, layer.up.weight, routing), a.activation, a.family.gated, layer.down.quantizer)
+        y = ops.scaled_mm(x, layer.down.weight, routing)
         return y if routing is None else ops.combine(y, routing)

@@ -1,30 +1,35 @@
 """Builds the decoder from a checkpoint: reads this rank's slices and packs them for the backend."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
 
-from fp8_format.checkpoint.reader import read_finite, read_kv_scales, read_linear, read_matrix
+from fp8_format.checkpoint.reader import GemmWeights, read_finite, read_kv_scales, read_linear, read_matrix
 from fp8_format.checkpoint.validation import Checkpoint
 from fp8_format.models.layout import Projection, Stack
+from fp8_format.models.rope import rotary_table
 from fp8_kernels.interface import Backend
 from fp8_kernels.operands import Attention, Norm, Quantizer, Weight
 
 from ..parallel.partition import Partition
-from .decoder import Block, Decoder, Linear
-from .rope import rotary_table
+from .decoder import Decoder, DecoderLayer, Linear
 
 
 class Loader:
     def __init__(
         self, checkpoint: Checkpoint, ops: Backend, partition: Partition, weight_only: bool, length: int
     ) -> None:
-        self.checkpoint, self.ops, self.partition, self.weight_only = checkpoint, ops, partition, weight_only
+        """`length` is the most positions that a sequence will have."""
+        self.checkpoint = checkpoint
         self.architecture = checkpoint.architecture
+        self.ops = ops
+        self.partition = partition
+        self.weight_only = weight_only
         rope = self.architecture.rope
         self.rotary = None if rope is None else rotary_table(rope, length).to(ops.device)
 
-    def load(self) -> Decoder:
+    def load(self, sum_ranks: Callable[[Tensor], Tensor] = lambda whole: whole) -> Decoder:
         a, layout = self.architecture, self.checkpoint.layout
         vocabulary = self.partition.share(a.vocab)
         head = self._plain(layout.head, vocabulary, a.logits_multiplier)
@@ -34,66 +39,80 @@ class Loader:
             embedding=head if self._tied(vocabulary) else self._plain(layout.embedding, vocabulary),
             first_token=vocabulary.start,
             positions=self._plain(layout.positions) if layout.positions else None,
-            blocks=[self.block(index) for index in range(len(layout.layers))],
+            layers=[self.layer(index) for index in range(len(layout.layers))],
             final_norm=self._norm(layout.final_norm),
             head=head,
+            sum_ranks=sum_ranks,
         )
 
-    def _tied(self, rows: range) -> bool:
-        """Some files store a tied head twice."""
-        pair = self.checkpoint.layout.embedding, self.checkpoint.layout.head
-        if self.checkpoint.stored[pair[0].name] is self.checkpoint.stored[pair[1].name]:
-            return True
-        return self.architecture.tied and torch.equal(*(read_matrix(self.checkpoint, each, rows) for each in pair))
+    def layer(self, index: int) -> DecoderLayer:
+        names, partition = self.checkpoint.layout.layers[index], self.partition
+        width = self.architecture.mlp_widths[index]
+        return DecoderLayer(
+            attention_norm=self._norm(names.attention_norm),
+            qkv=self._split_by_rows((names.qkv,), partition.qkv_rows),
+            attention=self._attention(index, names.attention),
+            out=self._split_by_columns((names.out,), partition.head_rows(partition.heads)),
+            mlp_norm=self._norm(names.mlp_norm),
+            router=self._plain(names.router) if names.router else None,
+            up=self._split_by_rows(names.up, partition.up_rows(width)),
+            down=self._split_by_columns(names.down, partition.mlp_share(width)),
+        )
 
-    def block(self, index: int) -> Block:
-        layer = self.checkpoint.layout.layers[index]
-        a, partition, width = self.architecture, self.partition, self.architecture.mlp_widths[index]
-        k_scale, v_scale = read_kv_scales(self.checkpoint, layer.attention) or (1.0, 1.0)
-        attention = Attention(
-            heads=len(partition.heads),
-            kv_heads=len(partition.kv_heads),
+    def _attention(self, index: int, name: str) -> Attention:
+        a = self.architecture
+        k_scale, v_scale = read_kv_scales(self.checkpoint, name) or (1.0, 1.0)
+        return Attention(
+            heads=len(self.partition.heads),
+            kv_heads=len(self.partition.kv_heads),
             head_dim=a.head_dim,
             scale=a.attention_scales[index],
             window=a.windows[index],
             rotary=self.rotary,
-            q_norm=self._norm(f"{layer.attention}.q_norm") if a.family.qk_norm else None,
-            k_norm=self._norm(f"{layer.attention}.k_norm") if a.family.qk_norm else None,
+            q_norm=self._norm(f"{name}.q_norm") if a.family.qk_norm else None,
+            k_norm=self._norm(f"{name}.k_norm") if a.family.qk_norm else None,
             k_scale=k_scale,
             v_scale=v_scale,
         )
-        return Block(
-            attention_norm=self._norm(layer.attention_norm),
-            qkv=self._linear((layer.qkv,), rows=partition.qkv_rows),
-            attention=attention,
-            out=self._linear((layer.out,), columns=partition.head_rows(partition.heads)),
-            mlp_norm=self._norm(layer.mlp_norm),
-            router=self._plain(layer.router) if layer.router else None,
-            up=self._linear(layer.up, rows=partition.up_rows(width)),
-            down=self._linear(layer.down, columns=partition.mlp_share(width)),
-        )
 
-    def _linear(self, stack: Stack, rows: Sequence[range] | None = None, columns: range | None = None) -> Linear:
-        stored = read_linear(self.checkpoint, stack, rows, columns)
-        scale, bias = stored.scale, stored.bias
-        if columns is not None:  # its output is summed over the ranks, then added to the residual stream
-            scale = scale * self.architecture.residual_multiplier
-            bias = None if bias is None or self.partition.rank else bias * self.architecture.residual_multiplier
-        quantizer = None
-        if stored.activations != "none" and not self.weight_only:
-            static = None if stored.input_scale is None else scale.new_tensor([stored.input_scale]).to(self.ops.device)
-            quantizer = Quantizer(stored.activation_group, static, stored.activation_limit)
-        return Linear(self.ops.pack(stored.weight, scale, bias, stored.group), quantizer)
+    def _split_by_rows(self, stack: Stack, rows: Sequence[range]) -> Linear:
+        stored = read_linear(self.checkpoint, stack, rows, None)
+        return Linear(self.ops.pack(stored.weight, stored.scale, stored.bias, stored.group), self._quantizer(stored))
+
+    def _split_by_columns(self, stack: Stack, columns: range) -> Linear:
+        """Its output is summed over the ranks, so only the first adds the bias. The sum joins the residual stream."""
+        stored = read_linear(self.checkpoint, stack, None, columns)
+        multiplier = self.architecture.residual_multiplier
+        bias = None if stored.bias is None or self.partition.rank else stored.bias * multiplier
+        weight = self.ops.pack(stored.weight, stored.scale * multiplier, bias, stored.group)
+        return Linear(weight, self._quantizer(stored))
+
+    def _quantizer(self, stored: GemmWeights) -> Quantizer | None:
+        if stored.activations == "none" or self.weight_only:
+            return None
+        static = None
+        if stored.input_scale is not None:
+            static = stored.scale.new_tensor([stored.input_scale]).to(self.ops.device)
+        return Quantizer(stored.activation_group, static, stored.activation_limit)
 
     def _plain(self, projection: Projection, rows: range | None = None, multiplier: float = 1.0) -> Weight:
         matrix = read_matrix(self.checkpoint, projection, rows)
         return self.ops.pack(matrix[None], torch.full((1, len(matrix), 1), multiplier, dtype=torch.float32))
 
+    def _tied(self, rows: range) -> bool:
+        """Some files store a tied head twice."""
+        checkpoint = self.checkpoint
+        embedding, head = checkpoint.layout.embedding, checkpoint.layout.head
+        if checkpoint.stored[embedding.name] is checkpoint.stored[head.name]:
+            return True
+        if not self.architecture.tied:
+            return False
+        return torch.equal(read_matrix(checkpoint, embedding, rows), read_matrix(checkpoint, head, rows))
+
     def _norm(self, name: str) -> Norm:
-        entries = self.checkpoint.entries
-        weight, *bias = (
-            read_finite(entries[part]).to(self.ops.device, torch.float32, copy=True)
-            for part in (f"{name}.weight", f"{name}.bias")
-            if part in entries
-        )
-        return Norm(weight, bias[0] if bias else None, self.architecture.eps)
+        weight = self._vector(f"{name}.weight")
+        bias = self._vector(f"{name}.bias") if f"{name}.bias" in self.checkpoint.entries else None
+        return Norm(weight, bias, self.architecture.eps)
+
+    def _vector(self, name: str) -> Tensor:
+        return read_finite(self.checkpoint.entries[name]).to(self.ops.device, torch.float32, copy=True)

@@ -22,7 +22,8 @@ from .watchdog import stall_seconds
 _START = timedelta(minutes=10)
 
 
-def start_workers(settings: Settings) -> Ranks:
+def start_workers(settings: Settings, module: str) -> Ranks:
+    """Each runs `module`, which reads the arguments of `join_leader` from its stdin."""
     size = settings.tensor_parallel_size
     if dist.is_initialized():
         raise Fp8KitError(
@@ -37,7 +38,7 @@ def start_workers(settings: Settings) -> Ranks:
         "127.0.0.1", port, size, True, _START, wait_for_workers=False, master_listen_fd=listener.detach()
     )
     # A worker imports what this process does, whatever lies in the working folder.
-    command = [sys.executable, "-P", "-m", "serve.parallel.worker"]
+    command = [sys.executable, "-P", "-m", module]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     workers: list[subprocess.Popen[bytes]] = []
     try:
@@ -51,9 +52,7 @@ def start_workers(settings: Settings) -> Ranks:
             if any(worker.poll() is not None for worker in workers) or time.monotonic() > deadline:
                 raise RankError("a worker exited or stalled while it was starting")
             time.sleep(0.05)
-        ranks = Ranks(store, 0, size, size, gpu, workers)
-        ranks.on_close = restore_interfaces
-        return ranks
+        return Ranks(store, 0, size, size, gpu, workers, on_close=restore_interfaces)
     except BaseException:
         restore_interfaces()
         for worker in workers:

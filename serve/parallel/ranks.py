@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fp8_format.errors import Fp8KitError, first_line
 
-from ..runtime.batches import Step
+from .step import Step
 from .watchdog import Watchdog
 
 _NEVER = timedelta(days=3650)  # a worker waits for the next step however long; the watchdog keeps time
@@ -37,12 +37,13 @@ class Ranks:
         local_size: int,
         gpu: int | None,
         workers: Sequence["Popen[bytes]"] = (),
+        on_close: Callable[[], None] = lambda: None,
     ) -> None:
         """`workers` are the processes that this one started, and must end."""
         self.rank, self.size, self.local_size, self._workers = rank, size, local_size, workers
         self.failure: str | None = None
         self.on_failure: Callable[[str], None] = lambda _reason: None
-        self.on_close: Callable[[], None] = lambda: None
+        self._on_close = on_close
         self._failed, self._on_gpu = threading.Event(), gpu is not None
         if gpu is not None:
             torch.cuda.set_device(gpu)
@@ -81,7 +82,9 @@ class Ranks:
         padded = F.pad(part, (0, max(widths) - part.shape[1]))
         parts = [] if self.rank else [torch.empty_like(padded) for _ in widths]
         dist.gather(padded, parts or None, 0)
-        return torch.cat([each[:, :width] for each, width in zip(parts, widths, strict=True)], dim=1) if parts else part
+        if self.rank:
+            return part
+        return torch.cat([columns[:, :width] for columns, width in zip(parts, widths, strict=True)], dim=1)
 
     def share(self, tensor: Tensor) -> None:
         """Every rank's copy becomes the leader's, from device to device."""
@@ -140,7 +143,7 @@ class Ranks:
         if healthy or not self._on_gpu:  # NCCL would wait for lost peers
             dist.destroy_process_group()
         self._end_workers()
-        self.on_close()
+        self._on_close()
 
     def _exited(self) -> str | None:
         codes = ((rank, worker.poll()) for rank, worker in enumerate(self._workers, 1))

@@ -4,7 +4,7 @@ The device keeps each running sequence's position, last token and cache blocks i
 A step sends it, and the other ranks, only what has changed, so its cost does not grow with the context.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fp8_kernels.operands import PAGE, Batch, round_up
 
+from ..parallel.step import Shape, Step
 from .sequence import PENDING, Chunk
 from .transfers import upload
 
@@ -19,38 +20,9 @@ from .transfers import upload
 _POSITION, _ANGLE_SHIFT, _TOKEN, _BLOCKS = 0, 1, 2, 4
 
 
-class Shape(NamedTuple):
-    tokens: int
-    sequences: int
-    logits: int
-
-    @property
-    def decode(self) -> bool:
-        return self.tokens == self.sequences == self.logits
-
-
-class Step(NamedTuple):
-    """All that a rank needs to compute a step. The arrays are int32."""
-
-    tokens: np.ndarray  # [T]
-    lengths: np.ndarray  # [S] each sequence's run of tokens
-    rows: np.ndarray  # [S] each sequence's row of the table
-    wanted: np.ndarray  # the tokens that need logits
-    cells: np.ndarray  # the cells of the table that change,
-    values: np.ndarray  # and what they become
-
-    @property
-    def shape(self) -> Shape:
-        return Shape(len(self.tokens), len(self.rows), len(self.wanted))
-
-    @property
-    def has_pending(self) -> bool:
-        return PENDING in self.tokens
-
-
 class SequenceTable:
     def __init__(self, device: torch.device, rows: int, blocks: int, long_offset: int) -> None:
-        """`long_offset` is where LongRoPE's second table of angles starts."""
+        """`long_offset` is the row of the rotary table where a long context's angles start; 0 if they are the same."""
         self._device, self._long_offset, self._padding_row = device, long_offset, rows
         self._table = torch.zeros(rows + 1, _BLOCKS + round_up(blocks, 4), dtype=torch.int32, device=device)
         self._block_tables = self._table[:, _BLOCKS:]
@@ -80,7 +52,7 @@ class SequenceTable:
                 values += blocks[sent:]
         lengths = [len(chunk.tokens) for chunk in chunks]
         return Step(
-            *(np.fromiter(each, np.int32, len(each)) for each in (tokens, lengths, rows, wanted, cells, values))
+            *(np.fromiter(column, np.int32, len(column)) for column in (tokens, lengths, rows, wanted, cells, values))
         )
 
     def advance(self, step: Step, shape: Shape, decode: bool) -> tuple[Batch, Tensor]:
@@ -90,7 +62,7 @@ class SequenceTable:
         cells, values, tokens, owners, offsets, rows, lengths, starts, wanted = sent
         if len(step.cells):
             self._cells[cells] = values
-        if step.has_pending:
+        if PENDING in step.tokens:
             tokens = tokens + (tokens == PENDING) * (self._tokens[owners] - PENDING)
         positions = self._positions[owners] + offsets
         angles = positions + self._shifts[owners] if self._long_offset else positions

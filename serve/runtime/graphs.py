@@ -16,7 +16,8 @@ from fp8_format.errors import first_line
 from fp8_kernels.interface import Backend
 from fp8_kernels.operands import Batch, round_up
 
-from .batches import SequenceTable, Shape
+from ..parallel.step import Shape
+from .batches import SequenceTable
 
 _INPUTS = ("tokens", "positions", "angles", "slots", "starts", "table_rows")  # of a batch; its tables never move
 # Where all-reduces add in no fixed order, FP8 rounding grows the difference to several percent of the

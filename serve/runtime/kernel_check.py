@@ -6,10 +6,9 @@ from fp8_format.errors import Fp8KitError, first_line
 from fp8_kernels.interface import Backend
 from fp8_kernels.operands import PAGE, SAMPLING_BLOCK, ceil_div, round_up
 
-from ..engine.scheduler import SCORED_ROWS
 from ..model.decoder import Decoder
 from .batches import make_batch
-from .sequence import Chunk
+from .sequence import SCORED_ROWS, Chunk
 
 _LONGEST_RUN = 512  # tokens: the reference holds a whole matrix of scores
 
@@ -25,7 +24,7 @@ def check_kernels(decoder: Decoder, fp8_cache: bool, length: int, step_tokens: i
     run = min(length, counts[-1], _LONGEST_RUN)
     pages = ceil_div(run, PAGE)
     # One cache serves every layer: a step's keys are still written before they are read.
-    cache = ops.new_cache(pages * (ceil_div(counts[-1], run) + 1), decoder.blocks[0].attention, fp8_cache)
+    cache = ops.new_cache(pages * (ceil_div(counts[-1], run) + 1), decoder.layers[0].attention, fp8_cache)
     for half in cache:
         half.view(torch.uint8).zero_()
     generator = torch.Generator().manual_seed(0)
@@ -46,7 +45,7 @@ def check_kernels(decoder: Decoder, fp8_cache: bool, length: int, step_tokens: i
         with verifying(ops) as retired:
             for chunks in steps:
                 batch, wanted = make_batch(chunks, 0, ops.device)
-                decoder.forward(batch, [cache] * len(decoder.blocks), wanted)
+                decoder.forward(batch, [cache] * len(decoder.layers), wanted)
             _check_sampling(ops, a.vocab, generator)
     except torch.OutOfMemoryError:
         raise Fp8KitError("the weights leave this GPU no memory to work in: raise --tensor-parallel-size") from None

@@ -44,4 +44,4 @@ def _cgroups(controller: str) -> Iterator[Path]:
             _, controllers, path = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
                 group = Path(path.lstrip("/"))
-                yield from (CGROUPS / (controllers and controller) / each for each in (group, *group.parents))
+                yield from (CGROUPS / (controllers and controller) / folder for folder in (group, *group.parents))

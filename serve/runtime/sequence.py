@@ -4,13 +4,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 PENDING = -1  # stands for a token that the device has drawn and the host has yet to read
+SCORED_ROWS = 256  # prompt tokens that get logits in one step: each is a row of the whole vocabulary
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
     tokens: list[int]  # the prompt, then what has been generated
     unscored: range = range(0)  # prompt positions whose logits are still wanted
-    long_context: bool = False  # LongRoPE: its cache holds other rotations
+    long_context: bool = False  # beyond the architecture's `short_context`, so its cached keys differ
     pending: int = 0  # tokens that follow `tokens`, and that only the device knows so far
     # While it runs:
     row: int = 0  # of the device's tables

@@ -13,12 +13,12 @@ from fp8_format.checkpoint.validation import open_checkpoint
 from fp8_format.errors import Fp8KitError, first_line
 from fp8_format.files.source import Source, open_source
 from fp8_format.files.text_files import open_text
-from fp8_format.models.architecture import parse_architecture, with_whole_rope
+from fp8_format.models.architecture import parse_architecture
+from fp8_format.models.rope import with_whole_rope
 from fp8_format.models.tokenizer import Tokenizer
 from fp8_format.process.command import Parser
 from fp8_kernels.operands import PAGE, ceil_div
 
-from ..model.rope import long_context_start
 from ..runtime.runner import Runner
 from ..runtime.sequence import Chunk
 from ..settings import CHOICES, Settings
@@ -35,7 +35,7 @@ def read_windows(path: Path, tokenizer: Tokenizer, count: int, length: int) -> l
 
 def window_logits(runner: Runner, window: list[int]) -> Tensor:
     blocks = list(range(ceil_div(len(window), PAGE)))
-    long_context = len(window) > (long_context_start(runner.decoder.architecture.rope) or math.inf)
+    long_context = len(window) > (runner.decoder.architecture.short_context or math.inf)
     return runner.run([Chunk(window, 0, blocks, len(window), long_context)]).to("cpu", copy=True)
 
 
@@ -44,7 +44,7 @@ def window_sums(logits: Tensor, reference: Tensor, window: list[int]) -> Tensor:
     sums = torch.zeros(4, dtype=torch.float64)
     for start in range(0, len(window) - 1, 16):  # a few rows at a time stay in the cache
         targets = window[start + 1 : start + 17]
-        ours, theirs = (each[start : start + len(targets)].log_softmax(dim=1) for each in (logits, reference))
+        ours, theirs = (rows[start : start + len(targets)].log_softmax(dim=1) for rows in (logits, reference))
         predicted = range(len(targets)), targets
         divergence = (theirs.exp() * (theirs - ours)).sum(dim=1)
         columns = -ours[predicted], -theirs[predicted], divergence, ours.argmax(dim=1) == theirs.argmax(dim=1)

@@ -11,11 +11,11 @@ from fp8_format.errors import Fp8KitError
 from fp8_format.process.command import Parser
 from fp8_kernels.operands import PAGE, Attention, Batch, KVCache, ceil_div
 
-from ..model.decoder import Block, Linear
+from ..model.decoder import Linear
 from ..model.loader import Loader
 from ..parallel.partition import Partition
 from ..runtime.batches import make_batch
-from ..runtime.runner import choose_backend, wants_fp8_cache
+from ..runtime.rank_runner import choose_backend, wants_fp8_cache
 from ..runtime.sequence import Chunk
 from ..settings import CHOICES, Settings
 
@@ -48,12 +48,12 @@ def tune_model(settings: Settings, timer: "Timer", most_rows: int = 2048) -> Non
         ): index
         for index, layer in enumerate(checkpoint.layout.layers)
     }
-    blocks: list[Block] = [loader.block(index) for index in kinds.values()]
-    linears = [linear for block in blocks for linear in (block.qkv, block.out, block.up, block.down)]
+    layers = [loader.layer(index) for index in kinds.values()]
+    linears = [linear for layer in layers for linear in (layer.qkv, layer.out, layer.up, layer.down)]
     for name, outcome in _tune_gemms(ops, linears, a.top_k, timer, most_rows):
         _report(name, outcome)
     fp8_cache = wants_fp8_cache(checkpoint, settings)
-    for spec in {block.attention.window: block.attention for block in blocks}.values():
+    for spec in {layer.attention.window: layer.attention for layer in layers}.values():
         for kind, shapes in _STEPS.items():
             steps = [_random_step(ops, spec, fp8_cache, runs, most_rows) for runs in shapes]
             name = f"{kind} attention" + (f", window {spec.window}" if spec.window else "")

@@ -137,7 +137,9 @@ def test_each_rope_key_changed_in_turn(tiny, kind, tmp_path):
     rope = SCALINGS.get(kind, {"factor": 2.0}) | {"rope_type": kind, "rope_theta": 500.0}
     config = config_of(tiny()) | {"rope_parameters": rope}
     assert compare(tiny(), tmp_path, config, kind) == (kind in SCALINGS)
-    for key in sorted({*get_type_hints(RopeParameters), *rope, "truncate"} - {"rope_type"}) if kind in SCALINGS else ():
+    if kind not in SCALINGS:
+        return
+    for key in sorted({*get_type_hints(RopeParameters), *rope, "truncate"} - {"rope_type"}):
         for value in [*other_values(key, rope.get(key)), None, ABSENT]:
             compare(tiny(), tmp_path, config | {"rope_parameters": changed(rope, key, value)}, key)
         compare(tiny(), tmp_path, config | {key: other_values(key, rope.get(key))[0]}, key)

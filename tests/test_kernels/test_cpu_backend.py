@@ -71,7 +71,7 @@ def test_a_step_allocates_no_tensor(tiny, quantized, family):
 def test_weights_stay_one_byte_and_the_files_are_not_kept_mapped(tiny, quantized):
     out = quantized(tiny(hidden_size=128))
     decoder = runner_for(out, backend="cpu").decoder
-    assert decoder.blocks[0].up.weight.data.nbytes == 256 * 128 and decoder.head.data.nbytes == 512 * 128 * 2
+    assert decoder.layers[0].up.weight.data.nbytes == 256 * 128 and decoder.head.data.nbytes == 512 * 128 * 2
     if sys.platform == "linux":
         assert str(out) not in Path("/proc/self/maps").read_text()
 

@@ -23,7 +23,7 @@ from fp8_kernels.operands import FP8, PAGE, Activations, Attention, KVCache, Qua
 from models import DEVICE, TOKENS, assert_tight, dequantized, distance, runner_for, served_logits, transformers_logits
 from serve import LLM, SamplingParams
 from serve.engine.scheduler import SCORED_ROWS
-from serve.runtime import runner
+from serve.runtime import rank_runner
 from serve.runtime.batches import make_batch
 from serve.runtime.kernel_check import check_kernels
 from serve.runtime.sequence import Chunk
@@ -119,7 +119,9 @@ def test_fnuz_conversion_on_all_256_codes():
 
 
 def served_as(monkeypatch, target):
-    monkeypatch.setattr(runner, "create_backend", lambda _, device, dtype: TritonBackend(device, dtype, Target(target)))
+    monkeypatch.setattr(
+        rank_runner, "create_backend", lambda _, device, dtype: TritonBackend(device, dtype, Target(target))
+    )
 
 
 def test_fnuz_with_row_scales_static_activations_and_an_fp8_cache(tiny, quantized, monkeypatch, tmp_path):
@@ -129,7 +131,7 @@ def test_fnuz_with_row_scales_static_activations_and_an_fp8_cache(tiny, quantize
     expected = served_logits(out, TOKENS[:9], backend="triton")
     served_as(monkeypatch, "gfx942")
     on_mi300 = runner_for(out)
-    assert on_mi300.decoder.blocks[0].qkv.weight.data.dtype == on_mi300.caches[0].keys.dtype == torch.float8_e4m3fnuz
+    assert on_mi300.decoder.layers[0].qkv.weight.data.dtype == on_mi300.caches[0].keys.dtype == torch.float8_e4m3fnuz
     assert torch.equal(window_logits(on_mi300, TOKENS[:9]), expected)  # halving and doubling are exact
 
 
@@ -141,8 +143,9 @@ def test_below_sm_89_weight_only_is_chosen_and_announced(tiny, quantized, monkey
         served_logits(quantized(tiny()), TOKENS[:9]),
         transformers_logits(dequantized(quantized(tiny()), tmp_path), TOKENS[:9]),
     )
-    assert ("no FP8 arithmetic" in caplog.text) == (capability < (8, 9)) == (distance(logits, exact) < 2e-5)
-    assert distance(logits, exact) < 0.2
+    apart = distance(logits, exact)
+    assert ("no FP8 arithmetic" in caplog.text) == (capability < (8, 9))
+    assert apart < 2e-5 if capability < (8, 9) else 0.02 < apart < 0.2
 
 
 class Recorder(TorchDispatchMode):

@@ -27,7 +27,7 @@ def ids(results):
 
 
 def drawn(llm, logits, generations):
-    return llm._engine.runner.sampler.draw(logits.to(llm._engine.runner.ops.device), generations).tokens.tolist()
+    return llm._engine.sampler.draw(logits.to(llm._engine.runner.ops.device), generations).tokens.tolist()
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +108,7 @@ def test_bias_and_penalties_follow_openais_formula(llm):
     (generation,) = llm._engine.prompts.complete([0, 0, 1], params)
     generation.tokens += [0, 0]  # the prompt does not count
     for first, expected in ((1.31, 0), (1.29, 2)):
-        llm._engine.runner.sampler.enter(generation)
+        llm._engine.sampler.enter(generation)
         assert drawn(llm, torch.tensor([[first, 0.2, 0.0] + [-9] * 509]), [generation]) == [expected]
 
 

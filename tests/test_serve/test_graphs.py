@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from models import DEVICE, TOKENS, assert_tight, runner_for
-from serve.runtime import graphs, runner
+from serve.runtime import graphs, rank_runner
 from serve.runtime.sequence import Chunk
 from simulated_cuda import simulated_cuda
 
@@ -15,10 +15,10 @@ from simulated_cuda import simulated_cuda
 @pytest.fixture
 def load(request, tiny, quantized, monkeypatch):
     backend = getattr(request, "param", "cpu")
-    monkeypatch.setattr(runner, "check_kernels", lambda *_: [])  # slow when interpreted, and tested on its own
+    monkeypatch.setattr(rank_runner, "check_kernels", lambda *_: [])  # slow when interpreted, and tested on its own
     if backend == "cpu":  # a GPU's decode buckets, so that there is padding
         buckets = [bucket for bucket in graphs.plan_buckets(torch.device("cuda"), 4, 32) if bucket.decode]
-        monkeypatch.setattr(runner, "plan_buckets", lambda *_: buckets)
+        monkeypatch.setattr(rank_runner, "plan_buckets", lambda *_: buckets)
     with contextlib.ExitStack() as stack:
 
         def make(family="llama", **settings):

@@ -1,0 +1,30 @@
+"""The message that the leader sends the other ranks for each step. A lone rank computes from it too."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Shape(NamedTuple):
+    tokens: int
+    sequences: int
+    logits: int
+
+    @property
+    def decode(self) -> bool:
+        return self.tokens == self.sequences == self.logits
+
+
+class Step(NamedTuple):
+    """All that a rank needs to compute a step. The arrays are int32."""
+
+    tokens: np.ndarray  # [T]
+    lengths: np.ndarray  # [S] each sequence's run of tokens
+    rows: np.ndarray  # [S] each sequence's row of the table
+    wanted: np.ndarray  # the tokens that need logits
+    cells: np.ndarray  # the cells of the table that change,
+    values: np.ndarray  # and what they become
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(len(self.tokens), len(self.rows), len(self.wanted))

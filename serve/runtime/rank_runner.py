@@ -1,0 +1,181 @@
+"""Owns one device's share of the model and its KV cache, and computes a step's logits."""
+
+import contextlib
+import logging
+import os
+import weakref
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from fp8_format.checkpoint.validation import Checkpoint
+from fp8_format.errors import Fp8KitError, first_line
+from fp8_format.process.heap import release_heap
+from fp8_kernels.backends import create_backend
+from fp8_kernels.interface import Backend
+from fp8_kernels.operands import PAGE, Batch, ceil_div
+
+from ..model.decoder import Decoder
+from ..model.loader import Loader
+from ..parallel.fingerprint import fingerprint
+from ..parallel.partition import Partition
+from ..parallel.ranks import Ranks
+from ..parallel.step import Step
+from ..settings import Settings
+from .batches import SequenceTable
+from .cache_size import affordable_blocks, block_bytes, cpu_budget, fitting_length, gpu_budget, working_bytes
+from .graphs import Graphs, bucket_for, plan_buckets
+from .kernel_check import check_kernels
+from .resources import usable_cpus
+from .sequence import PENDING, Chunk
+
+logger = logging.getLogger(__name__)
+
+
+class RankRunner:
+    def __init__(self, checkpoint: Checkpoint, settings: Settings, ranks: Ranks | None) -> None:
+        """Every rank must come to the same sizes. Closing it closes `ranks`."""
+        a, length = checkpoint.architecture, context_length(checkpoint, settings)
+        size = settings.tensor_parallel_size
+        self._vocabulary = [len(Partition(a, rank, size).share(a.vocab)) for rank in range(size)]
+        self.ranks = ranks
+        least: Callable[[int], int] = ranks.least if ranks else int
+        closing = contextlib.ExitStack()
+        self.close = weakref.finalize(self, closing.close)
+        with _starting(ranks, closing):
+            if ranks and not ranks.agree(fingerprint(checkpoint, settings)):
+                raise Fp8KitError("the ranks have different checkpoints or engine flags: give each node the same")
+            self.ops = ops = choose_backend(checkpoint, settings, ranks.local_size if ranks else 1)
+            self.decoder = decoder = _load_decoder(checkpoint, settings, ops, ranks, length)
+            on_cpu = ops.device.type == "cpu"
+            self.fp8_cache = fp8 = wants_fp8_cache(checkpoint, settings)
+            self.step_tokens = tokens = settings.max_num_batched_tokens or (512 if on_cpu else 4096)
+            sequences = min(settings.max_num_seqs, tokens)
+            compiles = ops.name == "triton" and not on_cpu
+            retired = check_kernels(decoder, fp8, length, tokens, sequences) if compiles else []
+            replayable = ops.graphs and not settings.enforce_eager and not (ranks and on_cpu)  # gloo cannot be recorded
+            buckets = plan_buckets(ops.device, sequences, tokens) if replayable else []
+
+            # Whatever lasts comes before the cache, which gets the memory that is left.
+            self.table = SequenceTable(ops.device, sequences, ceil_div(length, PAGE), a.short_context or 0)
+            self.token_counts = torch.empty(sequences, a.vocab, dtype=torch.int32, device=ops.device)  # for penalties
+            rows = max((bucket.shape.logits for bucket in buckets), default=0)
+            logits = torch.empty(rows, decoder.head.rows, dtype=torch.float32, device=ops.device)
+            bytes_per_block = block_bytes(decoder, fp8)
+            if on_cpu:
+                free, budget = cpu_budget(ceil_div(length, PAGE) * bytes_per_block, ranks.local_size if ranks else 1)
+            else:
+                working = working_bytes(decoder, self.table, fp8, sequences, tokens, len(buckets))
+                free, budget = gpu_budget(ops.device, settings, working)
+            self.blocks = least(affordable_blocks(free, budget, bytes_per_block, length, settings))
+            self.max_length = fitting_length(self.blocks, bytes_per_block, length, settings)
+            self.caches = caches = [ops.new_cache(self.blocks, layer.attention, fp8) for layer in decoder.layers]
+
+            def forward(batch: Batch, wanted: Tensor | None, out: Tensor) -> Tensor:
+                return decoder.forward(batch, caches, wanted, out)
+
+            self.graphs = Graphs(ops, forward, self.table, buckets, logits, least, reproducible=ranks is None)
+            if not least(not retired) and buckets:
+                self.graphs.turn_off("a reference op stands in for a kernel, and cannot be captured")
+            if not on_cpu:
+                self.graphs.record_all()
+        closing.callback(self.graphs.release)  # first: NCCL will not shut down while a graph holds its collectives
+
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        """Around work that needs every rank."""
+        return self.ranks.together() if self.ranks else contextlib.nullcontext()
+
+    def run(self, chunks: list[Chunk]) -> Tensor:
+        """[rows, vocabulary]: the logits that the chunks ask for, in order. They last until the next call."""
+        return self.compute(self.table.describe(chunks))
+
+    def compute(self, step: Step) -> Tensor:
+        if self.ranks is None:
+            return self._compute(step)
+        with self.ranks.together():
+            if self.ranks.rank == 0:
+                self.ranks.announce(step)
+            return self.ranks.join_columns(self._compute(step), self._vocabulary)
+
+    def _compute(self, step: Step) -> Tensor:
+        shape = step.shape
+        bucket = bucket_for(self.graphs.buckets, shape)
+        batch, wanted = self.table.advance(step, *bucket or (shape, shape.tokens == shape.sequences))
+        if self.ranks and PENDING in step.tokens:
+            self.ranks.share(batch.tokens)  # only the leader's device knows what it drew
+        if bucket:
+            return self.graphs.run(bucket, batch, wanted, shape.logits)
+        return self.decoder.forward(batch, self.caches, None if shape.logits == shape.tokens else wanted)
+
+
+def context_length(checkpoint: Checkpoint, settings: Settings) -> int:
+    a = checkpoint.architecture
+    length = settings.max_model_len or a.context
+    if length > a.longest_context:
+        raise Fp8KitError(f"--max-model-len {length} is beyond the model's context of {a.longest_context} tokens")
+    return length
+
+
+@contextlib.contextmanager
+def _starting(ranks: Ranks | None, closing: contextlib.ExitStack) -> Iterator[None]:
+    """A failure on one rank ends them all."""
+    if ranks:
+        closing.callback(ranks.close)
+    try:
+        with ranks.together(timed=False) if ranks else contextlib.nullcontext():
+            try:
+                yield
+            except torch.OutOfMemoryError:
+                remedy = "lower --max-num-batched-tokens or --max-num-seqs, or raise --tensor-parallel-size"
+                raise Fp8KitError(f"the weights leave this GPU too little memory for a step: {remedy}") from None
+    except BaseException:
+        closing.close()
+        raise
+
+
+def _load_decoder(
+    checkpoint: Checkpoint, settings: Settings, ops: Backend, ranks: Ranks | None, length: int
+) -> Decoder:
+    weight_only = settings.weight_only or not ops.fp8_arithmetic
+    if weight_only and checkpoint.quant:
+        cause = "as asked" if settings.weight_only else "since this GPU has no FP8 arithmetic"
+        logger.warning("weight-only, %s: weights stay in FP8, and activations are not quantized", cause)
+    partition = Partition(checkpoint.architecture, ranks.rank if ranks else 0, settings.tensor_parallel_size)
+    try:
+        loader = Loader(checkpoint, ops, partition, weight_only, length)
+        decoder = loader.load(ranks.sum) if ranks else loader.load()
+    except torch.OutOfMemoryError:
+        raise Fp8KitError("the weights do not fit in this GPU: raise --tensor-parallel-size") from None
+    if ranks:
+        ranks.least(0)  # every rank has loaded, so free memory means something
+    release_heap()
+    return decoder
+
+
+def choose_backend(checkpoint: Checkpoint, settings: Settings, sharers: int = 1) -> Backend:
+    on_gpu = settings.backend != "cpu" and torch.cuda.is_available()
+    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    own = checkpoint.architecture.dtype if checkpoint.architecture.dtype in ("float16", "float32") else "bfloat16"
+    dtype = getattr(torch, settings.dtype if settings.dtype != "auto" else own if on_gpu else "float32")
+    if not on_gpu and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(min(torch.get_num_threads(), max(usable_cpus() // sharers, 1)))
+    try:
+        ops = create_backend(settings.backend, device, dtype)
+    except ValueError as error:
+        raise Fp8KitError(first_line(error)) from None
+    if ops.dtype != dtype:
+        logger.warning("--dtype %s is not used: the CPU kernels keep activations in float32", settings.dtype)
+    if ops.name == "triton" and not on_gpu:
+        logger.warning("there is no GPU, so the Triton kernels run in its interpreter: right, but very slow")
+    return ops
+
+
+def wants_fp8_cache(checkpoint: Checkpoint, settings: Settings) -> bool:
+    fp8 = settings.kv_cache_dtype == "fp8" or bool(checkpoint.quant and checkpoint.quant.kv_cache)
+    if fp8 and len(checkpoint.kv_scales) < len(checkpoint.layout.layers):
+        logger.warning(
+            "the FP8 KV cache has no calibrated scales, so it uses 1.0 and clips values beyond 448: "
+            "quantize with --kv-cache"
+        )
+    return fp8
