@@ -102,7 +102,7 @@ def main() -> int:
     ranks = None
     if world > 1:  # before anything that can fail, so that the other ranks notice if it does
         from .parallel.launch import join_torchrun
-        from .parallel.worker import follow
+        from .runtime.worker import follow
 
         ranks = join_torchrun(settings)
         if ranks.rank:

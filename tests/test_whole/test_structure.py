@@ -20,6 +20,8 @@ ALLOWED = {
     "fp8_format": set(),
     "fp8_kernels": set(),
 }
+# Nothing lies above the front door, and the launcher is handed a module that its caller has imported.
+MAY_COMPUTE_NAMES = {"fp8kit.packages", "serve.parallel.launch"}
 MOST_MODULES = 13  # in a folder, not counting __init__.py and __main__.py
 # Calls that import the module which their first argument names.
 IMPORTERS = {"import_module", "__import__", "run_module", "run_path", "spec_from_file_location"}
@@ -73,7 +75,7 @@ def wrong_way(sources):
     for module, text in sources.items():
         package = module.partition(".")[0]
         for name in (*imported(module, text), *started(text)):
-            if name is None and package != "fp8kit":  # nothing lies above the front door
+            if name is None and module not in MAY_COMPUTE_NAMES:
                 faults.add(f"{module} -> a computed name")
             elif name and name.partition(".")[0] in ALLOWED.keys() - ALLOWED[package] - {package}:
                 faults.add(f"{module} -> {name.partition('.')[0]}")
@@ -81,16 +83,17 @@ def wrong_way(sources):
 
 
 def cycle(sources):
-    """The modules of one cycle, if there is any. A new process is no part of one."""
+    """The modules of one cycle, if there is any."""
 
     def holder(name):
         while name and name not in sources and f"{name}.__init__" not in sources:
             name = name.rpartition(".")[0]
         return name if name in sources else f"{name}.__init__"
 
-    graph = {
-        module: {holder(name) for name in imported(module, text) if name} - {module} for module, text in sources.items()
-    }
+    graph = {}
+    for module, text in sources.items():
+        spawned = started(text) if "sys.executable" in text else ()  # otherwise the line is only shown to the user
+        graph[module] = {holder(name) for name in (*imported(module, text), *spawned) if name} - {module}
     try:
         graphlib.TopologicalSorter(graph).prepare()
     except graphlib.CycleError as error:
@@ -133,6 +136,10 @@ def test_a_planted_import_is_found(package, text, target):
     assert wrong_way({f"{package}.planted": text}) == {f"{package}.planted -> {target}"}
 
 
+def test_there_are_no_cycles(sources):
+    assert cycle(sources) == []
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -142,12 +149,17 @@ def test_a_planted_import_is_found(package, text, target):
         "def late():\n from .llm import LLM",
         "if TYPE_CHECKING:\n from .llm import LLM",
         "import_module('.llm', __package__)",
+        "Popen([sys.executable, '-m', 'serve.llm'])",
     ],
 )
 def test_a_planted_cycle_is_found(text):
     serve = {"serve.__init__": "from .llm import LLM", "serve.llm": "from .params import Params", "serve.params": ""}
     assert cycle(serve) == []
     assert {"serve.llm", "serve.params"} <= set(cycle(serve | {"serve.params": text}))
+
+
+def test_a_folder_holds_about_a_dozen_modules(sources):
+    assert crowded(sources) == {}
 
 
 def test_a_planted_crowd_is_found():
