@@ -13,6 +13,7 @@ from warm import can_fork, run_forked
 pytest.register_assert_rewrite("models")
 
 ROOT = Path(__file__).resolve().parents[1]
+LONGEST = ("test_real_models", "test_compilation", "test_attention_compilation", "test_gpu_check", "test_card")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -29,6 +30,15 @@ def _frozen_heap():
     """What is alive between files stays alive. A server thaws the heap when it stops, so this is done for each."""
     gc.collect()
     gc.freeze()
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would start the files with the fewest tests last
+
+
+def pytest_collection_modifyitems(items):
+    """A worker takes a file at a time, so a long one that started last would leave the other idle."""
+    items.sort(key=lambda item: item.path.stem not in LONGEST)
 
 
 def pytest_unconfigure():

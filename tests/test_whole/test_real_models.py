@@ -34,6 +34,7 @@ def measure(model, logits):
     return summarise(window_sums(logits, reference, window), [window])
 
 
+@cache
 def served(model, out, **settings):
     runner = runner_for(out, max_model_len=512, kv_cache_memory_bytes=256 << 20, **settings)
     return measure(model, window_logits(runner, original(model)[0]))
