@@ -22,11 +22,10 @@ from fp8_kernels.gpu.target import Target
 from fp8_kernels.operands import FP8, PAGE, Activations, Attention, KVCache, Quantizer, Weight
 from models import DEVICE, TOKENS, assert_tight, dequantized, distance, runner_for, served_logits, transformers_logits
 from serve import LLM, SamplingParams
-from serve.engine.scheduler import SCORED_ROWS
 from serve.runtime import rank_runner
 from serve.runtime.batches import make_batch
 from serve.runtime.kernel_check import check_kernels
-from serve.runtime.sequence import Chunk
+from serve.runtime.sequence import SCORED_ROWS, Chunk
 from serve.tools.evaluate import window_logits
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="these tests reach into the interpreter")
