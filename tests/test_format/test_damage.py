@@ -88,6 +88,8 @@ def assert_names(error, parents, key, value):
         assert any(re.match(pattern, fault) for fault in error.faults), error
     elif key == "model_type":
         assert f"the architecture {str(value)!r}" in str(error)
+    elif key == "hidden_size" and value is not True and value == 1:
+        assert "head_dim cannot be 0" in str(error)  # which follows from it, where the config gives none
     elif parents and key not in ("quant_method", "activation_scheme"):
         assert "quantization_config" in str(error)
     else:
