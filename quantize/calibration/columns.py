@@ -7,6 +7,7 @@ import json
 import math
 import re
 from collections.abc import Iterator
+from numbers import Number
 from typing import Any
 
 from fp8_format.errors import Fp8KitError, printable, some
@@ -60,22 +61,27 @@ def content(row: Any, column: str | None) -> str | Chat:
     if "text" in filled:
         return _cell(filled["text"])
     prompts, responses = ([_restored(filled[key]) for key in keys if key in filled] for keys in (_PROMPTS, _RESPONSES))
-    if prompts and all(isinstance(part, list) for part in prompts + responses):
-        return _cell([turn for part in prompts + responses[:1] for turn in part], chat=True)
-    if prompts and (responses or not texts):
-        question = "\n\n".join(filter(None, map(_text, [*prompts, filled.get("context")])))
-        return _cell(
-            [{"role": "user", "content": question}, *({"role": "assistant", "content": r} for r in responses[:1])], True
-        )
+    if prompts and (responses or not texts or any(map(_is_chat, prompts))):
+        plain = [part for part in (*prompts, filled.get("context")) if not _is_chat(part)]
+        turns = [turn for part in prompts if _is_chat(part) for turn in part]
+        if question := "\n\n".join(filter(None, map(_text, plain))):
+            turns.append({"role": "user", "content": question})
+        for response in responses[:1]:
+            turns += response if _is_chat(response) else [{"role": "assistant", "content": response}]
+        return _cell(turns, chat=True)
     if not texts and any(key in row for key in (*_CHATS, *_PROMPTS)):
         return ""
     # A lone column needs no known name, unless that name is a whole header that was not split.
     candidates = texts or [key for key in row if len(row) == 1 and isinstance(row[key], str) and not {*key} & {*";\t|"}]
     if all(map(str.isdecimal, row)):  # without names, the text is the one cell that is not a number
-        candidates = [key for key in row if not isinstance(row[key], int | float)]
+        candidates = [key for key in row if not isinstance(row[key], Number)]
     if len(candidates) != 1 and "text" not in row:
         raise Fp8KitError(f"it is not clear which column holds the text: give --text-column one of {columns}")
     return _cell(filled.get(candidates[0]))
+
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(part, dict) and "type" not in part for part in value)
 
 
 def _restored(value: Any, chat: bool = False) -> Any:
@@ -112,8 +118,11 @@ def _cell(value: Any, chat: bool = False) -> str | Chat:
 
 
 def _text(value: Any) -> str:
-    if isinstance(value, list):  # content parts
-        return "\n".join(_text(part.get("text")) for part in value if isinstance(part, dict) and part.get("text"))
+    if isinstance(value, list):  # content parts, of which pictures and sound have no text; or lines
+        parts = [part.get("text") if isinstance(part, dict) and {"type", "text"} & {*part} else part for part in value]
+        if any(isinstance(part, int) for part in parts):
+            raise Fp8KitError("expected text, but found a list of numbers: token ids are not read")
+        return "\n".join(filter(None, map(_text, parts)))
     if isinstance(value, dict | bytes):
         raise Fp8KitError(f"expected text, but found a {type(value).__name__}")
     if isinstance(value, str) and re.search(f"[\ud800-\udfff{HALF_CHARACTER}]", value):

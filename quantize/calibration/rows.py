@@ -52,8 +52,7 @@ def dataset_rows(name: str, config: str | None, split: str | None, known: set[st
 
     with _library_errors(f"{name} is not a file, and cannot be loaded as a dataset"):
         if Path(name, "state.json").is_file():  # from Dataset.save_to_disk
-            yield from datasets.load_from_disk(name)
-            return
+            return (yield from datasets.load_from_disk(name))
         files = chosen(datasets.load_dataset_builder(name, config).config.data_files) if Path(name).is_dir() else []
         if files and all(Path(file).suffix.lower() in READERS for file in files):
             yield from chain.from_iterable(file_rows(Path(file), known) for file in files)
@@ -72,15 +71,16 @@ def _library_errors(context: str) -> Iterator[None]:
 
 
 def _parquet(path: Path, known: set[str]) -> Iterator[Any]:
-    import pyarrow.parquet
+    from pyarrow.parquet import ParquetFile
 
-    for batch in pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20).iter_batches(64):
-        yield from batch.to_pylist()
+    return (row for batch in ParquetFile(path, buffer_size=1 << 20).iter_batches(64) for row in batch.to_pylist())
 
 
 def _json_lines(path: Path, known: set[str]) -> Iterator[Any]:
+    if re.fullmatch(r"\{|\[.*(?<!\])", next(text_pieces(path, _MAX_ROW), "").strip()):  # a document, over many lines
+        return (yield from _json(path, known))
     for line in text_pieces(path, _MAX_ROW):
-        if line in ("{\n", "[\n") or len(line) == _MAX_ROW:
+        if len(line) == _MAX_ROW:
             raise Fp8KitError(f"{path} does not hold a row of under 64 MB on each line: name a JSON document .json")
         try:
             row = json.loads(line.strip("\ufeff,\x1a\n"), strict=False)
@@ -99,7 +99,7 @@ def _json(path: Path, known: set[str]) -> Iterator[Any]:
                 yield _SURROGATES.sub(lambda found: found[1] or HALF_CHARACTER, text).encode()
 
     def stream(parse: Any, *prefix: str) -> Iterator[Any]:
-        return parse(ijson.from_iter(filter(None, pieces())), *prefix, multiple_values=True, use_float=True)
+        return parse(ijson.from_iter(filter(None, pieces())), *prefix, multiple_values=True)
 
     if next(text_pieces(path), "").lstrip().startswith("["):
         return stream(ijson.items, "item")
@@ -109,34 +109,36 @@ def _json(path: Path, known: set[str]) -> Iterator[Any]:
     for prefix, event, key in takewhile(lambda each: each[:2] != ("", "end_map"), events := stream(ijson.parse)):
         if (prefix, event) == ("", "map_key"):
             shapes[key] = shape = "[" + next(events)[1] if (first := next(events)[1]) == "start_array" else first
-            if key in _WRAPPERS - known and shape == "[start_map":
+            if key in _WRAPPERS - known and shape == "[start_map" and known.isdisjoint(map(str.lower, shapes)):
                 return stream(ijson.items, f"{key}.item")
             if (key, shape) == ("data", "[start_array") and "columns" in shapes:  # pandas' split
                 names = next(stream(ijson.items, "columns"))
                 return (dict(zip(names, row, strict=True)) for row in stream(ijson.items, "data.item"))
     wanted, kinds = [key for key in shapes if key.strip().lower() in known], set(shapes.values())
-    if not wanted and (wrapper := next((key for key in shapes if key in _WRAPPERS and shapes[key][0] == "["), None)):
+    wrapper = next((key for key in shapes if key in _WRAPPERS - known and shapes[key][0] == "["), None)
+    if wrapper and not wanted:
         return stream(ijson.items, f"{wrapper}.item")
+    if wrapper and len(known) > 1 and {"text", "messages"}.isdisjoint(wanted):
+        raise Fp8KitError(f"{path}: either {wanted[0]!r} or {wrapper!r} may hold the text: give --text-column")
     if kinds == {"start_map"} and not wanted and all(map(str.isdecimal, shapes)):  # pandas' index
         return (row for _, row in stream(ijson.kvitems, ""))
     names = [key for key in shapes if key in wanted or key.lower() == "context" or not wanted]
     if kinds == {"start_map"}:  # pandas' columns
-        columns = [(cell for _, cell in stream(ijson.kvitems, name)) for name in names]
-        return (dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
-    if all(kind[0] == "[" for kind in kinds) and "[start_map" not in map(shapes.get, names):
-        lists = [stream(ijson.items, f"{name}.item") for name in names]
-        return (dict(zip(names, row, strict=True)) for row in zip(*lists, strict=True))
-    return stream(ijson.items, "")
+        columns: list[Any] = [(cell for _, cell in stream(ijson.kvitems, name)) for name in names]
+    elif all(kind[0] == "[" for kind in kinds) and "[start_map" not in map(shapes.get, names):
+        columns = [stream(ijson.items, f"{name}.item") for name in names]
+    else:
+        return stream(ijson.items, "")
+    return (dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
 
 
 def _table(path: Path, known: set[str]) -> Iterator[Any]:
-    """The header is the first line, or the first below a title, and names the text's column."""
+    """The header, which a title may precede, names the text's column. In a lone column, commas are text."""
     csv.field_size_limit(_MAX_ROW)
-    tsv = path.suffix.lower() == ".tsv"
+    tsv, titles, header = path.suffix.lower() == ".tsv", list[str](), list[str]()
     with open_text(path) as file:
-        titles, header = list[str](), list[str]()
         for line in islice(filter(str.strip, file), 10):
-            sep = max("\t,;|" if tsv else "\x1f,;\t|", key=line.count)  # in a lone column, commas are text
+            sep = max("\t,;|" if tsv else "\x1f,;\t|", key=re.sub('"[^"]*"', "", line).count)
             header = [cell.strip().lower() for cell in next(csv.reader([line], delimiter=sep, skipinitialspace=True))]
             if len([*filter(None, header)]) > 1 or (not titles and known.intersection(header)):
                 break
@@ -148,20 +150,23 @@ def _table(path: Path, known: set[str]) -> Iterator[Any]:
             raise Fp8KitError(f"{path} has two columns named {twice[0]!r}: rename one")
         # TSV is written both with and without quoting. A doubled quote shows the first, and a stray one the second.
         opening = "".join(lines := list(islice(file, 1000)))
-        unsure = tsv and sep == "\t" and not _DOUBLED_QUOTE.search(opening)
+        unsure = tsv and sep == "\t" and '"' not in line and not _DOUBLED_QUOTE.search(opening)
         quoting: Any = csv.QUOTE_NONE if unsure and _STRAY_QUOTE.search(opening) else csv.QUOTE_MINIMAL
         reader = csv.reader(chain(lines, file), delimiter=sep, quoting=quoting, skipinitialspace=True, strict=True)
         try:
             for row in reader:
-                whole = [line.count(sep) + 1 == len(header) for line in sep.join(row).split("\n") if line]
+                whole = [
+                    line.count(sep) + 1 == len(header) and line[0] != sep for line in sep.join(row).split("\n") if line
+                ]
                 if unsure and sum(whole) > max(1, len(whole) / 2):
                     raise csv.Error("a quotation spans lines that could each be a row")
-                if any(cell.strip() for cell in row[len(header) :]):
+                if len(row) > len(header) and any(map(str.strip, row)):
                     yield Fp8KitError(f"more cells than the header has; quote text that holds {sep!r}")
                 elif row and [cell.strip().lower() for cell in row] != header:  # joined files repeat their header
                     yield dict.fromkeys(header, "") | dict(zip(header, row, strict=False))
         except csv.Error as error:  # where the next row starts is unknown, so this one cannot be skipped
-            raise Fp8KitError(f"{path}, {reader.line_num} lines below the header: {error}; {_QUOTES}") from None
+            reason = str(error).replace("'\x1f'", "the end of the line")
+            raise Fp8KitError(f"{path}, {reader.line_num} lines below the header: {reason}; {_QUOTES}") from None
 
 
 READERS = {".jsonl": _json_lines, ".json": _json, ".csv": _table, ".tsv": _table, ".parquet": _parquet}

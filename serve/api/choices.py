@@ -99,7 +99,11 @@ class TextChoice(Choice):
             self._texts.append(self._echo)
             if generation.params.logprobs is not None:
                 for token, scored in zip(generation.prompt, generation.prompt_logprobs, strict=True):
+                    before = self._offset
                     self._add_logprobs(token, scored)
+                    typed = token_bytes(self._tokenizer, token).decode(errors="replace")
+                    if self._offset == before and self._echo.startswith(typed, before) and "\ufffd" not in typed:
+                        self._offset += len(typed)  # a special token that the prompt spells out
             self._echo, generation.prompt_logprobs = None, []
         super().add(updates)
 

@@ -94,7 +94,8 @@ class Scheduler(Generic[S]):
     def _share(self, prompts: list[S]) -> dict[S, int]:
         """Each prompt's tokens beyond its first."""
         extra, spare, scorable = dict.fromkeys(prompts, 0), self._spare, SCORED_ROWS
-        long = {sequence for sequence in prompts if self.paced and _remaining(sequence) > _LONG_PROMPT}
+        short = max(_LONG_PROMPT, max(map(_remaining, prompts), default=0) // 2)  # as those that may pass
+        long = {sequence for sequence in prompts if self.paced and _remaining(sequence) > short}
         others = len(self.running) - len(long)
         self._steps_alone = 0 if others else self._steps_alone + 1
         # Each prompt that is waiting brings its own share, so a burst of them still gets full steps.
@@ -103,7 +104,7 @@ class Scheduler(Generic[S]):
             part, weight = 1 if turn else 2, self._weight(sequence)
             more = min(_remaining(sequence) - extra[sequence], spare // part // weight)
             if sequence in long:
-                more = min(more, pace // weight)
+                more = min(more, pace // part // weight)
                 pace -= more * weight
             if sequence.unscored:
                 more = min(more, scorable // part)

@@ -118,6 +118,12 @@ def test_unfinished_bodies_hold_bounded_memory_for_a_bounded_time(live, monkeypa
     assert live.http.post("/v1/completions", json=large).status_code == 200
 
 
+def test_offsets_count_the_special_tokens_that_an_echoed_prompt_spells(live):
+    body = {"prompt": "a</s>b", "echo": True, "logprobs": 0, "max_tokens": 0}
+    (choice,) = live.http.post("/v1/completions", json=body).json()["choices"]
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == ("a</s>b", [0, 0, 1, 5])
+
+
 def test_offsets_advance_through_a_run_of_replacement_characters(live):
     body = {"prompt": "\ufffd" * 300, "echo": True, "logprobs": 0, "max_tokens": 0}
     (choice,) = live.http.post("/v1/completions", json=body).json()["choices"]

@@ -82,8 +82,10 @@ def prefill(scheduler):
 
 
 @pytest.mark.parametrize(("length", "steps"), [(2, 1), (200, 1), (1000, 4)])
-def test_a_short_request_passes_long_prefills(length, steps):
+@pytest.mark.parametrize("paced", [False, True])
+def test_a_short_request_passes_long_prefills(length, steps, paced):
     scheduler, short = Scheduler(BlockManager(20_000, PAGE), 8, 512), Sequence([9] * length)
+    scheduler.paced = paced
     for token in range(3):
         scheduler.add(Sequence([token] * 15_000))
     prefill(scheduler)
