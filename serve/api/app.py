@@ -49,8 +49,8 @@ def create_app(bridge: Bridge, name: str, api_key: str | None = None) -> FastAPI
             raise ApiError(404, f"this server has the model {name!r}, not {asked[:200]!r}", "model", "model_not_found")
 
     def generations(ids: Sequence[int], body: CompletionBody | ChatBody, sequences: int) -> list[Generation]:
-        bridge.check_room(sequences)  # this also ends a long batch's preparation when the server stops
         params = fitted(body.params, body.asked_tokens, len(ids), sequences, prompts.max_length)
+        bridge.check_room(sequences)  # this also ends a long batch's preparation when the server stops
         return prompts.generations(ids, params, continues=isinstance(body, CompletionBody))
 
     def text_choices(body: CompletionBody) -> list[Choice]:
