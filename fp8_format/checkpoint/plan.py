@@ -6,8 +6,8 @@ from typing import Any
 
 from ..errors import Fp8KitError
 from ..files.storage import DTYPE_NAMES, DTYPES, E4M3, FLOATS, Entry
-from ..models.architecture import with_whole_rope
 from ..models.inventory import Gemm, Inventory, Matrix
+from ..models.rope import with_whole_rope
 from ..numerics.scheme import Scheme
 from . import dialects
 from .validation import Checkpoint

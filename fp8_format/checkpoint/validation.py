@@ -14,9 +14,10 @@ from ..errors import FormatError, Fp8KitError, some
 from ..files.source import MANIFEST, Source, open_source
 from ..files.storage import E4M3, FLOATS, Entry
 from ..files.text_files import read_json_object
-from ..models.architecture import Architecture, parse_architecture, shadowed_rope, text_config
+from ..models.architecture import Architecture, parse_architecture, text_config, unused_windows
 from ..models.inventory import Attention, Gemm, Inventory, Matrix
 from ..models.layout import Layout, inventory_from_row
+from ..models.rope import shadowed_rope
 from ..numerics.scheme import BLOCK, Scheme
 from . import dialects
 from .experts import unstack, with_disk_names
@@ -263,7 +264,8 @@ class Checkpoint:
 def open_checkpoint(model: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
     """Find and validate a model, and log its warnings."""
     source = open_source(model, revision)
-    parse_architecture(source.config)  # of all that can be wrong with a config, this is told first
+    for key in unused_windows(source.config):  # it also parses the config, whose faults are told first
+        logger.warning("config.json: this family has no %s, so it is ignored; transformers' generate applies it", key)
     checkpoint = Checkpoint(source)
     for warning in checkpoint.warnings:
         logger.warning(warning)

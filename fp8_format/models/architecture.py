@@ -6,7 +6,6 @@ from typing import Any
 from ..errors import Fp8KitError
 from .families import FAMILIES, TIED_WRAPPERS, WRAPPERS, Family
 from .rope import Rope, parse_rope, stretched_context, switch_length, with_whole_rope
-from .rope import shadowed_rope as shadowed_rope
 from .values import Values
 
 _ACTIVATIONS = {
@@ -124,6 +123,13 @@ def parse_architecture(config: dict[str, Any]) -> Architecture:
         residual_multiplier=values.number("residual_multiplier"),
         logits_multiplier=1 / values.number("logits_scaling"),
     )
+
+
+def unused_windows(config: dict[str, Any]) -> list[str]:
+    """Keys that the family lacks. transformers' forward pass ignores them, but its cache for `generate` does not."""
+    raw, architecture = text_config(config), parse_architecture(config)
+    lacking = [key for key in ("sliding_window", "attention_chunk_size") if key not in architecture.family.defaults]
+    return [key for key in lacking if isinstance(raw.get(key), int) and 0 < raw[key] < architecture.context]
 
 
 def _family(model_type: str) -> Family:

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..files.source import Source
-from .architecture import Architecture, parse_architecture, text_config, with_whole_rope
+from .architecture import Architecture, parse_architecture, text_config
 from .families import FAMILIES, TOWERS, WRAPPERS
 from .inventory import Attention, Gemm, Group, Inventory, Kind, Layer, Matrix, Mixture, Stack, in_any, members
+from .rope import with_whole_rope
 
 Projection = Matrix
 

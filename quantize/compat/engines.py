@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from fp8_format.checkpoint.dialects import COMPRESSED_TENSORS, FBGEMM, FP8_DIALECT, MODELOPT, QuantConfig
 from fp8_format.checkpoint.validation import NO_KV_SCALES, Checkpoint
 from fp8_format.errors import some
-from fp8_format.models.architecture import shadowed_rope, text_config
+from fp8_format.models.architecture import text_config
+from fp8_format.models.rope import shadowed_rope
 from fp8_format.numerics.scheme import BLOCK, Scheme
 
 from .quirks import quirks_of

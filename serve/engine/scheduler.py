@@ -11,10 +11,9 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
-from ..runtime.sequence import PENDING, Chunk, Sequence
+from ..runtime.sequence import PENDING, SCORED_ROWS, Chunk, Sequence
 from .blocks import BlockManager
 
-SCORED_ROWS = 256  # prompt tokens that get logits in one step: each is a row of the whole vocabulary
 _MOST_WEIGHT = 16  # or chunks would be too short to multiply well
 _LEAST_PACE = 2  # tokens beyond the first: they take about as long to multiply as the weights take to read
 _LONG_PROMPT = 128  # tokens still to go

@@ -41,10 +41,6 @@ class Decoder:
     head: Weight
     sum_ranks: Callable[[Tensor], Tensor]  # adds up every rank's part
 
-    @property
-    def blocks(self) -> list[DecoderLayer]:
-        return self.layers
-
     def forward(
         self, batch: Batch, caches: list[KVCache], wanted: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:

@@ -236,3 +236,10 @@ def test_evaluates_reference_keeps_theta_beside_rope_scaling(tiny, tmp_path):
     }
     folder = rewrite(tiny(), tmp_path, config=config)
     assert_tight(load_reference(open_source(folder))(torch.tensor([TOKENS])).logits[0].detach(), served_logits(folder))
+
+
+@pytest.mark.parametrize("key", ["sliding_window", "attention_chunk_size"])
+def test_a_window_that_only_transformers_cache_would_apply_is_named(tiny, tmp_path, caplog, key):
+    for window in (256, 8):
+        open_checkpoint(rewrite(tiny(), tmp_path, config=config_of(tiny()) | {key: window}))
+        assert (f"this family has no {key}" in caplog.text) == (window == 8)

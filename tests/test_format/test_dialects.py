@@ -82,7 +82,7 @@ def test_every_dialect_is_served(tiny, name, tmp_path):
     fp8, exact = dialect(tiny(**RAGGED), tmp_path, name)
     assert not open_checkpoint(fp8).warnings
     assert_serves(fp8, exact, None if name in WEIGHT_ONLY else 0.083)
-    quantizer = runner_for(fp8).decoder.blocks[0].down.quantizer
+    quantizer = runner_for(fp8).decoder.layers[0].down.quantizer
     if name in WEIGHT_ONLY:
         assert quantizer is None
     else:
@@ -165,7 +165,7 @@ def test_ultravox_whose_text_model_has_input_scales(tiny, config, tmp_path, capl
     text_model, exact = foreign(tiny(), tmp_path, config, inputs="input_scale")
     wrapper = as_ultravox(text_model, tmp_path / "ultravox")
     assert_serves(wrapper, exact)
-    assert float(runner_for(wrapper).decoder.blocks[0].down.quantizer.scale) == pytest.approx(24 / 448)
+    assert float(runner_for(wrapper).decoder.layers[0].down.quantizer.scale) == pytest.approx(24 / 448)
     assert ("under a dynamic config" in caplog.text) == (config is DYNAMIC)
     assert "vllm" in refusing(wrapper)
     assert torch.equal(served_logits(assert_mended(wrapper)), served_logits(text_model))
@@ -306,7 +306,7 @@ def test_every_spelling_of_kv_scales(tiny, scales, expected, tmp_path, caplog):
         runner = runner_for(folder)
         assert (
             runner.fp8_cache
-            and (runner.decoder.blocks[1].attention.k_scale, runner.decoder.blocks[1].attention.v_scale) == expected
+            and (runner.decoder.layers[1].attention.k_scale, runner.decoder.layers[1].attention.v_scale) == expected
         )
     assert ("unused" in caplog.text) == ("q_scale" in scales)
 

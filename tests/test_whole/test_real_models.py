@@ -102,10 +102,10 @@ def test_keeping_the_worst_groups_in_16_bits_pays(smollm2, quantized):
 def weight_bytes(checkpoint, rank, size):
     ops, partition = create_backend("reference", torch.device("cpu")), Partition(checkpoint.architecture, rank, size)
     decoder = Loader(checkpoint, ops, partition, False, 16).load()
-    linears = (linear.weight for block in decoder.blocks for linear in (block.qkv, block.out, block.up, block.down))
+    linears = (linear.weight for block in decoder.layers for linear in (block.qkv, block.out, block.up, block.down))
     weights = {
         id(each): each
-        for each in (*linears, decoder.embedding, decoder.head, *(block.router for block in decoder.blocks))
+        for each in (*linears, decoder.embedding, decoder.head, *(block.router for block in decoder.layers))
         if each
     }
     return sum(each.data.nbytes + each.scale.nbytes for each in weights.values())

@@ -66,7 +66,7 @@ def test_each_gemm_matches_float64(tiny, quantized, name, backend, tmp_path):
     recipe, options = CASES[name]
     out = quantized(tiny(**RAGGED), recipe, **options)
     stored, plain, runner = tensors_of(out), tensors_of(dequantized(out, tmp_path)), runner_for(out, backend=backend)
-    block, ops = runner.decoder.blocks[0], runner.ops
+    block, ops = runner.decoder.layers[0], runner.ops
     for linear, names in (
         (block.qkv, ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]),
         (block.out, ["self_attn.o_proj"]),
