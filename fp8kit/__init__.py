@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["LLM", "Fp8KitError", "SamplingParams", "__version__", "quantize"]
 
-_HOMES = {"quantize": "quantize", "LLM": "serve", "SamplingParams": "serve"}
+_HOMES = {"quantize": "quantize.api", "LLM": "serve.llm", "SamplingParams": "serve.params"}
 
 
 def __getattr__(name: str) -> Any:

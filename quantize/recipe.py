@@ -3,7 +3,6 @@
 import difflib
 import os
 from dataclasses import asdict, dataclass, fields
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +71,7 @@ class Recipe:
 
 def built_in_recipes() -> dict[str, Path]:
     # A checkout keeps them at its top level, and a wheel inside this package.
-    folder = Path(str(files("quantize"))) / "configs"
+    folder = Path(__file__).parent / "configs"
     folder = folder if folder.is_dir() else folder.parent.parent / "configs"
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 

@@ -14,7 +14,7 @@ from ..errors import FormatError, Fp8KitError, some
 from ..files.source import MANIFEST, Source, open_source
 from ..files.storage import E4M3, FLOATS, Entry
 from ..files.text_files import read_json_object
-from ..models.architecture import Architecture, parse_architecture, text_config, unused_windows
+from ..models.architecture import Architecture, text_config, unused_windows
 from ..models.inventory import Attention, Gemm, Inventory, Matrix
 from ..models.layout import Layout, inventory_from_row
 from ..models.rope import shadowed_rope

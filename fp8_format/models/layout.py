@@ -10,8 +10,6 @@ from .families import FAMILIES, TOWERS, WRAPPERS
 from .inventory import Attention, Gemm, Group, Inventory, Kind, Layer, Matrix, Mixture, Stack, in_any, members
 from .rope import with_whole_rope
 
-Projection = Matrix
-
 _REASONS = {
     "embedding": "its rows are looked up, not multiplied",
     "head": "its error would reach the logits undamped",

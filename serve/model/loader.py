@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fp8_format.checkpoint.reader import GemmWeights, read_finite, read_kv_scales, read_linear, read_matrix
 from fp8_format.checkpoint.validation import Checkpoint
-from fp8_format.models.layout import Projection, Stack
+from fp8_format.models.inventory import Matrix, Stack
 from fp8_format.models.rope import rotary_table
 from fp8_kernels.interface import Backend
 from fp8_kernels.operands import Attention, Norm, Quantizer, Weight
@@ -95,7 +95,7 @@ class Loader:
             static = stored.scale.new_tensor([stored.input_scale]).to(self.ops.device)
         return Quantizer(stored.activation_group, static, stored.activation_limit)
 
-    def _plain(self, projection: Projection, rows: range | None = None, multiplier: float = 1.0) -> Weight:
+    def _plain(self, projection: Matrix, rows: range | None = None, multiplier: float = 1.0) -> Weight:
         matrix = read_matrix(self.checkpoint, projection, rows)
         return self.ops.pack(matrix[None], torch.full((1, len(matrix), 1), multiplier, dtype=torch.float32))
 

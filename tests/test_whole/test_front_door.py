@@ -92,8 +92,9 @@ def test_importing_is_lazy():
 def test_beside_a_users_own_quantize_and_serve(tiny, tmp_path):
     (tmp_path / "serve.py").write_text("from fp8kit import LLM, SamplingParams\nMINE = 'mine'")
     (tmp_path / "quantize.py").write_text(f"""
-import fp8kit, serve
-llm = serve.LLM(fp8kit.quantize({str(tiny())!r}, "out"))
+import fp8kit
+llm = fp8kit.LLM(fp8kit.quantize({str(tiny())!r}, "out"), tensor_parallel_size=2)
+import serve
 (answer,) = llm.generate("Hi", fp8kit.SamplingParams(max_tokens=3, ignore_eos=True))
 print(len(answer.outputs[0].token_ids), serve.MINE)
 """)
