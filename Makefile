@@ -59,7 +59,7 @@ lint: $(READY) ## ruff on everything, mypy on the source
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 
-test: $(READY) ## The tests that take under ten minutes on two cores
+test: $(READY) ## The quick tests
 	$(PYTEST) -m "not slow" $(value ARGS)
 
 test-all: $(READY) ## Every test, and then test-oldest

@@ -19,7 +19,7 @@ from .answer import Answer
 from .bridge import Bridge
 from .choices import ChatChoice, Choice, TextChoice
 from .errors import ApiError, json_response
-from .limits import Lanes, fitted
+from .limits import Lanes, Turnstile, fitted
 from .protocol import Body, ChatBody, CompletionBody
 
 B = TypeVar("B", bound=Body)
@@ -108,6 +108,7 @@ def create_app(bridge: Bridge, name: str, api_key: str | None = None) -> FastAPI
         return Response(generate_latest(bridge.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     app.include_router(v1)
+    app.add_middleware(Turnstile)
     for kind in (ApiError, Fp8KitError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _as_error)
     return app

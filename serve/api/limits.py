@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..params import SamplingParams
 from .errors import ApiError
@@ -68,6 +69,19 @@ class Lanes:
         if logprobs <= _INLINE_LOGPROBS:
             return work()
         return await asyncio.get_running_loop().run_in_executor(self._spelling, work)
+
+
+class Turnstile:
+    """Lets a burst in a few requests to each turn of the event loop, so that streams and /health go on between."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app, self._places = app, asyncio.Semaphore(16)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") == "POST":
+            async with self._places:
+                await asyncio.sleep(0)
+        await self._app(scope, receive, send)
 
 
 def check_values(raw: bytes | bytearray) -> None:

@@ -15,7 +15,7 @@ from ..runtime.sequence import PENDING, SCORED_ROWS, Chunk, Sequence
 from .blocks import BlockManager
 
 _MOST_WEIGHT = 16  # or chunks would be too short to multiply well
-_LEAST_PACE = 2  # tokens beyond the first: they take about as long to multiply as the weights take to read
+_LEAST_PACE = 1  # tokens beyond the first: two take about as long to multiply as the weights take to read
 _LONG_PROMPT = 128  # tokens still to go
 _LINGER = 16  # steps for which the pace outlasts the others, since a client's next request often follows at once
 _LOOKAHEAD = 2048  # waiting sequences among which a short one is sought

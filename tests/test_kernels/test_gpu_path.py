@@ -144,7 +144,7 @@ def test_below_sm_89_weight_only_is_chosen_and_announced(tiny, quantized, monkey
     )
     apart = distance(logits, exact)
     assert ("no FP8 arithmetic" in caplog.text) == (capability < (8, 9))
-    assert apart < 2e-5 if capability < (8, 9) else 0.02 < apart < 0.2
+    assert apart < 2e-5 if capability < (8, 9) else 0.06 < apart < 0.095
 
 
 class Recorder(TorchDispatchMode):

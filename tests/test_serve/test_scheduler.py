@@ -118,8 +118,8 @@ def test_a_paced_long_prompt_takes_about_as_many_tokens_as_the_others():
     for others in (0, 1, 40, *[0] * 16):
         scheduler.waiting += [Sequence([1, 2]) for _ in range(others)]
         taken.append(prefill(scheduler)[long])
-    assert taken == [512, 3, 41, *[3] * 15, 512]
-    scheduler.waiting += [Sequence([1, 2]), *(Sequence([token] * 10_000) for token in range(300))]
+    assert taken == [512, 2, 41, *[2] * 15, 512]
+    scheduler.waiting += [Sequence([1, 2]), *(Sequence([token] * 10_000) for token in range(600))]
     assert sum(prefill(scheduler).values()) == 512  # a burst loses no throughput
 
 
