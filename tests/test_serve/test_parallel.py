@@ -42,6 +42,11 @@ CASES = [(family, kind, size) for family in ("llama", "mixtral", "gpt_bigcode") 
 CASES += [("gpt2", "channel", 2), ("phi3", "block", 2), ("granitemoe", "channel", 4)]
 
 
+def workers():
+    """This process's children, but for those of the fork server that runs other tests' commands."""
+    return [child for child in psutil.Process().children() if "multiprocessing" not in " ".join(child.cmdline())]
+
+
 def shaped(tiny, family):
     return tiny(
         family,
@@ -65,7 +70,7 @@ def test_a_split_model_matches_the_whole(tiny, quantized, family, kind, size, tm
     assert_tight(served_logits(out, weight_only=True, **split), exact)
     logits = served_logits(out, **split)
     assert distance(logits, exact) > 0.005 and distance(logits, original) < 1.3 * distance(served_logits(out), original)
-    assert not psutil.Process().children()
+    assert not workers()
 
 
 def test_generation_with_batches_chunks_and_an_fp8_cache(tiny, quantized, tmp_path, monkeypatch):
@@ -79,7 +84,7 @@ def test_generation_with_batches_chunks_and_an_fp8_cache(tiny, quantized, tmp_pa
         llm = LLM(out, tensor_parallel_size=size, weight_only=True, max_num_batched_tokens=16, backend="cpu")
         answers.append([result.outputs[0].token_ids for result in llm.generate([TOKENS, TOKENS[:3]], params)])
         llm.close()
-    assert answers[0] == answers[1] and not psutil.Process().children() and "GLOO_SOCKET_IFNAME" not in os.environ
+    assert answers[0] == answers[1] and not workers() and "GLOO_SOCKET_IFNAME" not in os.environ
     with pytest.raises(RuntimeError, match="closed"):
         llm.generate("a")
 
@@ -90,9 +95,9 @@ def test_on_a_cpu_no_request_changes_anothers_logits_and_a_stalled_worker_cannot
     chunks = [Chunk(TOKENS[start : start + 9], 0, [start], 9) for start in range(4)]
     alone = runner.run(chunks[2:3]).clone()
     assert torch.equal(runner.run(chunks)[18:27], alone)
-    psutil.Process().children()[0].suspend()
+    workers()[0].suspend()
     runner.close()
-    assert not psutil.Process().children()
+    assert not workers()
 
 
 @pytest.mark.parametrize("backend", ["cpu", "triton"])
