@@ -21,9 +21,14 @@ class ChatTemplate:
         """`backend` is a transformers tokenizer, whose sandbox does the rendering."""
         self._backend = backend
         # Vision models' templates take some roles' text only as a list of parts. A tie goes to plain strings.
-        choices = [roles for count in range(4) for roles in itertools.combinations(_ROLES, count)]
-        self._as_parts = max(choices, key=self._probes_passed)
-        if not self._probes_passed(self._as_parts):
+        self._as_parts: tuple[str, ...] = ()
+        most = 0
+        for roles in (roles for count in range(4) for roles in itertools.combinations(_ROLES, count)):
+            if (passed := self._probes_passed(roles)) > most:
+                self._as_parts, most = roles, passed
+            if most == len(_PROBES):
+                break
+        if not most:
             self.render([{"role": "user", "content": "Hello"}], True, {})  # raises the reason
 
     def render(self, messages: Messages, reply: bool, variables: dict[str, Any]) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from numbers import Number
 from typing import Any
 
-from fp8_format.errors import Fp8KitError, printable, some
+from fp8_format.errors import Fp8KitError, some
 
 from .rows import HALF_CHARACTER
 
@@ -52,7 +52,7 @@ def content(row: Any, column: str | None) -> str | Chat:
     if column in row or not filled:
         value = filled.get(column or "")
         return _cell(_restored(value, column in _CHATS), chat=column in _CHATS)
-    columns = printable(some([name[:40] for name in row], 20))
+    columns = some([name[:40] for name in row], 20)
     if column:
         raise Fp8KitError(f"there is no column {column!r}; the columns are {columns}")
     if chat := next((key for key in _CHATS if key in filled), None):

@@ -11,7 +11,7 @@ from typing import Any
 
 import ijson
 
-from fp8_format.errors import Fp8KitError, first_line, printable
+from fp8_format.errors import Fp8KitError, first_line
 from fp8_format.files.text_files import open_text
 
 HALF_CHARACTER = "\uffff"  # stands for a lone surrogate, which ijson would turn into another character
@@ -65,7 +65,7 @@ def _library_errors(context: str) -> Iterator[None]:
     try:
         yield
     except ijson.JSONError as error:  # its second line quotes the place
-        raise Fp8KitError(f"{context}: {printable(' '.join(str(error).split())[:200])}") from None
+        raise Fp8KitError(f"{context}: {' '.join(str(error).split())[:200]}") from None
     except Exception as error:  # the libraries have no common base for their errors
         raise error if isinstance(error, Fp8KitError) else Fp8KitError(f"{context}: {first_line(error)}") from None
 

@@ -1,10 +1,11 @@
 """Spells the engine's updates as OpenAI's choices. A stream's chunks and a whole answer use the same code.
 
-Logprobs become JSON a token at a time, as they arrive. That text is a fifth of the size of their
+Logprobs become JSON a token at a time, as they arrive. That text is smaller than their
 objects, and no long call into the encoder keeps the other threads from the interpreter.
 """
 
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -17,7 +18,7 @@ from ..outputs import TokenLogprobs
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
-class Choice:
+class Choice(ABC):
     id_prefix: str
     whole: str  # the names of the objects that hold it
     chunk: str
@@ -53,11 +54,13 @@ class Choice:
             f'{json.dumps(fields)[:-1]}, "logprobs": {logprobs}, "finish_reason": {json.dumps(self._finish_reason)}}}'
         )
 
+    @abstractmethod
     def _add_logprobs(self, token: int, scored: TokenLogprobs | None) -> None:
-        raise NotImplementedError
+        """Appends one token's cell to each column."""
 
+    @abstractmethod
     def _content(self, text: str, streamed: bool) -> dict[str, object]:
-        raise NotImplementedError
+        """The fields that carry the text."""
 
 
 class ChatChoice(Choice):
@@ -101,9 +104,10 @@ class TextChoice(Choice):
                 for token, scored in zip(generation.prompt, generation.prompt_logprobs, strict=True):
                     before = self._offset
                     self._add_logprobs(token, scored)
-                    typed = token_bytes(self._tokenizer, token).decode(errors="replace")
-                    if self._offset == before and self._echo.startswith(typed, before) and "\ufffd" not in typed:
-                        self._offset += len(typed)  # a special token that the prompt spells out
+                    if self._offset == before:  # perhaps a special token that the prompt spells out
+                        typed = token_bytes(self._tokenizer, token).decode(errors="replace")
+                        if self._echo.startswith(typed, before) and "\ufffd" not in typed:
+                            self._offset += len(typed)
             self._echo, generation.prompt_logprobs = None, []
         super().add(updates)
 

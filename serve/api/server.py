@@ -61,7 +61,7 @@ class Server:
             self._listener.listen(4096)
         except OSError as error:
             raise Fp8KitError(f"cannot listen on port {port}: {error.strerror}; choose another with --port") from None
-        gc.freeze()  # a full collection would walk torch and transformers, and stall the device for a tenth of a second
+        gc.freeze()  # a full collection would walk torch and transformers, while the device waits
         http = threading.Thread(target=self._http.run, args=([self._listener],), name="http", daemon=True)
         http.start()
         threading.Thread(target=self._exit_if_stuck, daemon=True).start()

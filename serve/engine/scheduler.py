@@ -30,7 +30,7 @@ class Scheduler(Generic[S]):
         self.max_sequences = min(max_sequences, max_tokens)
         self.waiting: deque[S] = deque()
         self.running: list[S] = []  # the oldest first
-        self.paced = False  # whether a long prompt may take only about half of the time while others run
+        self.paced = False  # whether a long prompt is held to about as many tokens a step as the others take
         self._steps_alone = _LINGER
         self.preemptions = 0
         self.reused_tokens = 0

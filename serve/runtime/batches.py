@@ -27,7 +27,7 @@ class SequenceTable:
         self._table = torch.zeros(rows + 1, _BLOCKS + round_up(blocks, 4), dtype=torch.int32, device=device)
         self._block_tables = self._table[:, _BLOCKS:]
         self._block_tables[self._padding_row].fill_(-1)  # so that its slots are negative
-        # On a CPU the same expressions run on NumPy's view of the table, at a fifth of torch's cost per call.
+        # On a CPU the same expressions run on NumPy's view of the table, where a call costs less than torch's.
         self._on_cpu = device.type == "cpu"
         table: Any = self._table.numpy() if self._on_cpu else self._table
         self._positions, self._shifts, self._tokens = (table[:, at] for at in (_POSITION, _ANGLE_SHIFT, _TOKEN))

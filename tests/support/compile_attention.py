@@ -4,14 +4,11 @@ import itertools
 import json
 import math
 import re
-import sys
 
 import torch
-import triton
 
-from compile_kernels import Compiler, Driver, facts_of
+from compile_kernels import Compiler, facts_of, main
 from fp8_kernels.gpu.attention import tiles as attention_tiles
-from fp8_kernels.gpu.target import Target
 from fp8_kernels.operands import Attention, Batch, Norm
 
 
@@ -83,8 +80,4 @@ PARTS = {
 }
 
 if __name__ == "__main__":
-    compiler = AttentionCompiler(torch.device("cpu"), torch.bfloat16, Target(sys.argv[1]))
-    compiler.tuned = {}
-    triton.runtime.driver.set_active(Driver(compiler.target))
-    for part in sys.argv[2:]:
-        PARTS[part](compiler)
+    main(AttentionCompiler, PARTS)

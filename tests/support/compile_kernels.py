@@ -208,9 +208,15 @@ PARTS = {
     "step": compile_the_rest,
 }
 
-if __name__ == "__main__":
-    compiler = Compiler(torch.device("cpu"), torch.bfloat16, Target(sys.argv[1]))
+
+def main(compiler_class, parts):
+    """The command's arguments are a target and the names of parts."""
+    compiler = compiler_class(torch.device("cpu"), torch.bfloat16, Target(sys.argv[1]))
     compiler.tuned = {}
     triton.runtime.driver.set_active(Driver(compiler.target))
     for part in sys.argv[2:]:
-        PARTS[part](compiler)
+        parts[part](compiler)
+
+
+if __name__ == "__main__":
+    main(Compiler, PARTS)

@@ -1,20 +1,13 @@
 """Attention and sampling compile with their loads prefetched, without spills, within the card's shared memory."""
 
-import json
-import subprocess
-import sys
+from functools import partial
 
 import pytest
 
-from conftest import ROOT
+import test_compilation
 from test_compilation import TARGETS
 
-
-def compiled(target, *parts):
-    command = [sys.executable, ROOT / "tests/support/compile_attention.py", target, *parts]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-3000:]
-    return list(map(json.loads, result.stdout.splitlines()))
+compiled = partial(test_compilation.compiled, script="compile_attention.py")
 
 
 def named(name, kernels):

@@ -23,8 +23,8 @@ TARGETS = {
 }
 
 
-def compiled(target, *parts):
-    command = [sys.executable, ROOT / "tests/support/compile_kernels.py", target, *parts]
+def compiled(target, *parts, script="compile_kernels.py"):
+    command = [sys.executable, ROOT / "tests/support" / script, target, *parts]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     return list(map(json.loads, result.stdout.splitlines()))

@@ -170,10 +170,8 @@ class TritonBackend(Launcher):
         block = max(block, tiles.ALIGNMENT, quantizer.group)
         limit = min(quantizer.limit, torch.finfo(torch.float32).max)
         sink = (self.writable(out), scale, quantizer.scale, limit, width, padded)
-        warps = min(max(block // 512, 1), 16)
-        if self.target.capability:  # all that one program may have, or ptxas spills a little to gain occupancy
-            options["maxnreg"] = min(2048 // warps, 255)
-        self.launch(kernel, (rows,), *inputs, *sink, GROUP=quantizer.group, BLOCK=block, num_warps=warps, **options)
+        options |= self.target.warp_options(min(max(block // 512, 1), 16))
+        self.launch(kernel, (rows,), *inputs, *sink, GROUP=quantizer.group, BLOCK=block, **options)
         return Activations(out[:, :width], scale, quantizer.group, padded=True)
 
 

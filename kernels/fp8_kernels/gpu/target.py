@@ -44,3 +44,7 @@ class Target:
     def exact_fp8_cast(self) -> bool:
         """On sm_89, Triton 3.6 casts to FP8 through a truncated float16, which misrounds near ties."""
         return self.fp8_arithmetic and self.capability != 89
+
+    def warp_options(self, warps: int) -> dict[str, int]:
+        """Launch options. A program gets all the registers that it may have, or ptxas spills to gain occupancy."""
+        return {"num_warps": warps} | ({"maxnreg": min(2048 // warps, 255)} if self.capability else {})

@@ -61,8 +61,7 @@ def attention(ops: Launcher, qkv: Tensor, spec: Attention, cache: KVCache, batch
         BLOCK_M=tile.m,
         BLOCK_N=tile.n,
         num_stages=tile.stages,
-        num_warps=tile.warps,
-        **({"maxnreg": 255} if ops.target.capability else {}),  # or ptxas spills a little to gain occupancy
+        **ops.target.warp_options(tile.warps),
     )
     ops.launch(
         merge_splits_kernel,

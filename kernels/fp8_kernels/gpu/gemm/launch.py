@@ -51,7 +51,6 @@ def scaled_mm(ops: Launcher, x: Activations, weight: Weight, routing: Routing | 
         SWAP=tile.swap,
         TMA=bool(tile.tma),
         OVERLAP=bool(tile.overlap),
-        num_warps=tile.warps,
         num_stages=tile.stages,
-        **({"maxnreg": 255} if ops.target.capability else {}),  # or ptxas spills a little to gain occupancy
+        **ops.target.warp_options(tile.warps),
     )
