@@ -27,7 +27,7 @@ export FP8KIT_OUT := $(value OUT)
 export FP8KIT_IGNORE := $(value IGNORE)
 export FP8KIT_CALIBRATION := $(value CALIBRATION)
 
-.PHONY: help setup demo quantize serve lint test test-all test-oldest bench gpu-check
+.PHONY: help setup demo quantize serve lint test test-all test-oldest census bench gpu-check
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-12s %s\n", $$1, $$2}'
@@ -71,6 +71,9 @@ test-oldest: ## The quick tests on the oldest torch, transformers and Triton [OL
 	test -x "$(OLDEST)/bin/python" || $(if $(READY),python3,$(PYTHON)) -m venv "$(OLDEST)"
 	"$(OLDEST)/bin/python" -m pip install --quiet -c constraints-oldest.txt --editable '.[dev]'
 	OMP_NUM_THREADS=1 "$(OLDEST)/bin/python" -m pytest --numprocesses 2 --dist loadfile -m "not slow" $(value ARGS)
+
+census: $(READY) ## Try every architecture of transformers, and rewrite docs/architectures.md
+	OMP_NUM_THREADS=1 $(PYTHON) tests/support/census_proof.py
 
 bench: $(READY) ## CPU speed beside transformers and llama.cpp [MODEL=...] [ARGS=...]
 	$(PYTHON) -m benchmarks.cpu_speed --model "$${FP8KIT_MODEL:-$(DEMO_MODEL)}" $(value ARGS)

@@ -10,9 +10,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)
     parser.add_argument("--out", required=True)
-    parser.add_argument("--recipe", choices=SCHEMES, required=True)
+    parser.add_argument("--recipe", choices=[*SCHEMES, "model-free"], required=True)
     parser.add_argument("--calibration", type=Path, help="a text file, of which 32 x 256 tokens are used")
     args = parser.parse_args()
+
+    if args.recipe == "model-free":  # its fastest route, which never builds the model
+        from llmcompressor import model_free_ptq
+
+        ignore = ["lm_head", "model.embed_tokens"]
+        model_free_ptq(args.model, args.out, scheme="FP8_DYNAMIC", ignore=ignore, max_workers=2, device="cpu")
+        return
 
     import torch
     from datasets import Dataset

@@ -1,4 +1,4 @@
-"""Llama checkpoints of any size with random weights, written a tensor at a time."""
+"""Checkpoints of any size, with random weights or none, written a tensor at a time."""
 
 from functools import lru_cache
 from pathlib import Path
@@ -53,3 +53,20 @@ def save_random_llama(folder: Path, config: dict[str, object]) -> Path:
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder
+
+
+def save_hollow_deepseek_v3(folder: Path) -> None:
+    """The real model's config and headers, in sparse files: 61 layers, most with 256 experts."""
+    from fp8_format.discovery.blank import blank_model
+
+    config, entries = {"model_type": "deepseek_v3", "dtype": "bfloat16"}, []  # its defaults are the real sizes
+    for name, tensor in blank_model(config).state_dict().items():
+        block, _, leaf = name.rpartition(".")
+        if tensor.dim() < 3:
+            entries.append(Entry(name, "BF16", tuple(tensor.shape)))
+            continue
+        (experts, rows, columns), parts = tensor.shape, leaf.split("_")[:-1]
+        names = (f"{block}.{expert}.{part}_proj.weight" for expert in range(experts) for part in parts)
+        entries += [Entry(each, "BF16", (rows // len(parts), columns)) for each in names]
+    Shards(folder, entries)
+    write_json(folder / "config.json", config)

@@ -12,6 +12,14 @@ class Fp8KitError(ValueError):
         return printable(super().__str__())
 
 
+class NotNative(Fp8KitError):
+    """A sound config that no family row covers."""
+
+
+class UnknownModel(Fp8KitError):
+    """A model of a kind that fp8kit does not take."""
+
+
 class FormatError(Fp8KitError):
     """Everything that is wrong with one checkpoint."""
 

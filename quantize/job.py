@@ -14,10 +14,11 @@ from fp8_format.files.hub import HubError
 from fp8_format.files.source import open_source
 from fp8_format.files.staging import check_destination, resolve_destination
 from fp8_format.files.text_files import read_json_object
-from fp8_format.models.architecture import parse_architecture
+from fp8_format.models.choice import read_limits
 from fp8_format.models.tokenizer import Tokenizer, check_tokenizer, find_vocabulary
 
 from .calibration.samples import load_samples
+from .compat.quirks import respellings
 from .ignore import resolve_ignore
 from .recipe import Recipe
 
@@ -53,7 +54,7 @@ def prepare(
     source = open_source(model, revision, headers_only=dry_run)
     if found := find_quant_config(source):
         raise Fp8KitError(f"{model} is already quantized (see its {found[0]}): start from the 16-bit model")
-    architecture = parse_architecture(source.config)
+    limits = read_limits(source.config)
     destination = resolve_destination(out)
     check_destination(destination, source, overwrite)
     samples: list[list[int]] = []
@@ -61,7 +62,7 @@ def prepare(
     first_sample = ""
     if recipe.calibrates:
         tokenizer = Tokenizer(source)
-        samples, notes = load_samples(recipe, tokenizer, architecture)
+        samples, notes = load_samples(recipe, tokenizer, limits)
         first_sample = tokenizer.decode(samples[0], skip_special=False)
     elif find_vocabulary(source):
         check_tokenizer(source)  # one that cannot be loaded would make the output impossible to serve
@@ -74,6 +75,18 @@ def prepare(
         with contextlib.suppress(HubError):
             resolve_ignore(recipe.ignore, Checkpoint(headers).inventory, [*headers.entries])
     checkpoint = Checkpoint(source)
+    if recipe.calibrates and checkpoint.inventory.repeats:
+        raise Fp8KitError(
+            f"the architecture {checkpoint.inventory.model_type!r} runs its layers more than once, so it cannot be "
+            "calibrated one layer at a time: use the dynamic, block or weight-only recipe"
+        )
     ignored, widened = resolve_ignore(recipe.ignore, checkpoint.inventory, [*source.entries])
-    plan = Plan(checkpoint, recipe.scheme, recipe.dialect, ignored, recipe.kv_cache)
+    plan = Plan(
+        checkpoint,
+        recipe.scheme,
+        recipe.dialect,
+        ignored,
+        recipe.kv_cache,
+        respellings(checkpoint.inventory.model_type),
+    )
     return Job(plan, recipe, samples, destination, device, overwrite, notes + widened, first_sample)

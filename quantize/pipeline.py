@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -14,6 +14,7 @@ from rich.progress import track
 from fp8_format.checkpoint.writer import write_checkpoint
 from fp8_format.errors import Fp8KitError, first_line, some
 from fp8_format.files.staging import check_room
+from fp8_format.models.inventory import Layer
 from fp8_format.process.heap import release_heap
 
 from .algorithms.layers import LayerQuantizer, empty_statistics
@@ -36,17 +37,23 @@ def run(job: Job) -> tuple[Job, list[Measurement]]:
     if job.recipe.keep_worst:
         job = _keeping_worst(job, device)
     layers = job.plan.inventory.layers
-    with write_checkpoint(job.plan, job.out, job.overwrite, work_key(job, device)) as writer, _workers() as pool:
-        calibrator = _calibrator(job, device) if job.samples else None
-        progress = Progress(writer, calibrator.hidden if calibrator else [])
+    with (
+        write_checkpoint(job.plan, job.out, job.overwrite, work_key(job, device)) as writer,
+        _workers() as pool,
+        _calibrator(job, device) if job.samples else contextlib.nullcontext() as calibrator,
+    ):
+        progress = Progress(writer)
+        hidden = progress.restore(calibrator.hidden if calibrator else [])
         if progress.layers_done:
             logger.info("resuming after layer %d of %d", progress.layers_done, len(layers))
-        for index in _shown(range(progress.layers_done, len(layers)), "Quantizing"):
-            observed = None
-            if calibrator:
-                observed = calibrator.observe(index, empty_statistics(job.recipe, layers[index], device))
-            progress.finish_layer(LayerQuantizer(writer, job.recipe, layers[index], observed).run(pool))
+        if calibrator and progress.layers_done < len(layers):
+            calibrator.catch_up(layers[: progress.layers_done], hidden)
+        del hidden
+        for layer in _shown(layers[progress.layers_done :], "Quantizing"):
+            observed = calibrator.observe(layer, empty_statistics(job.recipe, layer, device)) if calibrator else None
+            measurements = LayerQuantizer(writer, job.recipe, layer, observed).run(pool)
             del observed  # before the next layer's statistics are allocated
+            progress.finish_layer(measurements, calibrator.hidden if calibrator else [])
             release_heap()
         writer.manifest["recipe"] = job.recipe.as_file()
         write_report(writer.folder, job, progress.measurements)
@@ -60,14 +67,13 @@ def _keeping_worst(job: Job, device: torch.device) -> Job:
     if count >= len(units):
         raise Fp8KitError(f"--keep-worst {count} leaves nothing to quantize: there are {len(units)} fused groups")
     check_room(job.out, plan.nbytes)
-    calibrator, layers = _calibrator(job, device), plan.inventory.layers
     damage = dict.fromkeys(units, 0.0)
-    for index in _shown(range(len(layers)), "Ranking"):
-        ranges_only = empty_statistics(Recipe(), layers[index], device)
-        changes = calibrator.observe(index, ranges_only).damage
-        for gemm in filter(plan.quantizes, layers[index].gemms):
-            damage[gemm.unit] += changes[gemm.label] ** 2
-        release_heap()
+    with _calibrator(job, device) as calibrator:
+        for layer in _shown(plan.inventory.layers, "Ranking"):
+            changes = calibrator.observe(layer, empty_statistics(Recipe(), layer, device)).damage  # only ranges
+            for gemm in filter(plan.quantizes, layer.gemms):
+                damage[gemm.unit] += changes[gemm.label] ** 2
+            release_heap()
     worst = sorted(damage, key=damage.__getitem__, reverse=True)[:count]
     ignored = plan.ignored | {member.name for name in worst for member in units[name]}
     notes = [*job.notes, f"kept in 16 bits as the worst: {some(worst, 8)}"]
@@ -103,7 +109,7 @@ class _Console(Console):
         return False  # never hidden, since a run that is killed could not bring it back
 
 
-def _shown(steps: range, label: str) -> Iterable[int]:
+def _shown(steps: Sequence[Layer], label: str) -> Iterable[Layer]:
     console = _Console(stderr=True)
     return track(steps, label, console=console) if console.is_terminal else steps
 

@@ -42,32 +42,32 @@ def _digest(text: str) -> str:
 
 
 class Progress:
-    def __init__(self, writer: Writer, hidden: list[Tensor]) -> None:
-        """`hidden` are the calibrator's states. They are restored in place if there is a run to resume."""
-        self._writer, self._hidden, self._path = writer, hidden, writer.record
+    def __init__(self, writer: Writer) -> None:
+        self._writer, self._path = writer, writer.record
         self._not_before = 0.0
         self.layers_done = 0
         self.measurements: list[Measurement] = []
-        if self._path.exists():
-            try:
-                self._restore()
-            except (SafetensorError, ValueError, LookupError, TypeError, RuntimeError):
-                raise Fp8KitError(
-                    "the record of the interrupted run is damaged, so its work is deleted: run the same command again"
-                ) from None
 
-    def _restore(self) -> None:
-        with safe_open(self._path, "pt") as saved:
-            metadata = saved.metadata()
-            if _digest(metadata["state"]) != metadata["digest"]:
-                raise ValueError("the state is not as it was saved")
-            state = json.loads(metadata["state"])
-            for index, batch in enumerate(self._hidden):
-                batch.copy_(saved.get_tensor(str(index)))
-        self.layers_done, self._writer.shards.unwritten = state["layers_done"], state["unwritten"]
-        self.measurements = [Measurement(**fields) for fields in state["measurements"]]
+    def restore(self, like: list[Tensor]) -> list[Tensor]:
+        """Takes up an interrupted run, if there is one. Returns its hidden states, which are shaped `like` these."""
+        if not self._path.exists():
+            return []
+        try:
+            with safe_open(self._path, "pt") as saved:
+                metadata = saved.metadata()
+                if _digest(metadata["state"]) != metadata["digest"]:
+                    raise ValueError("the state is not as it was saved")
+                state = json.loads(metadata["state"])
+                hidden = [torch.empty_like(batch).copy_(saved.get_tensor(str(at))) for at, batch in enumerate(like)]
+            self.layers_done, self._writer.shards.unwritten = state["layers_done"], state["unwritten"]
+            self.measurements = [Measurement(**fields) for fields in state["measurements"]]
+        except (SafetensorError, ValueError, LookupError, TypeError, RuntimeError):
+            raise Fp8KitError(
+                "the record of the interrupted run is damaged, so its work is deleted: run the same command again"
+            ) from None
+        return hidden
 
-    def finish_layer(self, measurements: list[Measurement]) -> None:
+    def finish_layer(self, measurements: list[Measurement], hidden: list[Tensor]) -> None:
         """Saves as often as takes about a twentieth of the time."""
         self.layers_done += 1
         self.measurements += measurements
@@ -77,7 +77,7 @@ class Progress:
         state = {"layers_done": self.layers_done, "unwritten": self._writer.shards.unwritten}
         state["measurements"] = [asdict(measurement) for measurement in self.measurements]
         draft, text = self._path.with_suffix(".draft"), json.dumps(state)
-        tensors = {str(index): batch for index, batch in enumerate(self._hidden)}
+        tensors = {str(index): batch.contiguous() for index, batch in enumerate(hidden)}
         try:
             save_file(tensors, draft, {"state": text, "digest": _digest(text)})
         except SafetensorError as error:  # how the library reports a failed write

@@ -2,6 +2,7 @@ import gc
 import os
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from warm import can_fork, run_forked
 
-pytest.register_assert_rewrite("models")
+pytest.register_assert_rewrite("models", "census_proof")
 
 ROOT = Path(__file__).resolve().parents[1]
 LONGEST = ("test_real_models", "test_compilation", "test_attention_compilation", "test_gpu_check", "test_card")
@@ -72,6 +73,14 @@ def tiny(tmp_path_factory):
         return made[key]
 
     return make
+
+
+@pytest.fixture(scope="session")
+def census(tmp_path_factory):
+    """census(model_type, **config) is a saved model of any type, shared in the same way."""
+    from census import save_census_model
+
+    return cache(lambda kind, **overrides: save_census_model(tmp_path_factory.mktemp(kind), kind, **overrides))
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,12 @@
 """Reads every dialect's quantization config into one form, and spells the two that we write."""
 
 import fnmatch
+import itertools
 import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from ..errors import Fp8KitError, first_line
@@ -45,21 +47,40 @@ class QuantConfig:
 
     def scheme_for(self, spellings: Sequence[str]) -> Scheme | None:
         """What the config says of the module with these names. None is 16 bits."""
-        if self._names(self.ignore, spellings):
+        if self._ignored.match(spellings):
             return None
-        return next((scheme for targets, scheme in self.rules if self._names(targets, spellings)), None)
+        return next((scheme for targets, scheme in self._targets if targets.match(spellings)), None)
 
-    def _names(self, patterns: Sequence[str], spellings: Sequence[str]) -> bool:
-        return any(self._matches(pattern, name) for pattern in patterns for name in spellings)
+    @cached_property
+    def _ignored(self) -> "_Patterns":
+        return _Patterns(self.ignore, self.dialect)
+
+    @cached_property
+    def _targets(self) -> list[tuple["_Patterns", Scheme | None]]:
+        return [(_Patterns(targets, self.dialect), scheme) for targets, scheme in self.rules]
+
+
+class _Patterns:
+    """Both a list and the modules can number tens of thousands, so plain names are looked up."""
+
+    def __init__(self, patterns: Sequence[str], dialect: str) -> None:
+        self._names, self.dialect = set(patterns), dialect
+        self._wild = [pattern for pattern in patterns if pattern.startswith("re:") or "*" in pattern or "\\" in pattern]
+
+    def match(self, spellings: Sequence[str]) -> bool:
+        """By whole components, never by substring: `mlp.gate` must not catch `mlp.gate_proj`."""
+        if not self._names.isdisjoint(("Linear", "Conv1D")):
+            return True
+        for name in spellings:
+            parts = name.split(".")
+            runs = (".".join(parts[start:stop]) for start, stop in itertools.combinations(range(len(parts) + 1), 2))
+            if not self._names.isdisjoint(runs) or any(self._matches(pattern, name) for pattern in self._wild):
+                return True
+        return False
 
     def _matches(self, pattern: str, name: str) -> bool:
-        """Never by substring: `mlp.gate` must not catch `mlp.gate_proj`."""
-        if pattern in ("Linear", "Conv1D") or f".{pattern}." in f".{name}.":
-            return True
         if pattern.startswith("re:"):
             return re.match(pattern[3:], name) is not None
-        if "*" not in pattern and "\\" not in pattern:
-            return False
         if self.dialect == MODELOPT:
             return fnmatch.fnmatchcase(name, pattern)
         try:  # transformers takes a bare entry as a regular expression

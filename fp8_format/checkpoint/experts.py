@@ -1,10 +1,11 @@
 """Presents experts as the inventory names them, one 2-D tensor each, however they were saved."""
 
+import itertools
 import re
 from dataclasses import replace
 
 from ..files.storage import Entry
-from ..models.inventory import Inventory, Stack
+from ..models.inventory import Inventory, Stack, Stacked
 
 _SUFFIXES = {  # stacked: per expert
     "": "weight",
@@ -33,27 +34,38 @@ def unstack(entries: dict[str, Entry], inventory: Inventory) -> dict[str, Entry]
     """A stacked tensor that does not fit stays as it is, to be reported as unexpected."""
     entries = dict(entries)
     for gemm in inventory.gemms:
-        suffixes = {name + end: suffix for name in gemm.stacked for end, suffix in _SUFFIXES.items()}
-        for stacked, suffix in suffixes.items():
-            parts = _split(entries[stacked], gemm.groups, suffix) if stacked in entries else {}
-            if parts and not parts.keys() & entries.keys():
-                del entries[stacked]
+        for stacked, (end, suffix) in itertools.product(gemm.stacked, _SUFFIXES.items()):
+            name = stacked.name + end
+            parts = _split(entries[name], gemm.groups, stacked, suffix) if name in entries else {}
+            if parts and not any(part in entries for part in parts):
+                del entries[name]
                 entries |= parts
     return entries
 
 
-def _split(entry: Entry, stack: Stack, suffix: str) -> dict[str, Entry]:
-    shared = entry.size == 1 and suffix != "weight"
+def _split(entry: Entry, stack: Stack, stacked: Stacked, suffix: str) -> dict[str, Entry]:
+    shared, count = entry.size == 1 and suffix != "weight", len(stacked.members)
+    if suffix == "weight" and len(entry.shape) == 2 and not entry.shape[0] % len(stack):  # one below the other
+        entry = replace(entry, shape=(len(stack), entry.shape[0] // len(stack), entry.shape[1]))
     if not shared and entry.shape[:1] != (len(stack),):
         return {}
     parts = {}
     for index, group in enumerate(stack):
         expert = entry if shared else replace(entry.rows(index, index + 1), shape=entry.shape[1:])
-        height, uneven = divmod(expert.shape[0], len(group.members)) if expert.size > 1 else (0, 0)
-        if uneven:
+        if stacked.transposed and len(expert.shape) == 2 and (suffix == "weight" or expert.shape[1] > 1):
+            expert = replace(expert, shape=expert.shape[::-1], strides=(1, expert.shape[1]))
+        if expert.size > 1 and expert.shape[0] % count:
             return {}
-        for position, member in enumerate(group.members):
-            parts[f"{member.name}.{suffix}"] = (
-                expert.rows(position * height, (position + 1) * height) if height else expert
-            )
+        for position, member in enumerate(stacked.members):
+            share = _share(expert, position, count, stacked.interleaved) if expert.size > 1 else expert
+            parts[f"{group.members[member].name}.{suffix}"] = share
     return parts
+
+
+def _share(expert: Entry, position: int, count: int, interleaved: bool) -> Entry:
+    """The rows of one of `count` members."""
+    height = expert.shape[0] // count
+    if not interleaved:
+        return expert.rows(position * height, (position + 1) * height)
+    per_row, *across = expert.strides or (expert.size // expert.shape[0], 1)[: len(expert.shape)]
+    return replace(expert.rows(position, position + height), strides=(per_row * count, *across))

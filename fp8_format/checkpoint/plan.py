@@ -1,12 +1,13 @@
 """The list of tensors, and the config, that an output must hold."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from ..errors import Fp8KitError
 from ..files.storage import DTYPE_NAMES, DTYPES, E4M3, FLOATS, Entry
-from ..models.inventory import Gemm, Inventory, Matrix
+from ..models.inventory import UNLOADED, Gemm, Inventory, Matrix
 from ..models.rope import with_whole_rope
 from ..numerics.scheme import Scheme
 from . import dialects
@@ -20,10 +21,14 @@ class Plan:
     dialect: str
     ignored: frozenset[str]  # projections, in whole units
     kv_cache: bool = False
+    respellings: tuple[tuple[str, str], ...] = ()  # re.sub's arguments, for more names that engines look up
 
     def __post_init__(self) -> None:
         if not self.quantized:
             raise Fp8KitError("the ignore list leaves nothing to quantize")
+        if self.kv_cache and not self.inventory.attentions:
+            kind = self.inventory.model_type
+            raise Fp8KitError(f"--kv-cache needs plain attention, and {kind} caches no plain keys and values: drop it")
 
     @property
     def inventory(self) -> Inventory:
@@ -41,7 +46,9 @@ class Plan:
         """The dtype in which other engines will load the model."""
         config = self.inventory.config
         named = DTYPE_NAMES.get(str(config.get("dtype") or config.get("torch_dtype")), "")
-        return named if named in FLOATS else self.checkpoint.entries[f"{self.inventory.final_norm}.weight"].dtype
+        stored = (self.checkpoint.entries[name].dtype for name in self.inventory.parameters)
+        embedding = self.checkpoint.stored[self.inventory.embedding.name].weight.dtype
+        return next((dtype for dtype in (named, embedding, *stored) if dtype in FLOATS), "BF16")
 
     @cached_property
     def scale_dtype(self) -> str:
@@ -83,12 +90,11 @@ class Plan:
         """The source's tensors that pass through. Ignored experts stay stacked where engines expect that."""
         checkpoint, inventory = self.checkpoint, self.inventory
         replaced = {checkpoint.stored[matrix.name].weight for matrix in (*self.quantized, *self.dequantized)}
-        gone = {(entry.path, entry.name) for entry in replaced}
-        suffixes = (*dialects.WEIGHT_SCALES, *dialects.INPUT_SCALES, "_scale", "_scale_inv")
+        gone = {(entry.path, entry.name) for entry in (*replaced, *checkpoint.scales)}
         copied = {
             name: entry
             for name, entry in (checkpoint.whole if inventory.keep_stacked else checkpoint.entries).items()
-            if inventory.in_tower(name) or not ((entry.path, entry.name) in gone or name.endswith(suffixes))
+            if (entry.path, entry.name) not in gone
         }
         for name, entry in copied.items():
             if entry.dtype not in DTYPES:
@@ -122,8 +128,13 @@ class Plan:
     def _ignore_list(self) -> list[str]:
         """Full, unfused names: only those mean the same to every engine."""
         inventory = self.inventory
-        others = [matrix for matrix in inventory.others if matrix.kind != "tower"]
-        names = [matrix.name for matrix in (inventory.head, *inventory.routers, *others)]
+        # One that lies unused inside a layer is not listed: engines would take it for a part of a fused group.
+        layers = tuple(f"{layer.name}." for layer in inventory.layers)
+        unused = {each.name for each in inventory.others if each.reason == UNLOADED and each.name.startswith(layers)}
+        others = [
+            each for each in inventory.others if each.kind not in ("tower", "embedding") and each.name not in unused
+        ]
+        names = [matrix.name for matrix in (inventory.head, *others)] + [*inventory.linears]
         for unit, matrices in inventory.units.items():
             if matrices[0].name in self.ignored:
                 if matrices[0].kind == "expert":
@@ -132,8 +143,16 @@ class Plan:
         plain = {name for name, entry in self.copied.items() if inventory.in_tower(name) and entry.dtype != E4M3}
         names += [matrix.name for matrix in inventory.others if f"{matrix.name}.weight" in plain]
         # transformers also renames modules inside towers, so each tower is named as a whole too.
-        towers = [tower for tower in inventory.towers if any(f"{tower}." in name for name in plain)]
+        towers = inventory.towers if plain else ()
         whole = [f"re:(model\\.)?{tower}\\." for tower in towers]
         if self.dialect == dialects.FP8_DIALECT:
             whole = [prefix + tower for tower in towers for prefix in ("", "model.")]
-        return list(dict.fromkeys(spelling for name in names for spelling in inventory.spellings(name))) + whole
+        names = [spelling for name in names for spelling in inventory.spellings(name)]
+        quantized = {spelling for matrix in self.quantized for spelling in inventory.spellings(matrix.name)}
+        names += [
+            other for rule in self.respellings for name in names if (other := re.sub(*rule, name)) not in quantized
+        ]
+        if self.dialect == dialects.COMPRESSED_TENSORS:  # vLLM asks for experts' matrices under names of its own
+            blocks = filter(None, (re.match(r".*\.experts(?=\.\d+\.)", name) for name in names))
+            whole += [f"re:{re.escape(block[0])}\\..*" for block in blocks]
+        return list(dict.fromkeys(names + whole))

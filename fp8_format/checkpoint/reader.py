@@ -31,7 +31,8 @@ class GemmWeights:
 
 def read_finite(entry: Entry) -> Tensor:
     tensor = entry.tensor()
-    _require_finite(tensor, entry)
+    if entry.shape or not tensor.float().isinf():  # a lone infinity is a bound that is switched off
+        _require_finite(tensor, entry)
     return tensor
 
 

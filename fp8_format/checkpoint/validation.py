@@ -12,11 +12,12 @@ import numpy as np
 
 from ..errors import FormatError, Fp8KitError, some
 from ..files.source import MANIFEST, Source, open_source
-from ..files.storage import E4M3, FLOATS, Entry
+from ..files.storage import DTYPES, E4M3, FLOATS, Entry
 from ..files.text_files import read_json_object
 from ..models.architecture import Architecture, text_config, unused_windows
+from ..models.choice import take_inventory, why_not_native
 from ..models.inventory import Attention, Gemm, Inventory, Matrix
-from ..models.layout import Layout, inventory_from_row
+from ..models.layout import Layout
 from ..models.rope import shadowed_rope
 from ..numerics.scheme import BLOCK, Scheme
 from . import dialects
@@ -45,7 +46,7 @@ class Stored:
 class Checkpoint:
     """A validated model, FP8 or not. Raises FormatError with every fault at once."""
 
-    def __init__(self, source: Source, take_inventory: Callable[[Source], Inventory] = inventory_from_row) -> None:
+    def __init__(self, source: Source, take_inventory: Callable[[Source], Inventory] = take_inventory) -> None:
         self.source, self.take_inventory = source, take_inventory
         self.quant = dialects.read_quant_config(source)
         manifest = source.folder / MANIFEST
@@ -58,19 +59,25 @@ class Checkpoint:
         self.kv_scales: dict[str, tuple[Entry, Entry]] = {}  # by attention module
         self.disagreements: dict[str, list[str]] = defaultdict(list)  # where the meaning is still certain
         self.remarks: dict[str, list[str]] = defaultdict(list)
+        self.scales: list[Entry] = []  # of every kind, the unused ones too
         self._unclaimed = dict(self.entries)
         self._faults: list[str] = []
+        # An entry that is the full name of a head called `output` says nothing of each `attention.output.dense`.
+        kept = {spelling for matrix in inventory.unquantized for spelling in inventory.spellings(matrix.name)}
+        self._rules = self.quant and replace(
+            self.quant, ignore=[name for name in self.quant.ignore if name not in kept]
+        )
 
         for name, shape in inventory.parameters.items():
-            self._take_float(name, shape)
+            self._take_float(name, shape, tuple(DTYPES) if name in inventory.integers else FLOATS)
         self._take_unquantized()
         for layer in inventory.layers:
             for gemm in layer.gemms:
                 self._take_gemm(gemm)
-            if layer.attention:
-                self._take_kv_scales(layer.attention)
+            for attention in layer.attentions:
+                self._take_kv_scales(attention)
         for name, entry in self._unclaimed.items():
-            if not (inventory.in_tower(name) or f".{name}".endswith(inventory.derived)):
+            if not (name in inventory.unloaded or inventory.in_tower(name) or f".{name}".endswith(inventory.derived)):
                 self._faults.append(f"{name}: unexpected tensor ({entry})")
         if self._faults:
             raise FormatError(source.name, list(dict.fromkeys(self._faults)))
@@ -98,7 +105,13 @@ class Checkpoint:
             raise Fp8KitError(
                 f"{source.name} is a {task[0]}, which answers through {heads[0]}: give a model that generates text"
             )
-        if heads:
+        inventory = self.inventory
+        known = {
+            *inventory.parameters,
+            *inventory.unloaded,
+            *(f"{matrix.name}.weight" for matrix in inventory.unquantized),
+        }
+        if heads := [name for name in heads if name not in known and not inventory.in_tower(name)]:
             logger.warning("left out a head that the language model does not use: %s", some(heads))
         return {name: entry for name, entry in source.entries.items() if name not in heads}
 
@@ -127,11 +140,10 @@ class Checkpoint:
         self._check_agreement(gemm)
 
     def _declared(self, *names: str) -> Scheme | None:
-        if self.quant is None:
+        if self._rules is None:
             return None
         spellings = [spelling for name in names for spelling in self.inventory.spellings(name)]
-        nested = self.inventory.nested_names
-        return self.quant.scheme_for(spellings + [nested[name] for name in names if name in nested])
+        return self._rules.scheme_for([*dict.fromkeys([*spellings, *map(self.inventory.nested, names)])])
 
     def _check_agreement(self, gemm: Gemm) -> None:
         """One GEMM has one input: its members must agree on how that is quantized."""
@@ -233,7 +245,8 @@ class Checkpoint:
         elif self.quant and self.quant.kv_cache:
             self.disagreements[NO_KV_SCALES].append(attention.name)
         for suffix in dialects.UNUSED_SCALES:
-            if self._unclaimed.pop(name := f"{attention.name}.{suffix}", None):
+            if unused := self._unclaimed.pop(name := f"{attention.name}.{suffix}", None):
+                self.scales.append(unused)
                 self.remarks["unused, since queries and probabilities are not quantized"].append(name)
 
     def _take_float(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...] = FLOATS) -> Entry | None:
@@ -253,6 +266,7 @@ class Checkpoint:
             return None
         name = f"{module}.{suffix}"
         entry = self._unclaimed[name] if suffix == keep else self._unclaimed.pop(name)
+        self.scales.append(entry)
         exponents = self.quant is not None and self.quant.raw.get("scale_fmt") == "ue8m0"
         if entry.dtype not in (*FLOATS, "F8_E8M0") and not (exponents and entry.dtype == "U8"):
             self._faults.append(f"{entry.name}: a scale cannot be {entry.dtype}")
@@ -264,7 +278,8 @@ class Checkpoint:
 def open_checkpoint(model: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
     """Find and validate a model, and log its warnings."""
     source = open_source(model, revision)
-    for key in unused_windows(source.config):  # it also parses the config, whose faults are told first
+    native = why_not_native(source.config) is None  # a config's faults are told first
+    for key in unused_windows(source.config) if native else []:
         logger.warning("config.json: this family has no %s, so it is ignored; transformers' generate applies it", key)
     checkpoint = Checkpoint(source)
     for warning in checkpoint.warnings:

@@ -55,13 +55,14 @@ def torch_dtype(name: str) -> "torch.dtype":
 
 @dataclass(frozen=True)
 class Entry:
-    """One stored tensor, or a contiguous part of one."""
+    """One stored tensor, or a part of one."""
 
     name: str  # as the file has it
     dtype: str
     shape: tuple[int, ...]
     path: Path | None = None  # None when only the header was fetched
     offset: int = 0  # bytes: from the start of a safetensors file, or of a pickled tensor
+    strides: tuple[int, ...] = ()  # in elements, if it is not contiguous
 
     @property
     def size(self) -> int:
@@ -69,14 +70,18 @@ class Entry:
 
     @property
     def nbytes(self) -> int:
-        return self.size * DTYPES.get(self.dtype, ("", 1))[1]
+        return self.size * self.itemsize
+
+    @property
+    def itemsize(self) -> int:
+        return DTYPES.get(self.dtype, ("", 1))[1]
 
     def __str__(self) -> str:
         return f"{self.dtype} {list(self.shape)}"
 
     def rows(self, start: int, stop: int) -> "Entry":
         stop = min(stop, self.shape[0])
-        offset = self.offset + start * self.nbytes // self.shape[0]
+        offset = self.offset + start * self.itemsize * (self.strides[0] if self.strides else self.size // self.shape[0])
         return replace(self, shape=(stop - start, *self.shape[1:]), offset=offset)
 
     def tensor(self) -> "torch.Tensor":
@@ -86,6 +91,9 @@ class Entry:
         assert self.path is not None
         if not self.size:
             return torch.empty(self.shape, dtype=torch_dtype(self.dtype))
+        if self.strides:
+            span = 1 + sum((count - 1) * stride for count, stride in zip(self.shape, self.strides, strict=True))
+            return replace(self, shape=(span,), strides=()).tensor().as_strided(self.shape, self.strides).contiguous()
         if self.path.suffix != ".safetensors":
             whole = _unpickle(self.path)[self.name].detach().reshape(-1)
             return whole[self.offset // whole.itemsize :][: self.size].view(self.shape)
@@ -97,7 +105,7 @@ class Entry:
     def scales(self) -> np.ndarray:
         """The values as flat float32, without torch. One byte is an exponent: 2^(byte - 127)."""
         assert self.path is not None
-        if self.path.suffix != ".safetensors":
+        if self.path.suffix != ".safetensors" or self.strides:
             raw = self.tensor().reshape(-1).view(torch_dtype("U8")).numpy()
         else:
             raw = np.fromfile(self.path, np.uint8, self.nbytes, offset=self.offset)

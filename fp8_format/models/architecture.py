@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import Fp8KitError
+from ..errors import Fp8KitError, NotNative
 from .families import FAMILIES, TIED_WRAPPERS, WRAPPERS, Family
 from .rope import Rope, parse_rope, stretched_context, switch_length, with_whole_rope
 from .values import Values
@@ -67,13 +67,17 @@ class Architecture:
         return switch_length(self.rope)
 
 
+def as_auto_config(config: dict[str, Any]) -> dict[str, Any]:
+    """The one type that transformers' AutoConfig changes, though not in a nested config."""
+    alternating = config.get("model_type") == "mistral" and "layer_types" in config
+    return config | {"model_type": "ministral"} if alternating else config
+
+
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
     """The language model's own config, which a multimodal wrapper nests."""
     wrapper = str(config.get("model_type"))
-    if wrapper == "mistral" and "layer_types" in config:  # as AutoConfig does, though not for a nested config
-        return config | {"model_type": "ministral"}
     if wrapper not in WRAPPERS:
-        return config
+        return as_auto_config(config)
     nested = config.get("text_config")
     if not isinstance(nested, dict):
         raise Fp8KitError(f"config.json: this {wrapper} model has no text_config")
@@ -134,8 +138,7 @@ def unused_windows(config: dict[str, Any]) -> list[str]:
 
 def _family(model_type: str) -> Family:
     if model_type not in FAMILIES:
-        known = ", ".join([*FAMILIES, *WRAPPERS])
-        raise Fp8KitError(f"config.json: the architecture {model_type!r} is not supported; supported are {known}")
+        raise NotNative(f"config.json: the architecture {model_type!r} is not a native family")
     return FAMILIES[model_type]
 
 
@@ -151,14 +154,14 @@ def _kv_heads(values: Values, heads: int) -> int:
 def _activation(values: Values) -> str:
     name = values["hidden_act"]
     if str(name) not in _ACTIVATIONS:
-        raise Fp8KitError(f"config.json: {values.spelled('hidden_act')}={name!r} is not implemented")
+        raise NotNative(f"config.json: {values.spelled('hidden_act')}={name!r} is not implemented")
     return _ACTIVATIONS[name]
 
 
 def _refuse_other_values(raw: dict[str, Any]) -> None:
     for key, allowed in _ONLY_VALUES.items():
         if key in raw and raw[key] not in allowed:
-            raise Fp8KitError(f"config.json: {key}={raw[key]!r} is not implemented")
+            raise NotNative(f"config.json: {key}={raw[key]!r} is not implemented")
 
 
 def _biases(values: Values, family: Family) -> frozenset[str]:

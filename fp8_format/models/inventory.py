@@ -6,9 +6,22 @@ Every `name` is as on disk, without `.weight`. Every `module` is as transformers
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Kind = Literal["projection", "expert", "router", "embedding", "head", "tower", "other"]
+
+REASONS = {
+    "embedding": "its rows are looked up, not multiplied",
+    "head": "its error would reach the logits undamped",
+    "router": "a small error changes which experts or tokens are chosen",
+    "tower": "it is not part of the language model",
+}
+UNLOADED = "transformers does not load it"
+# Caveats that hold only for some schemes.
+ROW_SCALES_ONLY = "matrices that it splits or joins, unless their only scales are per channel"
+COMPRESSED_ONLY = "these experts, except in compressed-tensors"
+# Older files hold them, and models now compute them.
+OLD_BUFFERS = (".rotary_emb.inv_freq", ".attn.bias", ".attention.bias", ".masked_bias", ".causal_mask")
 
 
 @dataclass(frozen=True)
@@ -24,6 +37,8 @@ class Matrix:
     bias: bool = False
     transposed: bool = False  # stored as [in, out]
     sections: tuple[int, ...] = ()  # the rows of each part, when several were fused before saving
+    aliases: tuple[str, ...] = ()  # further names that it has in memory
+    caveat: str = ""  # the kind of thing that it is, if transformers cannot load that kind in FP8
 
     @property
     def disk_shape(self) -> tuple[int, int]:
@@ -54,6 +69,20 @@ def members(stack: Stack) -> tuple[Matrix, ...]:
     return tuple(member for group in stack for member in group.members)
 
 
+class Stacked(NamedTuple):
+    """One [experts, out, in] tensor that may hold some members of every group of a GEMM."""
+
+    name: str
+    members: range
+    transposed: bool = False  # it is [experts, in, out]
+    interleaved: bool = False  # the members' rows alternate
+
+    def split(self, matrix: Any) -> list[Any]:
+        """Each member's rows of one expert's [out, in] tensor."""
+        count = len(self.members)
+        return [matrix[index::count] for index in range(count)] if self.interleaved else [*matrix.chunk(count)]
+
+
 @dataclass(frozen=True)
 class Gemm:
     """One matrix product of a layer, as engines run it. It has one static input scale."""
@@ -62,8 +91,10 @@ class Gemm:
     title: str  # its column's heading there
     unit: str  # the GEMMs of a unit are quantized together or not at all
     groups: Stack
-    norm: str | None = None  # the `x * weight + bias` whose output it reads, if nothing else reads that
-    stacked: tuple[str, ...] = ()  # the names under which one [experts, out, in] tensor may hold all its groups
+    norm: str | None = None  # the `x * (offset + weight) + bias` whose output it reads, if nothing else reads that
+    norm_offset: float = 0.0
+    stacked: tuple[Stacked, ...] = ()  # where a file may hold its experts
+    in_memory: tuple[Stacked, ...] = ()  # transformers' parameters for it, be they experts or not
 
     @cached_property
     def matrices(self) -> tuple[Matrix, ...]:
@@ -80,24 +111,14 @@ class Attention:
 
     name: str
     kv_heads: int
-
-
-@dataclass(frozen=True)
-class Mixture:
-    """The block that sends each token to `top_k` experts of its layer's routed GEMMs."""
-
-    module: str
-    router: Matrix
-    top_k: int
-    renormalise: bool
+    module: str  # the one that fills the cache: itself, unless it reads another's. It is listed in that one's layer
 
 
 @dataclass(frozen=True)
 class Layer:
     name: str
     gemms: tuple[Gemm, ...]  # in the order that they run
-    attention: Attention | None = None
-    mixture: Mixture | None = None
+    attentions: tuple[Attention, ...] = ()
 
     @property
     def groups(self) -> list[Group]:
@@ -106,22 +127,26 @@ class Layer:
 
 @dataclass(frozen=True)
 class Inventory:
-    config: Mapping[str, Any]  # of the language model alone, as transformers builds it
+    config: Mapping[str, Any]  # from which transformers builds the model that calibration runs
     layers: tuple[Layer, ...]
     embedding: Matrix
     head: Matrix
-    final_norm: str
     parameters: Mapping[str, tuple[int, ...]]  # the shape of each tensor that belongs to no matrix, by its full name
-    positions: Matrix | None = None  # a learned table
+    reasons: Mapping[str, str] = field(default_factory=dict)  # why those that are no vectors stay in 16 bits
+    integers: frozenset[str] = frozenset()  # those that are no floats
     others: tuple[Matrix, ...] = ()  # the remaining matrices that stay in 16 bits, the towers' among them
     tied: bool = False  # either of the embedding and the head may stand for both
     towers: tuple[str, ...] = ()  # modules beside the language model, which are copied unchecked
+    unchecked: frozenset[str] = frozenset()  # the towers' tensors, where a prefix may not tell them
+    unloaded: frozenset[str] = frozenset()  # tensors that transformers has no use for, which are carried over
     derived: tuple[str, ...] = ()  # endings of tensors that a file may hold, and that the model computes for itself
+    repeats: bool = False  # some layer runs more than once
+    chained: bool = True  # a layer takes nothing from those before it but the hidden states
     # Other spellings.
-    decoder: str = "model."  # what precedes the language model's modules in memory
+    nesting: Mapping[str, str] = field(default_factory=dict)  # prefixes, each with what `config`'s model has for it
     modules: Mapping[str, str] = field(default_factory=dict)  # for whatever is no matrix, where it is not the name
-    nested_names: Mapping[str, str] = field(default_factory=dict)  # as a config inside a wrapper's would have them
     renames: tuple[tuple[str, str], ...] = ()  # re.sub's arguments, for tensors saved under their names in memory
+    linears: tuple[str, ...] = ()  # Linear modules that are made from `parameters`, and so must be ignored too
     keep_stacked: bool = False  # engines expect 16-bit experts in one tensor
 
     @property
@@ -147,32 +172,36 @@ class Inventory:
 
     @cached_property
     def routers(self) -> list[Matrix]:
-        return [layer.mixture.router for layer in self.layers if layer.mixture]
+        return [matrix for matrix in self.others if matrix.kind == "router"]
 
     @cached_property
     def unquantized(self) -> list[Matrix]:
         """The language model's matrices that we never quantize."""
-        matrices = (self.embedding, self.positions, *self.routers, *self.others, self.head)
-        return [matrix for matrix in matrices if matrix and matrix.kind != "tower"]
+        return [matrix for matrix in (self.embedding, *self.others, self.head) if matrix.kind != "tower"]
 
     @cached_property
     def attentions(self) -> list[Attention]:
-        return [layer.attention for layer in self.layers if layer.attention]
+        return [attention for layer in self.layers for attention in layer.attentions]
 
     def in_tower(self, name: str) -> bool:
-        return in_any(name, self.towers)
+        return name in self.unchecked or in_any(name, self.towers)
 
     def module(self, name: str) -> str:
-        return self._modules.get(name, name)
+        return self._matrices[name].module if name in self._matrices else self.modules.get(name, name)
 
     def spellings(self, name: str) -> list[str]:
-        """The name on disk, then in memory if that differs."""
-        return list(dict.fromkeys([name, self.module(name)]))
+        """The name on disk, then those in memory that differ."""
+        aliases = self._matrices[name].aliases if name in self._matrices else ()
+        return list(dict.fromkeys([name, self.module(name), *aliases]))
+
+    def nested(self, name: str) -> str:
+        """As the model that `config` describes has it, which may be a wrapper's language model alone."""
+        outer = next((outer for outer in self.nesting if name.startswith(outer)), None)
+        return name if outer is None else self.nesting[outer] + name.removeprefix(outer)
 
     @cached_property
-    def _modules(self) -> dict[str, str]:
-        matrices = (*self.projections, *self.unquantized, *self.others)
-        return {**self.modules, **{matrix.name: matrix.module for matrix in matrices}}
+    def _matrices(self) -> dict[str, Matrix]:
+        return {matrix.name: matrix for matrix in (*self.projections, *self.unquantized, *self.others)}
 
 
 def in_any(name: str, towers: tuple[str, ...]) -> bool:

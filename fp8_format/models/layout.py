@@ -2,23 +2,29 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Any
 
 from ..files.source import Source
 from .architecture import Architecture, parse_architecture, text_config
-from .families import FAMILIES, TOWERS, WRAPPERS
-from .inventory import Attention, Gemm, Group, Inventory, Kind, Layer, Matrix, Mixture, Stack, in_any, members
+from .families import TOWERS, WRAPPERS
+from .inventory import (
+    OLD_BUFFERS,
+    REASONS,
+    Attention,
+    Gemm,
+    Group,
+    Inventory,
+    Kind,
+    Layer,
+    Matrix,
+    Stack,
+    Stacked,
+    in_any,
+    members,
+)
 from .rope import with_whole_rope
 
-_REASONS = {
-    "embedding": "its rows are looked up, not multiplied",
-    "head": "its error would reach the logits undamped",
-    "router": "a small error changes which experts run",
-    "tower": "it is not part of the language model",
-}
 _TITLES = {"qkv": "q, k, v", "out": "attention out", "up": "gate, up", "down": "down"}
 _STACKED = {"up": ("input_linear", "experts.gate_up_proj"), "down": ("output_linear", "experts.down_proj")}
-_BUFFERS = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")  # older files hold them
 
 
 @dataclass(frozen=True)
@@ -55,7 +61,7 @@ class Layout:
         self.positions = self._kept(self.root + family.positions, a.context, "embedding") if family.positions else None
         self.final_norm = self.root + family.final_norm
         outer = "language_model." if self.root.startswith("language_model.") else ""
-        self.head = Matrix(f"{outer}lm_head", "lm_head", a.vocab, a.hidden, "head", _REASONS["head"])
+        self.head = Matrix(f"{outer}lm_head", "lm_head", a.vocab, a.hidden, "head", REASONS["head"])
         self.layers = [self._roles(index) for index in range(len(a.experts))]
 
     @classmethod
@@ -90,7 +96,7 @@ class Layout:
         return module.removesuffix(".")
 
     def _kept(self, name: str, rows: int, kind: Kind) -> Matrix:
-        return Matrix(name, self.module(name), rows, self.architecture.hidden, kind, _REASONS[kind])
+        return Matrix(name, self.module(name), rows, self.architecture.hidden, kind, REASONS[kind])
 
     def _roles(self, index: int) -> Roles:
         a, family = self.architecture, self.architecture.family
@@ -135,10 +141,6 @@ class Layout:
         )
 
 
-def has_row(config: dict[str, Any]) -> bool:
-    return str(text_config(config).get("model_type")) in FAMILIES
-
-
 def inventory_from_row(source: Source) -> Inventory:
     layout = Layout.of(source)
     a, family = layout.architecture, layout.architecture.family
@@ -146,24 +148,22 @@ def inventory_from_row(source: Source) -> Inventory:
     groups = [group.name for layer in layers for group in layer.groups]
     units = [gemm.unit for layer in layers for gemm in layer.gemms]
     blocks = [name for roles in layout.layers for name in (roles.name, roles.attention)]
-    nested = [*groups, *(matrix.name for matrix in layout.projections)] if layout.wrapped else []
     ends = ("weight", "bias") if "norm" in a.biases else ("weight",)
-    towers = TOWERS if layout.wrapped else ()
+    wrapped = [name for name in source.entries if layout.wrapped]
+    towers = tuple(tower for tower in TOWERS if any(in_any(name, (tower,)) for name in wrapped))
+    kept = filter(None, (layout.positions, *(roles.router for roles in layout.layers)))
     return Inventory(
         config=with_whole_rope(text_config(source.config)) | {"head_dim": a.head_dim},  # Ministral does not derive it
         layers=layers,
         embedding=layout.embedding,
         head=layout.head,
-        final_norm=layout.final_norm,
         parameters={f"{norm}.{end}": (width,) for norm, width in layout.norms.items() for end in ends},
-        positions=layout.positions,
-        others=_tower_matrices(source, towers),
+        others=(*kept, *_tower_matrices(source, towers)),
         tied=a.tied,
         towers=towers,
-        derived=_BUFFERS,
-        decoder=layout.memory_root,
+        derived=OLD_BUFFERS,
+        nesting=dict.fromkeys((layout.memory_root, layout.root), family.root),
         modules={name: layout.module(name) for name in (*blocks, *layout.norms, *groups, *units)},
-        nested_names={name: family.root + name.removeprefix(layout.root) for name in nested},
         renames=_renames(a),
         keep_stacked=bool(family.experts and family.experts.stacked),
     )
@@ -174,12 +174,17 @@ def _layer(layout: Layout, roles: Roles) -> Layer:
     norms = {"qkv": roles.attention_norm, "up": roles.mlp_norm}
     for role, stack in roles.stacks.items():
         if roles.router and role in _STACKED:  # no norm: the router reads it too
-            stacked = tuple(f"{roles.mlp}.{name}" for name in _STACKED[role])
-            gemms.append(Gemm(role, _TITLES[role], f"{roles.mlp}.experts", stack, stacked=stacked))
+            parts = range(len(stack[0].members))
+            stacked = tuple(Stacked(f"{roles.mlp}.{name}", parts) for name in _STACKED[role])
+            held = [Stacked(layout.module(stacked[1].name), parts)]
+            gemms.append(Gemm(role, _TITLES[role], f"{roles.mlp}.experts", stack, None, 0.0, stacked, tuple(held)))
         else:
-            gemms.append(Gemm(role, _TITLES[role], stack[0].name, stack, norms.get(role)))
-    mixture = Mixture(layout.module(roles.mlp), roles.router, a.top_k, a.renormalise) if roles.router else None
-    return Layer(roles.name, tuple(gemms), Attention(roles.attention, a.kv_heads), mixture)
+            held = [
+                Stacked(f"{matrix.module}.weight", range(index, index + 1), matrix.transposed)
+                for index, matrix in enumerate(stack[0].members)
+            ]
+            gemms.append(Gemm(role, _TITLES[role], stack[0].name, stack, norms.get(role), in_memory=tuple(held)))
+    return Layer(roles.name, tuple(gemms), (Attention(roles.attention, a.kv_heads, layout.module(roles.attention)),))
 
 
 def _tower_matrices(source: Source, towers: tuple[str, ...]) -> tuple[Matrix, ...]:
@@ -189,7 +194,7 @@ def _tower_matrices(source: Source, towers: tuple[str, ...]) -> tuple[Matrix, ..
         if end == "weight" and len(entry.shape) == 2 and in_any(tensor, towers):
             rows, columns = entry.shape
             matrices.append(
-                Matrix(name, f"model.{name.removeprefix('model.')}", rows, columns, "tower", _REASONS["tower"])
+                Matrix(name, f"model.{name.removeprefix('model.')}", rows, columns, "tower", REASONS["tower"])
             )
     return tuple(matrices)
 

@@ -3,7 +3,7 @@
 import math
 from typing import TYPE_CHECKING, Any
 
-from ..errors import Fp8KitError
+from ..errors import Fp8KitError, NotNative
 from .values import Values, positive
 
 if TYPE_CHECKING:  # checking a config must not wait for torch
@@ -56,7 +56,7 @@ def _given(raw: dict[str, Any], where: str) -> Rope:
     if not isinstance(given, dict):
         raise Fp8KitError(f"config.json: {where} cannot be {given!r}")
     if nested := [key for key, value in given.items() if isinstance(value, dict)]:
-        raise Fp8KitError(f"config.json: {where} by layer type ({', '.join(nested)}) is not implemented")
+        raise NotNative(f"config.json: {where} by layer type ({', '.join(nested)}) is not implemented")
     return {key: value for key, value in given.items() if value is not None or key == "truncate"}  # null is false
 
 
@@ -66,7 +66,7 @@ def _kind(rope: Rope, values: Values, where: str) -> str:
         return "longrope"
     if kind not in _NEEDS:
         known = ", ".join(_NEEDS)
-        raise Fp8KitError(f"config.json: RoPE scaling {kind!r} in {where} is not implemented; there are {known}")
+        raise NotNative(f"config.json: RoPE scaling {kind!r} in {where} is not implemented; there are {known}")
     return kind
 
 
@@ -75,7 +75,7 @@ def _rotated_dims(rope: Rope, raw: dict[str, Any], values: Values, head_dim: int
     dims = int(head_dim * share)
     if dims % 2 or share > 1 or (share < 1 and "partial_rotary_factor" not in values):
         size = "head_dim" if values["head_dim"] else "hidden_size / num_attention_heads"
-        raise Fp8KitError(f"config.json: partial_rotary_factor {share} with {size} = {head_dim} is not implemented")
+        raise NotNative(f"config.json: partial_rotary_factor {share} with {size} = {head_dim} is not implemented")
     return dims
 
 

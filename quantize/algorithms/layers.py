@@ -17,7 +17,7 @@ from fp8_format.numerics import cast
 from ..calibration.statistics import InputStatistics, has_outliers
 from ..recipe import Recipe
 from ..report.pages import Measurement
-from .equalisation import Equalised
+from .equalisation import equalise
 from .rounding import Rounded, output_error, round_groups_compensated, round_nearest
 
 if TYPE_CHECKING:
@@ -29,11 +29,13 @@ _SIDE_BY_SIDE = 1 << 25  # weights of several experts that are compensated toget
 def empty_statistics(recipe: Recipe, layer: Layer, device: torch.device) -> dict[str, InputStatistics]:
     """By group name. Each measures only what the recipe will use."""
     # Outlier channels live in the residual stream, whose correlations are cheap beside those of the wide MLP.
-    normed = [group for gemm in layer.gemms if gemm.norm for group in gemm.groups]
-    correlated = {"nearest": (), "selective": normed, "compensated": layer.groups}[recipe.rounding]
+    normed = {group.name for gemm in layer.gemms if gemm.norm for group in gemm.groups}
+    correlated = {"nearest": (), "selective": normed, "compensated": {group.name for group in layer.groups}}[
+        recipe.rounding
+    ]
     aligned = normed if recipe.equalise and recipe.activations == "static" else ()
     return {
-        group.name: InputStatistics(group.columns, device, group in correlated, group in aligned)
+        group.name: InputStatistics(group.columns, device, group.name in correlated, group.name in aligned)
         for group in layer.groups
     }
 
@@ -44,13 +46,15 @@ class LayerQuantizer:
         self.dtype = torch_dtype(self.plan.scale_dtype)
         self.inputs = observed.inputs if observed else {}
         self.outliers = {gemm.label: _outlier_ratio(self._seen(gemm.groups)) for gemm in layer.gemms}
-        self.tensors = Equalised(self.plan, layer, self.inputs if recipe.equalise else None)
+        self.tensors = equalise(self.plan, observed.equalisable if observed else [], self.inputs)
 
     def run(self, pool: Executor) -> list[Measurement]:
         for name, vector in self.tensors.vectors.items():
             self.writer.shards.write(name, vector)
-        if self.observed and self.plan.kv_cache and self.layer.attention:
-            self.writer.write_kv_scales(self.layer.attention.name, *cast.scale_for(self.observed.kv_amax, self.dtype))
+        if self.observed and self.plan.kv_cache:
+            for attention in self.layer.attentions:
+                scales = cast.scale_for(self.observed.kv_amax[attention.module], self.dtype)
+                self.writer.write_kv_scales(attention.name, *scales)
         gemms = list(filter(self.plan.quantizes, self.layer.gemms))
         if self.plan.scheme.activations == "static":
             for gemm in gemms:
@@ -99,7 +103,7 @@ class LayerQuantizer:
             return None  # on a guess, searching every expert's scales is not worth doubling the time
         if gemm.norm is None:
             return torch.ones(group.columns, dtype=torch.float32)
-        return read_finite(self.plan.checkpoint.entries[f"{gemm.norm}.weight"]).float().square()
+        return (read_finite(self.plan.checkpoint.entries[f"{gemm.norm}.weight"]).float() + gemm.norm_offset).square()
 
     def _seen(self, stack: Stack) -> list[InputStatistics]:
         return [self.inputs[group.name] for group in stack if self.inputs]

@@ -2,25 +2,29 @@
 
 import contextlib
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from accelerate.utils import send_to_device
-from torch import Tensor, nn
+from torch import Tensor
 
 from fp8_format.checkpoint.plan import Plan
+from fp8_format.discovery.blank import refusing
+from fp8_format.discovery.products import Product
 from fp8_format.errors import Fp8KitError
 from fp8_format.files.storage import torch_dtype
-from fp8_format.models.inventory import Matrix
+from fp8_format.models.inventory import Gemm, Group, Layer
 from fp8_format.numerics import cast
 from fp8_format.numerics.scheme import Scheme
 
-from ..algorithms.equalisation import equalisable
+from ..algorithms.equalisation import Folded, foldable
 from .damage import relative_change, rounded_linear, static_scales
-from .skeleton import Arguments, Entrance, LoadedLayer, Skeleton
+from .passes import Call, Pass
+from .skeleton import Skeleton
 from .statistics import InputStatistics
+from .taps import Tap, Taps
 
 _BATCH_TOKENS = 2048
 _PROBE_TOKENS = 128
@@ -29,7 +33,8 @@ _PROBE_TOKENS = 128
 @dataclass
 class Observed:
     inputs: dict[str, InputStatistics]  # by group name
-    kv_amax: Tensor  # [2]: of the keys after RoPE, and of the values
+    kv_amax: dict[str, Tensor]  # by attention module, [2]: of the keys after RoPE, and of the values
+    equalisable: list[Gemm]  # a trial showed that their inputs can be divided where they are made
     damage: dict[str, float]  # by GEMM label: the relative change that FP8 makes to the output
 
 
@@ -42,72 +47,108 @@ def fast_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
     return stored if stored == torch.bfloat16 and native else torch.float32
 
 
-class Calibrator:
-    """Holds the hidden states between layers, and the weights of no more than one."""
+class Calibrator(contextlib.ExitStack):
+    """Holds each batch's pass between layers, and the weights of no more than one layer."""
 
     def __init__(self, plan: Plan, samples: list[list[int]], device: torch.device, equalise: bool) -> None:
         """Damage is measured for the plan's scheme, with or without equalisation."""
+        super().__init__()
         checkpoint, inventory = plan.checkpoint, plan.inventory
-        self._plan, self._device, self._equalise = plan, device, equalise
+        self._plan, self._samples, self._equalise = plan, samples, equalise
         self._dtype = fast_dtype(torch_dtype(checkpoint.stored[inventory.embedding.name].weight.dtype), device)
         self._skeleton = Skeleton(checkpoint, device, self._dtype)
-        self.hidden: list[Tensor] = []  # per batch, on the CPU. The last is short, and only probes for damage
-        self._arguments: dict[torch.Size, list[Arguments]] = {}  # per batch shape and layer
-        entrance = Entrance(checkpoint, self._dtype)
-        for ids in (*_batches(samples), torch.tensor([max(samples, key=len)[:_PROBE_TOKENS]])):
-            hidden, arguments = entrance.enter(ids)
-            self.hidden.append(hidden)
-            self._arguments.setdefault(hidden.shape, arguments)
+        self._passes: list[Pass] = []  # one per batch. The last is short, and only for trials
 
-    @torch.no_grad()
-    def observe(self, index: int, inputs: dict[str, InputStatistics]) -> Observed:
-        """Advance the hidden states through one layer, filling `inputs`."""
-        layer = self._plan.inventory.layers[index]
-        with self._skeleton.loaded(layer) as loaded:
-            with contextlib.ExitStack() as hooks:
-                for group in layer.groups:
-                    watch = partial(_watch_input, inputs[group.name])
-                    hooks.enter_context(loaded.linears[group.members[0].name].register_forward_pre_hook(watch))
-                for hidden in self.hidden[:-1]:
-                    hidden.copy_(self._forward(index, loaded, hidden))
-            kv_amax = loaded.kv_amax.clone()  # before the probe adds to it
-            return Observed(inputs, kv_amax, self._probe(index, loaded, inputs))
+    def __enter__(self) -> "Calibrator":
+        with contextlib.ExitStack() as started, self._running():
+            for ids in (*_batches(self._samples), torch.tensor([max(self._samples, key=len)[:_PROBE_TOKENS]])):
+                self._passes.append(self._skeleton.start(ids))
+                started.callback(self._passes[-1].abandon)
+            self.push(started.pop_all())
+        return self
 
-    def _probe(self, index: int, loaded: LoadedLayer, inputs: dict[str, InputStatistics]) -> dict[str, float]:
-        """Each GEMM's damage: the last batch runs once as it is, and once with each GEMM alone in FP8."""
-        layer, probe, damage = self._plan.inventory.layers[index], self.hidden[-1], {}
-        exact = self._forward(index, loaded, probe)
-        equalised = equalisable(self._plan, layer) if self._equalise else set()
-        for gemm in layer.gemms:
-            scales = static_scales({group.name: inputs[group.name] for group in gemm.groups}, equalised)
-            with contextlib.ExitStack() as hooks:
-                for group in gemm.groups:
-                    for member in group.members:
-                        rounded = partial(_rounded_output, member, self._plan.scheme, scales[group.name])
-                        hooks.enter_context(loaded.linears[member.name].register_forward_hook(rounded))
-                damage[gemm.label] = relative_change(self._forward(index, loaded, probe), exact)
-        probe.copy_(exact)
-        return damage
+    @property
+    def hidden(self) -> list[Tensor]:
+        """The next layer's input, if that is all that a run needs in order to resume."""
+        return [each.call.args[0] for each in self._passes] if self._plan.inventory.chained else []
 
-    def _forward(self, index: int, loaded: LoadedLayer, hidden: Tensor) -> Tensor:
-        args, kwargs = send_to_device(self._arguments[hidden.shape][index], self._device)
-        result = loaded.module(hidden.to(self._device), *args, **kwargs)
-        hidden = result[0] if isinstance(result, tuple) else result
-        if not cast.all_finite(hidden):
-            name = self._plan.inventory.layers[index].name
-            raise Fp8KitError(f"{name} gives NaN or infinite values on the calibration data, in {self._dtype}")
-        return hidden
+    def catch_up(self, layers: Iterable[Layer], hidden: list[Tensor]) -> None:
+        """Pass the layers of an interrupted run: at once if its `hidden` was saved, and otherwise by running them."""
+        with self._running():
+            for layer in layers:
+                with contextlib.nullcontext() if hidden else self._skeleton.loaded(layer):
+                    for index, each in enumerate(self._passes):
+                        self._go_on(layer, each, hidden[index] if hidden else self._output(layer, each.call))
+
+    def observe(self, layer: Layer, inputs: dict[str, InputStatistics]) -> Observed:
+        """Advance every batch through the next layer, filling `inputs`."""
+        skeleton, (*batches, probe) = self._skeleton, self._passes
+        attentions = {attention.module for attention in layer.attentions if self._plan.kv_cache}
+        with self._running(), skeleton.loaded(layer):
+            # The members of a group read the same input, so the first speaks for all.
+            firsts = [(skeleton.parameter(gemm.in_memory[0].name), gemm) for gemm in layer.gemms]
+            watch = Taps(firsts, lambda group, product: inputs[group.name].observe(product.x))
+            with skeleton.watching_cache(attentions) as kv_amax:
+                for batch in batches:
+                    self._go_on(layer, batch, self._output(layer, batch.call, watch))
+            exact = self._trial(layer)
+            candidates = foldable(self._plan, layer) if self._equalise else []
+            proved = [gemm for gemm in candidates if self._folding_changes_nothing(layer, gemm, exact)]
+            damage = {}
+            for gemm in layer.gemms:
+                scales = static_scales({group.name: inputs[group.name] for group in gemm.groups}, gemm in proved)
+                rounded = self._trial(layer, gemm, partial(_rounded, self._plan.scheme, scales))
+                damage[gemm.label] = relative_change(rounded, exact)
+            self._go_on(layer, probe, self._output(layer, probe.call))  # last, so that no trial's side effect lasts
+        return Observed(inputs, kv_amax, proved, damage)
+
+    def _folding_changes_nothing(self, layer: Layer, gemm: Gemm, exact: Tensor) -> bool:
+        """With arbitrary factors, the output must move far less than when they are applied on one side only."""
+        random = torch.Generator().manual_seed(0)
+        factors = torch.randint(-2, 3, (gemm.groups[0].columns,), generator=random).exp2()
+        folded = Folded(self._plan.checkpoint)
+        for group in gemm.groups:
+            folded.fold(gemm, group, factors)
+        with self._skeleton.changed(layer, folded.names, folded.tensor):
+            both_sides = self._trial(layer)
+        one_side = self._trial(layer, gemm, partial(_magnified, factors))
+        moved, control = ((output.float() - exact).norm(dim=-1).median() for output in (both_sides, one_side))
+        return bool(moved < max(4 * torch.finfo(self._dtype).eps, 1e-3) * control)
+
+    def _trial(self, layer: Layer, gemm: Gemm | None = None, tap: Tap | None = None) -> Tensor:
+        """The short batch's hidden states, with one GEMM computed by `tap`."""
+        taps = None
+        if gemm and tap:
+            taps = Taps([(self._skeleton.parameter(held.name), gemm) for held in gemm.in_memory], tap)
+        args, kwargs = self._passes[-1].call
+        return _hidden(self._output(layer, Call((*map(torch.clone, args[:1]), *args[1:]), kwargs), taps))
+
+    def _output(self, layer: Layer, call: Call, taps: Taps | None = None) -> Any:
+        with taps or contextlib.nullcontext():
+            return self._skeleton.run(layer, call)
+
+    def _go_on(self, layer: Layer, batch: Pass, output: Any) -> None:
+        if not cast.all_finite(_hidden(output)):
+            raise Fp8KitError(f"{layer.name} gives NaN or infinite values on the calibration data, in {self._dtype}")
+        if layer is not self._plan.inventory.layers[-1]:  # the head's logits are of no use here
+            batch.go_on(output)
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        with refusing(self._plan.inventory.model_type, "cannot run it layer by layer"), torch.no_grad():
+            yield
 
 
-def _watch_input(seen: InputStatistics, _linear: nn.Module, args: tuple[Tensor]) -> None:
-    seen.observe(args[0])
+def _hidden(output: Any) -> Tensor:
+    return output if isinstance(output, Tensor) else output[0]
 
 
-def _rounded_output(
-    matrix: Matrix, scheme: Scheme, scale: Tensor, linear: Any, args: tuple[Tensor], _output: Tensor
-) -> Tensor:
-    weight = linear.weight.T if matrix.transposed else linear.weight
-    return rounded_linear(args[0], weight, linear.bias, scheme, scale)
+def _rounded(scheme: Scheme, scales: dict[str, Tensor], group: Group, product: Product) -> Tensor:
+    return rounded_linear(*product, scheme, scales[group.name])
+
+
+def _magnified(factors: Tensor, _group: Group, product: Product) -> Tensor:
+    return torch.nn.functional.linear(product.x * factors.to(product.x), product.weight, product.bias)
 
 
 def _batches(samples: list[list[int]]) -> list[Tensor]:

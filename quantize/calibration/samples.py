@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fp8_format.errors import Fp8KitError
-from fp8_format.models.architecture import Architecture
+from fp8_format.models.choice import Limits
 from fp8_format.models.tokenizer import Tokenizer
 
 from ..recipe import Recipe
@@ -20,9 +20,9 @@ _CHARACTERS_PER_TOKEN = 32  # more than any tokenizer averages: longer text is c
 _PATIENCE = 1000  # bad rows before the first good one: beyond it, the fault is the file's
 
 
-def load_samples(recipe: Recipe, tokenizer: Tokenizer, architecture: Architecture) -> tuple[list[list[int]], list[str]]:
+def load_samples(recipe: Recipe, tokenizer: Tokenizer, limits: Limits) -> tuple[list[list[int]], list[str]]:
     """The first `recipe.samples` samples, and notes if rows were skipped or the data ran out."""
-    name, length = recipe.calibration or str(CORPUS), min(recipe.max_length, architecture.context)
+    name, length = recipe.calibration or str(CORPUS), min(recipe.max_length, limits.context)
     path, column = Path(os.path.expanduser(name)), recipe.text_column and recipe.text_column.strip().lower()
     if path.is_file() and (recipe.calibration_split or recipe.calibration_config):
         raise Fp8KitError("--calibration-split and --calibration-config apply to a dataset, not to a file")
@@ -44,8 +44,8 @@ def load_samples(recipe: Recipe, tokenizer: Tokenizer, architecture: Architectur
     samples = list(itertools.islice(encoded, recipe.samples))
     if not samples:
         raise Fp8KitError(f"{name}, {skipped[0]}" if skipped else f"the calibration data {name} holds no text")
-    if max(map(max, samples)) >= architecture.vocab:
-        raise Fp8KitError(f"the tokenizer gives ids beyond the model's vocabulary of {architecture.vocab}")
+    if max(map(max, samples)) >= limits.vocab:
+        raise Fp8KitError(f"the tokenizer gives ids beyond the model's vocabulary of {limits.vocab}")
     notes = [f"skipped {len(skipped)} of the calibration rows; the first is {skipped[0]}"] if skipped else []
     if len(samples) < recipe.samples:
         notes.append(f"the calibration data gave {len(samples)} of the {recipe.samples} samples asked for")

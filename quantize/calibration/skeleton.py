@@ -1,143 +1,135 @@
-"""transformers' model with no weights: what it passes to its layers, and one layer at a time brought to life."""
+"""transformers' model with no weights in its layers, and one layer at a time brought to life."""
 
 import contextlib
-import copy
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import inspect
+from collections.abc import Collection, Iterator, MutableMapping
+from functools import partial
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
+from accelerate.utils import send_to_device
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, AutoConfig, AutoModel
-from transformers.activations import ACT2FN
+from torch.utils._pytree import tree_map_only
+from transformers import DynamicCache
 
-from fp8_format.checkpoint.reader import read_finite, read_matrix
+from fp8_format.checkpoint.reader import read_finite
 from fp8_format.checkpoint.validation import Checkpoint
-from fp8_format.errors import Fp8KitError
-from fp8_format.models.inventory import Inventory, Layer, Mixture, members
+from fp8_format.discovery.blank import blank_model, cache_argument
+from fp8_format.discovery.names import below
+from fp8_format.discovery.parameters import Maker, Parameters, Read
+from fp8_format.models.inventory import Layer
 
-_ATTENTION = "fp8kit_observed"
+from .passes import Call, Pass, hand_over
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # what a layer takes after its hidden states: masks and angles
-
-
-class Entrance:
-    """The model up to its first layer. It builds its own masks and angles, for layers that only take note of them."""
-
-    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
-        inventory = checkpoint.inventory
-        self._embedding, self._dtype = checkpoint.stored[inventory.embedding.name].weight, dtype
-        self._model = _empty_model(inventory)
-        self._calls: list[tuple[Tensor, Arguments]] = []
-        if inventory.positions:
-            table = {"weight": read_matrix(checkpoint, inventory.positions).to(dtype)}
-            self._model.get_submodule(_path(inventory, inventory.positions.name)).load_state_dict(table, assign=True)
-        for layer in inventory.layers:
-            self._model.get_submodule(_path(inventory, layer.name)).forward = self._take_note
-        self._model.set_submodule(_path(inventory, inventory.final_norm), nn.Identity())
-
-    @torch.no_grad()
-    def enter(self, ids: Tensor) -> tuple[Tensor, list[Arguments]]:
-        """For [samples, tokens]: the first layer's hidden states, and every layer's other arguments."""
-        self._model(inputs_embeds=self._embedding.tensor()[ids].to(self._dtype), use_cache=False)
-        calls, self._calls = self._calls, []
-        return calls[0][0].contiguous(), [arguments for _, arguments in calls]
-
-    def _take_note(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        self._calls.append((hidden, (args, kwargs)))
-        return hidden
-
-
-@dataclass(frozen=True)
-class LoadedLayer:
-    module: nn.Module
-    linears: dict[str, nn.Module]  # by matrix name
-    kv_amax: Tensor  # [2]: the largest key and value so far
+_CPU = torch.device("cpu")
 
 
 class Skeleton:
     def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
-        self._entries, self._inventory = checkpoint.entries, checkpoint.inventory
-        self._device, self._dtype = device, dtype
-        self._model = _empty_model(checkpoint.inventory)
+        self._entries, self._inventory, self._device = checkpoint.entries, checkpoint.inventory, device
+        self._model = model = blank_model(self._inventory.config, dtype, _attention(self._inventory.config))
+        self._parameters = Parameters(model, self._inventory, self._entries, dtype)
+        self._parameters.hollow([name for name, _ in model.named_parameters(remove_duplicate=False)])
+        self._forwards = {}
+        for layer in self._inventory.layers:
+            module = model.get_submodule(self._path(layer))
+            self._forwards[layer.name], module.forward = module.forward, hand_over
+        self._load_entrance(dtype)
+
+    def start(self, ids: Tensor) -> Pass:
+        """For [samples, tokens]. All but the layers runs on the CPU."""
+        return Pass(partial(self._model, input_ids=ids, use_cache=False))
 
     @contextlib.contextmanager
-    def loaded(self, layer: Layer) -> Iterator[LoadedLayer]:
+    def loaded(self, layer: Layer) -> Iterator[None]:
         """Gives one layer its weights for a while."""
-        module, kv_amax = self._find(layer.name), torch.zeros(2, dtype=torch.float32, device=self._device)
-        if layer.attention:
-            self._find(layer.attention.name).kv_amax = kv_amax
-        experts: dict[str, nn.Module] = {}  # no submodules of the layer, so they load under their own names
-        if layer.mixture:
-            block = _Experts(layer, layer.mixture, ACT2FN[self._model.config.hidden_act])
-            self._model.set_submodule(layer.mixture.module.removeprefix(self._inventory.decoder), block)
-            experts = block.linears
-        parts = {layer.name: module, **experts}
-        for name, part in parts.items():
-            part.load_state_dict({key: self._read(f"{name}.{key}") for key in part.state_dict()}, assign=True)
-        dense = {
-            matrix.name: self._find(matrix.name) for gemm in layer.gemms if not gemm.routed for matrix in gemm.matrices
-        }
-        yield LoadedLayer(module, dense | experts, kv_amax)
-        for part in parts.values():
-            part.to("meta")
+        filled = self._parameters.load(self._makers(layer), self._read, self._device)
+        for module in self._model.get_submodule(self._path(layer)).modules():
+            for name, buffer in [*module.named_buffers(recurse=False)]:
+                setattr(module, name, buffer.to(self._device))
+        yield
+        self._parameters.hollow(filled)
 
-    def _find(self, name: str) -> Any:
-        return self._model.get_submodule(_path(self._inventory, name))
+    @contextlib.contextmanager
+    def changed(self, layer: Layer, names: Collection[str], read: Read) -> Iterator[None]:
+        """Replaces some tensors of the loaded layer for a while."""
+        makers = [maker for maker in self._makers(layer) if any(name in names for name in maker.sources)]
+        self._parameters.load(makers, read, self._device)
+        yield
+        self._parameters.load(makers, self._read, self._device)
+
+    @contextlib.contextmanager
+    def watching_cache(self, modules: Collection[str]) -> Iterator[dict[str, Tensor]]:
+        """For each attention module, the largest key and value that it would cache."""
+        largest = {path: torch.zeros(2, dtype=torch.float32, device=self._device) for path in modules}
+        with contextlib.ExitStack() as hooks:
+            for path in modules:
+                module = self._model.get_submodule(self._inventory.nested(path))
+                lend = partial(_lend_cache, self._model.config, largest[path])
+                hooks.enter_context(module.register_forward_pre_hook(lend, with_kwargs=True))
+            yield largest
+
+    def parameter(self, name: str) -> Tensor:
+        return self._model.get_parameter(self._inventory.nested(name))
+
+    def run(self, layer: Layer, call: Call) -> Any:
+        args = [_moved(value, self._device) for value in call.args]
+        kwargs = {key: _moved(value, self._device) for key, value in call.kwargs.items()}
+        return _moved(self._forwards[layer.name](*args, **kwargs), _CPU)
+
+    def _load_entrance(self, dtype: torch.dtype) -> None:
+        """Embeddings can be gigabytes, so they stay mapped, and only the rows that are looked up are converted."""
+        inventory = self._inventory
+        layers, head = below(map(self._path, inventory.layers)), f"{inventory.head.name}.weight"
+
+        def in_dtype(rows: Tensor) -> Tensor:
+            return rows.to(dtype) if rows.is_floating_point() else rows
+
+        for maker in self._parameters.makers:
+            targets = [target for target in maker.targets if not target.startswith(layers)]
+            modules = {target: self._model.get_submodule(target.rpartition(".")[0]) for target in targets}
+            if tables := [target for target in targets if isinstance(modules[target], nn.Embedding)]:
+                tensor = next(iter(maker.make(lambda name: self._entries[name].tensor()).values()))
+                for target in tables:
+                    self._parameters.put(target, tensor)
+                    modules[target].register_forward_hook(lambda *call: tree_map_only(Tensor, in_dtype, call[-1]))
+            elif targets and not any(name == head or inventory.in_tower(name) for name in maker.sources):
+                self._parameters.load([maker], self._read, _CPU)
+
+    def _makers(self, layer: Layer) -> list[Maker]:
+        inside = f"{self._path(layer)}."
+        return [maker for maker in self._parameters.makers if any(name.startswith(inside) for name in maker.targets)]
+
+    def _path(self, layer: Layer) -> str:
+        return self._inventory.nested(self._inventory.module(layer.name))
 
     def _read(self, name: str) -> Tensor:
-        return read_finite(self._entries[name]).to(self._device, self._dtype)
+        return read_finite(self._entries[name])
 
 
-class _Experts(nn.Module):
-    """Stands in for transformers' block, whose stacked experts have no modules to hook. Each is a gated MLP."""
-
-    def __init__(self, layer: Layer, mixture: Mixture, activation: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
-        self.mixture, self.activation = mixture, activation
-        routed = [gemm for gemm in layer.gemms if gemm.routed]
-        self.linears: dict[str, nn.Module] = {
-            matrix.name: nn.Linear(matrix.columns, matrix.rows, bias=False, device="meta")
-            for matrix in (mixture.router, *(matrix for gemm in routed for matrix in gemm.matrices))
-        }
-        self.experts = [members(groups) for groups in zip(*(gemm.groups for gemm in routed), strict=True)]
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        x, router = hidden.flatten(0, -2), self.linears[self.mixture.router.name]
-        shares, chosen = router(x).float().softmax(dim=1).topk(self.mixture.top_k, dim=1)
-        if self.mixture.renormalise:
-            shares = shares / shares.sum(dim=1, keepdim=True)
-        total = torch.zeros_like(x, dtype=torch.float32)
-        for expert, matrices in enumerate(self.experts):
-            tokens, slots = torch.where(chosen == expert)
-            if len(tokens):
-                gate, value, back = (self.linears[matrix.name] for matrix in matrices)
-                rows = x[tokens]
-                y = back(self.activation(gate(rows)) * value(rows))
-                total.index_add_(0, tokens, y * shares[tokens, slots, None])
-        return total.to(hidden.dtype).view_as(hidden)
+def _attention(config: Any) -> str | None:
+    """transformers' own choice, except that SDPA would drop soft-capping."""
+    return "eager" if (config.get("text_config") or config).get("attn_logit_softcapping") else None
 
 
-def _path(inventory: Inventory, name: str) -> str:
-    """Where a module is in the language model alone, without its head or wrapper."""
-    return inventory.module(name).removeprefix(inventory.decoder)
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, MutableMapping):  # in place, since later layers read what this one adds
+        value.update({key: _moved(item, device) for key, item in value.items()})
+        return value
+    if isinstance(value, list):
+        value[:] = send_to_device(value, device)
+        return value
+    return send_to_device(value, device)
 
 
-def _empty_model(inventory: Inventory) -> Any:
-    AttentionInterface.register(_ATTENTION, _observed_attention)
-    AttentionMaskInterface.register(_ATTENTION, AttentionMaskInterface()["sdpa"])
-    raw = copy.deepcopy(dict(inventory.config))  # transformers fills in nested dicts
-    raw.pop("auto_map", None)
-    try:
-        with init_empty_weights(include_buffers=False):
-            return AutoModel.from_config(AutoConfig.for_model(**raw), attn_implementation=_ATTENTION).eval()
-    except Exception as error:  # its validators' errors have no common base
-        reason = " ".join(str(error).split())
-        raise Fp8KitError(f"config.json: transformers, which runs the calibration, rejects it: {reason}") from None
+def _lend_cache(config: Any, largest: Tensor, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    cache = DynamicCache(config=config)
 
+    def update(keys: Tensor, values: Tensor, *_args: Any, **_kwargs: Any) -> tuple[Tensor, Tensor]:
+        largest.copy_(torch.maximum(largest, torch.stack([keys.abs().amax(), values.abs().amax()]).float()))
+        return keys, values
 
-def _observed_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
-    seen = torch.stack([key.abs().amax(), value.abs().amax()]).float()
-    module.kv_amax.copy_(torch.maximum(module.kv_amax, seen))
-    return AttentionInterface()["sdpa"](module, query, key, value, *args, **kwargs)
+    cache.update = update
+    bound = inspect.signature(module.forward).bind(*args, **kwargs)
+    bound.arguments[str(cache_argument(module))] = cache
+    return bound.args, bound.kwargs

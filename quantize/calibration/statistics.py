@@ -24,7 +24,8 @@ class InputStatistics:
         self.mantissas = torch.zeros(columns, MANTISSAS, dtype=torch.float32) if mantissas else None
 
     def observe(self, x: Tensor) -> None:
-        """`x` is [samples, tokens, columns], or an expert's [tokens, columns]."""
+        """`x` is [samples, tokens, columns], or just [tokens, columns]."""
+        x = x.reshape(len(x) if x.dim() > 2 else 1, -1, x.shape[-1])
         if self.mantissas is not None:
             counted = x[:, ::_STRIDE].permute(2, 0, 1).float().cpu()  # [columns, samples, tokens]
             cost = counted.square()

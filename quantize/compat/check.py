@@ -4,14 +4,14 @@ from collections import Counter
 
 from fp8_format.checkpoint.dialects import WEIGHT_SCALES, read_quant_config
 from fp8_format.checkpoint.validation import Checkpoint
-from fp8_format.errors import FormatError, Fp8KitError, some
+from fp8_format.errors import FormatError, Fp8KitError, UnknownModel, some
 from fp8_format.files.source import Source, open_source
 from fp8_format.files.storage import E4M3
 from fp8_format.models.architecture import text_config
-from fp8_format.models.layout import has_row
+from fp8_format.models.inventory import UNLOADED
 from fp8_format.process.command import Parser
 
-from ..report.summary import describe_verdicts, size, table
+from ..report.summary import describe_verdicts, patterns, size, table
 from .engines import ENGINES, Finding, dialect_findings, findings
 
 Rows = list[tuple[str, str]]
@@ -28,10 +28,12 @@ def examine(checkpoint: Checkpoint) -> tuple[Rows, list[Finding]]:
         for scheme, count in schemes.items()
     ]
     rows += [("Ignored", some(ignored, 12) or "nothing"), ("KV scales", "yes" if checkpoint.kv_scales else "no")]
+    if inventory.unloaded:
+        rows.append(("Unused", f"{patterns(sorted(inventory.unloaded), 3)}: {UNLOADED}"))
     return rows + [("Warning", warning) for warning in checkpoint.warnings], findings(checkpoint)
 
 
-def examine_unknown_family(source: Source) -> tuple[Rows, list[Finding]]:
+def examine_unknown_family(source: Source, reason: UnknownModel) -> tuple[Rows, list[Finding]]:
     """With no inventory to compare against, weights and scales can still be paired."""
     quant, entries = read_quant_config(source), source.entries
     assert quant is not None
@@ -53,7 +55,7 @@ def examine_unknown_family(source: Source) -> tuple[Rows, list[Finding]]:
     rows = [
         ("Scheme", f"{quant.default_scheme}: {len(weights)} matrices"),
         ("Ignored", some([*quant.ignore], 12) or "nothing"),
-        ("Warning", "fp8kit does not serve this family: only the dialect and the pairing of scales were checked"),
+        ("Warning", f"only the dialect and the pairing of scales were checked; {reason}"),
     ]
     schemes = {scheme for _, scheme in quant.rules if scheme}
     return rows, [*dialect_findings(quant, schemes, set(scales.values()), str(source.config.get("model_type")))]
@@ -78,14 +80,17 @@ def main() -> int:
         ("Size", f"{size(source.nbytes)}, of which {size(fp8_bytes)} in FP8"),
     ]
     print(table(rows), flush=True)
-    checkpoint = Checkpoint(source) if has_row(source.config) or quant is None else None
     if quant is None:
+        Checkpoint(source)
         return 0
+    try:
+        checkpoint = Checkpoint(source)
+        (rows, found), inconsistent = examine(checkpoint), bool(checkpoint.disagreements)
+    except UnknownModel as reason:
+        (rows, found), inconsistent = examine_unknown_family(source, reason), False
     if not fp8_bytes:
         raise Fp8KitError("the config says FP8, but no tensor is")
-    rows, found = examine(checkpoint) if checkpoint else examine_unknown_family(source)
     if not all(entry.path for entry in entries):
         rows.append(("Note", "only headers were fetched, so the scales' values were not checked"))
     print(table(rows), describe_verdicts(found, [args.engine] if args.engine else [*ENGINES]), sep="\n")
-    inconsistent = checkpoint is not None and bool(checkpoint.disagreements)
     return int(inconsistent or any(finding.fatal and args.engine in finding.engines.split() for finding in found))

@@ -21,6 +21,7 @@ from fp8_format.process.command import Parser
 from ..algorithms.scale_search import channel_scales
 from ..report.summary import describe_verdicts, size, table
 from .engines import ENGINES, findings
+from .quirks import respellings
 
 
 def portable_plan(checkpoint: Checkpoint) -> tuple[Plan, list[str]]:
@@ -38,7 +39,14 @@ def portable_plan(checkpoint: Checkpoint) -> tuple[Plan, list[str]]:
         raise Fp8KitError(f"{checkpoint.source.name} is not an FP8 checkpoint: python -m quantize makes one")
     scheme = _portable_scheme(checkpoint, fp8, schemes)
     kv_cache = 0 < len(checkpoint.kv_scales) == len(inventory.attentions)
-    plan = Plan(checkpoint, scheme, choose_dialect(scheme, None), frozenset(ignored), kv_cache)
+    plan = Plan(
+        checkpoint,
+        scheme,
+        choose_dialect(scheme, None),
+        frozenset(ignored),
+        kv_cache,
+        respellings(inventory.model_type),
+    )
     return plan, list(_changes(plan, schemes))
 
 

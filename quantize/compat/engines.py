@@ -11,13 +11,15 @@ from fp8_format.checkpoint.dialects import COMPRESSED_TENSORS, FBGEMM, FP8_DIALE
 from fp8_format.checkpoint.validation import NO_KV_SCALES, Checkpoint
 from fp8_format.errors import some
 from fp8_format.models.architecture import text_config
+from fp8_format.models.choice import why_not_native
+from fp8_format.models.inventory import COMPRESSED_ONLY, ROW_SCALES_ONLY
 from fp8_format.models.rope import shadowed_rope
 from fp8_format.numerics.scheme import BLOCK, Scheme
 
-from .quirks import quirks_of
+from .quirks import FUSED, VLLM_NEVER_QUANTIZES, VLLM_QUANTIZES_UNLESS_LISTED, quirks_of, unread
 
 ENGINES = {
-    "vllm": "vLLM 0.33.0",
+    "vllm": "vLLM 0.35.0",
     "sglang": "SGLang 1.0.1",
     "tgi": "TGI db931fcf",
     "transformers": "transformers 5.27.1",
@@ -30,13 +32,21 @@ class Finding(NamedTuple):
     engines: str  # keys of ENGINES, separated by spaces
     problem: str
     remedy: str = _CONVERT
-    fatal: bool = True  # otherwise a condition, or something not known
+    fatal: bool = True  # otherwise a condition, or a doubt
+    covered: bool = True  # False: there are no rules for this model type, so finding nothing else means nothing
+
+
+def _uncovered(model_type: str, engines: list[str]) -> Iterator[Finding]:
+    if engines:
+        problem = f"its loader for {model_type}, if it has one, was not read, so only general rules were applied"
+        yield Finding(" ".join(engines), problem, "", fatal=False, covered=False)
 
 
 def dialect_findings(
     quant: QuantConfig, schemes: set[Scheme], scale_names: set[str], model_type: str
 ) -> Iterator[Finding]:
     """What follows from the config and the tensors' suffixes alone, for a model of any family."""
+    yield from _uncovered(model_type, unread(model_type))
     weights = {scheme.weights for scheme in schemes}
     if quant.where.endswith("compression_config"):
         yield Finding("transformers", "it does not read compression_config, so it drops the scales and outputs garbage")
@@ -62,6 +72,8 @@ def dialect_findings(
             yield Finding(_ALL, "in this dialect it expects scales to be named weight_scale")
         if "block" in weights:
             yield Finding("tgi", "it reads no block scales in compressed-tensors")
+            if quirk := quirks_of(model_type).with_compressed_blocks:
+                yield Finding(*quirk)
     elif quant.dialect == FBGEMM:
         yield Finding("vllm", "fbgemm_fp8 is refused without --allow-deprecated-quantization")
         yield Finding("sglang tgi", "it cannot load fbgemm_fp8")
@@ -100,14 +112,37 @@ def findings(checkpoint: Checkpoint) -> list[Finding]:
     schemes = {stored.scheme for stored in held if stored.scheme}
     scales = [stored.scale for stored in held if stored.scale]
     scale_names = {"weight_scale_inv" if scale.name.endswith("_inv") else "weight_scale" for scale in scales}
-    found = [*dialect_findings(quant, schemes, scale_names, checkpoint.source.config["model_type"])]
-    for rules in (_config_findings, _scale_findings, _block_findings, _model_findings):
-        found += rules(checkpoint, quant)
-    return found
+    outer, inner = checkpoint.source.config["model_type"], checkpoint.inventory.model_type
+    found = [*dialect_findings(quant, schemes, scale_names, outer)]
+    found += _uncovered(inner, [engine for engine in unread(inner) if engine not in unread(outer)])
+    rules = (_config_findings, _module_findings, _scale_findings, _block_findings, _model_findings, _layout_findings)
+    return found + [finding for rule in rules for finding in rule(checkpoint, quant)]
+
+
+def _layout_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Finding]:
+    """Kinds of matrix that transformers has no FP8 form for."""
+    schemes = ((matrix, checkpoint.stored[matrix.name].scheme) for matrix in checkpoint.inventory.projections)
+    examples = {
+        matrix.caveat: matrix
+        for matrix, scheme in schemes
+        if scheme and matrix.caveat
+        if matrix.caveat != ROW_SCALES_ONLY or scheme.weights != "channel" or scheme.activations == "static"
+    }
+    if quant.dialect == COMPRESSED_TENSORS:
+        examples.pop(COMPRESSED_ONLY, None)
+        if quant.kv_cache and why_not_native(checkpoint.source.config):
+            text = text_config(checkpoint.source.config)
+            varies = bool(text.get("per_layer_config") or text.get("global_head_dim"))
+            problem = "its FP8 KV cache fails " + ("where head sizes vary by layer" if varies else "for some models")
+            yield Finding("transformers", problem, "quantize without --kv-cache", fatal=varies)
+    for caveat, matrix in examples.items():
+        remedy = "serve it with fp8kit" + ", or quantize with --ignore experts" * (matrix.kind == "expert")
+        yield Finding("transformers", f"it cannot load FP8 for {caveat} ({matrix.name})", remedy)
 
 
 def _config_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Finding]:
     inventory, stored = checkpoint.inventory, checkpoint.stored
+    quirks = quirks_of(inventory.model_type)
     for disagreement, names in checkpoint.disagreements.items():
         if disagreement != NO_KV_SCALES:  # a missing KV scale means 1.0 everywhere
             yield Finding(
@@ -122,13 +157,17 @@ def _config_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Fin
             "it looks for the quantization config at the top level, so the scales raise a KeyError or are dropped",
         )
     if routers := [router.name for router in inventory.routers if stored[router.name].scheme]:
-        yield Finding("vllm sglang", f"it builds routers unquantized: KeyError at {routers[0]}.weight_scale")
+        builders = ["sglang"] if quirks.vllm_quantizes_routers else ["vllm", "sglang"]
+        if engines := " ".join(engine for engine in builders if engine not in unread(inventory.model_type)):
+            yield Finding(engines, f"it builds routers unquantized: KeyError at {routers[0]}.weight_scale")
     if stored[inventory.embedding.name].scheme or (
-        stored[inventory.head.name].scheme and quant.dialect != COMPRESSED_TENSORS
+        stored[inventory.head.name].scheme and quant.dialect not in (COMPRESSED_TENSORS, MODELOPT)
     ):
         yield Finding("vllm", "it cannot load an FP8 embedding or output head")
 
     def listed(name: str, expressions: bool) -> bool:
+        if not expressions and (experts := re.match(r".*\.experts(?=\.\d+\.)", name)):
+            return any(experts[0] in entry for entry in quant.ignore)  # one entry exempts all of a layer's
         return any(
             entry == name or (expressions and entry.startswith("re:") and re.match(entry[3:], name))
             for entry in quant.ignore
@@ -137,10 +176,14 @@ def _config_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Fin
     # Only modules that rely on the list: one that no group targets is left alone anyway.
     targets_all = any("Linear" in targets for targets, _ in quant.rules)
     plain = [matrix.name for matrix in inventory.projections if targets_all and not stored[matrix.name].scheme]
-    if quirks_of(inventory.model_type).vllm_quantizes_routers and targets_all:
+    if quirks.vllm_quantizes_routers and targets_all:
         plain += [router.name for router in inventory.routers if router.name not in routers]
     tensors = quant.dialect == COMPRESSED_TENSORS
-    missed = [name for name in plain if not any(listed(spelling, tensors) for spelling in inventory.spellings(name))]
+    small = [name for name in stored if name.endswith(VLLM_QUANTIZES_UNLESS_LISTED) and not stored[name].scheme]
+    asked = [inventory.spellings(name) for name in dict.fromkeys(plain + small) if targets_all]
+    if quirks.vllm_asks_for:
+        asked += [[re.sub(*quirks.vllm_asks_for, name) for name in names] for names in asked]
+    missed = [*dict.fromkeys(names[0] for names in asked if not any(listed(name, tensors) for name in names))]
     if missed and quant.dialect != MODELOPT:
         yield Finding("vllm", f"it wants full names in the ignore list, and would run {some(missed, 1)} as FP8")
     if tensors and targets_all:
@@ -150,6 +193,21 @@ def _config_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Fin
             yield Finding(
                 "transformers", f"its name for {some(missed, 1)} is not in the ignore list, so it outputs NaN"
             )
+
+
+def _module_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Finding]:
+    """Modules that an engine builds otherwise than the config says: never quantized, or two as one."""
+    inventory, stored = checkpoint.inventory, checkpoint.stored
+    if names := [name for name in stored if name.endswith(VLLM_NEVER_QUANTIZES) and stored[name].scheme]:
+        yield Finding("vllm", f"it builds {some(names, 1)} unquantized, and has no place for the scale")
+    for engines, first, second in FUSED + quirks_of(inventory.model_type).fused:
+        for name in (name for name in stored if name.endswith(first)):
+            names = inventory.spellings(name)
+            siblings = [spelling.removesuffix(first) + second for spelling in names]
+            if bool(quant.scheme_for(names)) != bool(quant.scheme_for(siblings)):
+                problem = f"it fuses {name} with {siblings[0]}, and the config quantizes only one"
+                yield Finding(engines, problem, "ignore both or neither")
+                break
 
 
 def _scale_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Finding]:
@@ -215,10 +273,21 @@ def _model_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Find
         tensor = next(iter(experts.values())).weight.name
         if unable := [engines for part, engines in quirks.unmapped_stacks.items() if part in tensor]:
             yield Finding(unable[0], "it cannot map the scales of stacked experts")
+        else:
+            yield Finding("vllm sglang", "the scales of stacked experts are unverified", fatal=False)
     if schemes and quirks.with_fp8_experts:
         yield Finding(*quirks.with_fp8_experts)
+    if (endings := quirks.vllm_expert_names) and (odd := [name for name in experts if not name.endswith(endings)]):
+        yield Finding("vllm", f"it wants experts' names to end in {', '.join(endings)}, unlike {odd[0]}", "")
+    if schemes and quant.dialect == FP8_DIALECT and quirks.vllm_expert_config:
+        key, value = quirks.vllm_expert_config
+        if checkpoint.source.config.get(key) != value:
+            yield Finding("vllm", "it takes the experts for another format", f"set {key} to {value!r} in config.json")
+    if checkpoint.kv_scales and quirks.vllm_drops_kv_scales:
+        yield Finding("vllm", "it drops the KV scales of latent attention, and uses 1.0", "", False)
     if quant.dialect == COMPRESSED_TENSORS:
         if schemes & {("channel", "static"), ("tensor", "dynamic")}:
             yield Finding("vllm sglang", "its experts take only per-tensor static, per-channel dynamic or block scales")
         if any(activations == "none" for _, activations in schemes):
-            yield Finding("vllm sglang", "weight-only experts are unverified", "use the dynamic recipe", False)
+            yield Finding("vllm", "it refuses weight-only FP8 experts", "use the dynamic recipe")
+            yield Finding("sglang", "weight-only experts are unverified", "use the dynamic recipe", False)

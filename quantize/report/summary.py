@@ -1,8 +1,11 @@
 """What the command prints: the plan, and after a run what came of it."""
 
+import re
 import shlex
+from collections import defaultdict
 
 from fp8_format.errors import printable, some
+from fp8_format.models.inventory import REASONS, UNLOADED, Inventory
 
 from ..compat.engines import ENGINES, Finding
 from ..job import Job
@@ -28,11 +31,8 @@ def describe_plan(job: Job, whole: bool) -> str:
         ("Scheme", f"{plan.scheme}, FP8 KV cache" if plan.kv_cache else str(plan.scheme)),
         ("Format", plan.dialect),
         ("FP8", f"{len(plan.quantized)} of {len(inventory.projections)} projections"),
-        (
-            "Ignored",
-            some(ignored, len(ignored) if whole else 4)
-            or "none; embeddings, norms, the head and routers are never quantized",
-        ),
+        ("Ignored", some(ignored, len(ignored) if whole else 4) or "none"),
+        *_kept_rows(inventory, whole),
     ]
     if job.samples:
         data = job.recipe.calibration or "the built-in corpus"
@@ -40,6 +40,33 @@ def describe_plan(job: Job, whole: bool) -> str:
         rows.append(("First sample", repr(job.first_sample[:_SHOWN]) + "..." * (len(job.first_sample) > _SHOWN)))
     rows += [("Size", f"{size(checkpoint.source.nbytes)} -> {size(plan.nbytes)}"), ("Output", str(job.out))]
     return table(rows + [("Note", note) for note in job.notes])
+
+
+def _kept_rows(inventory: Inventory, whole: bool) -> list[tuple[str, str]]:
+    """What is never quantized, by reason. Norms and biases go without saying."""
+    by_reason = defaultdict(list)
+    for matrix in inventory.unquantized:
+        by_reason[matrix.reason].append(matrix.name)
+    for name, reason in inventory.reasons.items():
+        by_reason[reason].append(name.removesuffix(".weight"))
+    by_reason[REASONS["tower"]] = [tower for tower in inventory.towers if "." not in tower] or [*inventory.towers]
+    by_reason.pop(UNLOADED, None)
+    rows = [("16 bits", f"{patterns(names)}: {reason}") for reason, names in by_reason.items() if names]
+    rows = rows if whole else [("16 bits", "embeddings, norms, the head, routers and the like; --dry-run lists them")]
+    if inventory.unloaded:
+        carried = patterns(sorted(inventory.unloaded), None if whole else 3)
+        rows.append(("Carried over", f"{carried}: {UNLOADED}"))
+    return rows
+
+
+def patterns(names: list[str], shown: int | None = None) -> str:
+    """Names that differ only in their numbers become one, with a star."""
+    alike = defaultdict(list)
+    for name in names:
+        alike[re.sub(r"(?<![^.])\d+(?![^.])", "*", name)].append(name.split("."))
+    columns = (zip(*group, strict=True) for group in alike.values())
+    merged = [".".join(parts[0] if len({*parts}) == 1 else "*" for parts in group) for group in columns]
+    return some(merged, shown or len(merged))
 
 
 def describe_measurements(job: Job, measurements: list[Measurement]) -> str:
@@ -60,9 +87,12 @@ def describe_verdicts(findings: list[Finding], engines: list[str]) -> str:
     lines = ["", "In other engines, by the rules of these versions:"]
     for engine in engines:
         own = [finding for finding in findings if engine in finding.engines.split()]
-        verdict = (
-            "WILL NOT WORK" if any(finding.fatal for finding in own) else "may work" if own else "no known problem"
-        )
+        if any(finding.fatal for finding in own):
+            verdict = "WILL NOT WORK"
+        elif not all(finding.covered for finding in own):
+            verdict = "not known"
+        else:
+            verdict = "may work" if own else "no known problem"
         lines.append(f"  {ENGINES[engine]:<21}{verdict}")
         lines += ["    " + printable("; ".join(filter(None, [finding.problem, finding.remedy]))) for finding in own]
     return "\n".join(lines)

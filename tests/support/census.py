@@ -9,6 +9,10 @@ import transformers
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 from transformers.models.auto import modeling_auto as auto
 
+from fp8_format.checkpoint.reader import read_matrix
+from fp8_format.checkpoint.validation import open_checkpoint
+from fp8_format.discovery.blank import blank_model
+from fp8_format.discovery.parameters import Parameters
 from models import BOS, EOS, TOKENS, config_of, save_tokenizer
 
 
@@ -97,6 +101,7 @@ SPECIAL = {
     "glm4v_text": _MROPE,
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": _layers(_LINEAR, _FULL),
+    "hunyuan_v1_moe": {"num_experts": 8, "moe_topk": 2},
     "kolibri1_1": _layers(_SLIDING, "indexed_attention", "indexed_attention")
     | {"index_layers": [1], "kv_source_layers": [0, 1, 1], "mlp_only_layers": [0], "index_num_heads": 2},
     "lfm2": _layers("conv", _FULL) | {"full_attn_idxs": None, "block_auto_adjust_ff_dim": False},
@@ -252,3 +257,19 @@ def load_plain(folder, **kwargs):
     kind = getattr(transformers, config_of(folder)["architectures"][0])
     model, info = kind.from_pretrained(folder, output_loading_info=True, **{"dtype": torch.float32} | EAGER | kwargs)
     return model.eval(), info
+
+
+def weights_in_transformers(folder):
+    """transformers' model with a checkpoint's weights decoded, also where transformers could not load them."""
+    checkpoint = open_checkpoint(folder)
+    inventory, model = checkpoint.inventory, blank_model(checkpoint.inventory.config)
+    matrices = {f"{matrix.name}.weight": matrix for matrix in inventory.projections}
+
+    def read(name):
+        if matrix := matrices.get(name):
+            return read_matrix(checkpoint, matrix).T if matrix.transposed else read_matrix(checkpoint, matrix)
+        return checkpoint.entries[name].tensor()
+
+    parameters = Parameters(model, inventory, checkpoint.entries, torch.float32)
+    parameters.load(parameters.makers, read, torch.device("cpu"))
+    return model

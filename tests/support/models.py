@@ -16,6 +16,8 @@ from serve.tools.evaluate import window_logits
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+OLMO2 = "allenai/OLMo-2-0425-1B-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 FP8 = torch.float8_e4m3fn
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # FP8 tensor cores sum 128 products in about 14 bits. A CPU and the interpreter sum in float32.

@@ -224,7 +224,7 @@ def test_scaled_rope_reaches_beyond_the_context_only_when_asked(tiny, kind, tmp_
 
 
 def test_a_config_that_transformers_rejects_stops_calibration_with_one_line(tiny, quantized, tmp_path):
-    with pytest.raises(Fp8KitError, match=r"config.json: transformers.*Padding_idx"):
+    with pytest.raises(Fp8KitError, match=r"'llama': transformers.*Padding_idx"):
         quantized(rewrite(tiny(), tmp_path, config=config_of(tiny()) | {"pad_token_id": 512}), "static")
 
 

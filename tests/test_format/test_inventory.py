@@ -27,7 +27,9 @@ from quantize.recipe import Recipe
 ROLES = {"qkv", "out", "up", "down"}
 ROW_FIELDS = {"qkv", "up", "down", "stacks", "family", "layout", "FAMILIES", "WRAPPERS", "TOWERS"}
 EXCUSED = {
-    "quantize/compat/quirks.py": {*FAMILIES, *WRAPPERS},  # the one table of other engines' ways
+    # The one table of other engines' ways.
+    "quantize/compat/quirks.py": {*FAMILIES, *WRAPPERS}
+    | {f"{name}_proj" for name in ("q", "k", "v", "up", "q_a", "weights", "fc1_latent", "fc2_latent")},
     "fp8_format/checkpoint/dialects.py": {"k_proj", "v_proj", "q_proj"},  # how other tools spell KV scales
     "quantize/cli.py": {"out"},  # the flag
 }
@@ -90,7 +92,6 @@ def recurrent(_source=None):
         layers=(Layer("net.0", (mix, back)), Layer("net.1", (gemm("lone", "1.lone", matrix("1.lone", 32, 32)),))),
         embedding=matrix("words", 50, 32, kind="embedding", reason="looked up"),
         head=matrix("guess", 50, 32, kind="head", reason="makes the logits"),
-        final_norm="net.last",
         parameters={"net.last.weight": (32,), "net.0.gain.weight": (32,), "net.0.taps": (32, 1, 4)},
         others=(matrix("0.decay", 2, 32, kind="other", reason="a small gate"),),
     )
@@ -124,7 +125,7 @@ def test_a_model_with_no_row_is_quantized_checked_and_reported(tmp_path):
 
     reopened = Checkpoint(open_source(out), recurrent)
     rows, found = examine(reopened)
-    assert ("Ignored", "net.1.lone, net.guess") in rows and not found
+    assert ("Ignored", "net.1.lone, net.guess") in rows and [each.covered for each in found] == [False]
     assert portable_plan(reopened)[0].ignored == ignored
     del written["net.0.right.weight_scale"]
     with pytest.raises(FormatError, match=r"net\.0\.right\.weight_scale: missing"):

@@ -44,9 +44,9 @@ def test_a_missing_or_gated_model(hub, tmp_path, model, words):
 
 
 def test_unknown_architecture_quantized_source_and_typos(tiny, quantized, tmp_path):
-    unknown = rewrite(tiny(), tmp_path / "unknown", config=config_of(tiny()) | {"model_type": "mamba"})
+    unknown = rewrite(tiny(), tmp_path / "unknown", config={"model_type": "llama9"})
     for arguments, words in (
-        (["--model", unknown], ["'mamba' is not supported", "llama"]),
+        (["--model", unknown], ["'llama9' is not in transformers", "upgrade"]),
         (["--model", quantized(tiny())], ["already quantized"]),
         (["--model", tiny(), "--config", "statik"], ["did you mean static"]),
         (["--model", tiny(), "--calibration", "a.txt"], ["would not be used"]),

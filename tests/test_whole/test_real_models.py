@@ -5,14 +5,16 @@ from functools import cache
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from PIL import Image, ImageDraw
+from transformers import AutoModelForCausalLM, AutoProcessor
 
+from census import load_plain
 from conftest import ROOT, download
 from fp8_format.checkpoint.validation import open_checkpoint
 from fp8_format.files.source import open_source
 from fp8_format.models.tokenizer import Tokenizer
 from fp8_kernels.backends import create_backend
-from models import FP8, GRANITE, SMOLLM2, runner_for, tensors_of
+from models import FP8, GRANITE, OLMO2, SMOLLM2, SMOLVLM, runner_for, tensors_of
 from serve import LLM, SamplingParams
 from serve.model.loader import Loader
 from serve.parallel.partition import Partition
@@ -80,6 +82,33 @@ def test_granite_chats_with_its_experts_in_fp8(quantized):
     (answer,) = LLM(out).chat(QUESTION, SamplingParams(temperature=0, max_tokens=20))
     assert "Paris" in answer.outputs[0].text
     assert served(GRANITE, out)["kl"] < 0.019
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["dynamic", "static"])
+@torch.no_grad()
+def test_olmo2_keeps_its_perplexity_in_transformers(quantized, recipe):
+    out = quantized(download(OLMO2), recipe, **({} if recipe == "dynamic" else {"samples": 16, "max_length": 256}))
+    assert sum(tensor.dtype == FP8 for tensor in tensors_of(out).values()) == 16 * 7
+    model, info = load_plain(out)
+    assert not info["missing_keys"] and not info["unexpected_keys"]
+    result = measure(OLMO2, model(torch.tensor([original(OLMO2)[0]])).logits[0])
+    print(recipe, result)
+    assert 0 < abs(math.log(result["perplexity"] / result["reference_perplexity"])) < math.log(1.03)
+
+
+@pytest.mark.slow
+def test_smolvlm_still_describes_a_picture_in_transformers(quantized):
+    out, picture = quantized(download(SMOLVLM)), Image.new("RGB", (256, 256), "white")
+    assert sum(tensor.dtype == FP8 for tensor in tensors_of(out).values()) == 30 * 7
+    ImageDraw.Draw(picture).ellipse((48, 48, 208, 208), fill="red")
+    processor = AutoProcessor.from_pretrained(out, do_image_splitting=False)
+    content = [{"type": "image"}, {"type": "text", "text": "What is the shape, and what is its colour?"}]
+    prompt = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+    inputs = processor(text=prompt, images=[picture], return_tensors="pt")
+    tokens = load_plain(out)[0].generate(**inputs, max_new_tokens=24, do_sample=False)
+    answer = processor.decode(tokens[0, inputs["input_ids"].shape[1] :]).lower()
+    assert "red" in answer and ("circle" in answer or "round" in answer), answer
 
 
 def test_gpt2_keeps_its_perplexity(quantized):

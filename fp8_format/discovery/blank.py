@@ -1,0 +1,107 @@
+"""From a config.json to transformers' model on the meta device, or to the reason why there is none."""
+
+import contextlib
+import inspect
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto as auto
+
+from ..errors import Fp8KitError, UnknownModel
+from ..models.architecture import as_auto_config
+
+_GENERATING = (  # in order of preference: a wrapper with its towers, then the language model alone
+    auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+    auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,  # some audio wrappers are listed only here
+)
+_NOT_THE_MODEL = ("auto_map", "quantization_config", "compression_config")
+_CACHES = ("cache", "past_key_values", "cache_params", "layer_past")
+_DECODERS_ONLY = "fp8kit takes decoder-only models that generate text"
+
+
+def resolve(raw: Mapping[str, Any]) -> tuple[Any, Any]:
+    """The model's class, and its config as transformers reads it."""
+    model_type = str(as_auto_config({**raw}).get("model_type"))
+    named = [str(name) for name in raw["architectures"]] if isinstance(raw.get("architectures"), list) else []
+    listed = [table[model_type] for table in _GENERATING if model_type in table]
+    # Some makers give their own model_type to a model that is, by its class, one of transformers'.
+    borrowed = [name for name in named if any(name in table.values() for table in _GENERATING)]
+    if model_type in transformers.CONFIG_MAPPING:
+        borrowed = [name for name in borrowed if name in listed]
+    elif not borrowed:
+        raise UnknownModel(_unknown(raw, model_type))
+    if not (name := next(iter(borrowed + listed), None)):
+        kind = "an encoder" if model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES else "no language model"
+        raise UnknownModel(f"the architecture {model_type!r} is {kind}: {_DECODERS_ONLY}")
+    with refusing(model_type, "cannot read its config.json"):
+        model_class = getattr(transformers, name)
+        known = model_type if model_type in transformers.CONFIG_MAPPING else model_class.config_class.model_type
+        config = model_class.config_class.from_dict(_plain(raw) | {"model_type": known})
+    if getattr(config, "is_encoder_decoder", False):
+        raise UnknownModel(f"the architecture {model_type!r} is an encoder-decoder: {_DECODERS_ONLY}")
+    if model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False):
+        raise UnknownModel(f"the architecture {model_type!r} is an encoder: {_DECODERS_ONLY}")
+    return model_class, config
+
+
+def blank_model(raw: Mapping[str, Any], dtype: torch.dtype = torch.float32, attention: str | None = "eager") -> Any:
+    """Its parameters are on the meta device. Its buffers, such as RoPE's frequencies, are computed and real."""
+    model_class, config = resolve(raw)
+    with refusing(str(raw.get("model_type")), "cannot build it"):
+        with torch.device("meta"):
+            options = {"attn_implementation": attention, "experts_implementation": "eager"}
+            model = model_class._from_config(config, dtype=dtype, **options).eval().requires_grad_(False)
+        for module in model.modules():
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+        for parameter in model.parameters():
+            parameter._is_hf_initialized = True
+        with torch.random.fork_rng(devices=[]):
+            model.initialize_weights()
+    return model
+
+
+def cache_argument(module: Any) -> str | None:
+    """What a module's forward calls its cache. That differs between models, and between versions of transformers."""
+    taken = inspect.signature(module.forward).parameters
+    return next((name for name in _CACHES if name in taken), None)
+
+
+@contextlib.contextmanager
+def refusing(model_type: str, failure: str) -> Iterator[None]:
+    """Around transformers' work on a user's config. Its errors have no common base, and its advice is not ours."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    except (Fp8KitError, OSError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split())[:300] or type(error).__name__
+        version = transformers.__version__
+        raise UnknownModel(f"the architecture {model_type!r}: transformers {version} {failure}: {reason}") from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def _plain(raw: Mapping[str, Any]) -> dict[str, Any]:
+    """A deep copy, since transformers fills in nested dicts. It writes infinity as {"__float__": "Infinity"}."""
+
+    def decode(fields: dict[str, Any]) -> Any:
+        plain = {key: value for key, value in fields.items() if key not in _NOT_THE_MODEL}
+        return float(fields["__float__"]) if "__float__" in fields else plain
+
+    return json.loads(json.dumps(raw), object_hook=decode)
+
+
+def _unknown(raw: Mapping[str, Any], model_type: str) -> str:
+    unknown = f"config.json: the architecture {model_type!r} is not in transformers {transformers.__version__}"
+    upgrade = "pip install --upgrade transformers"
+    if "auto_map" in raw:
+        remedy = f"use a version of the model for transformers' own classes, or try {upgrade}"
+        return f"{unknown}, and needs remote code, which fp8kit never runs: {remedy}"
+    return f"{unknown}: if it is newer than that, run {upgrade}"

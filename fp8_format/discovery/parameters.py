@@ -1,0 +1,86 @@
+"""Gives a blank model its parameters from the tensors of a checkpoint, a few at a time."""
+
+import re
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..models.inventory import Gemm, Inventory, Stacked
+from .conversions import Conversion, Conversions
+
+Read = Callable[[str], Tensor]  # a tensor by its name on disk, in its shape there
+
+
+class Maker(NamedTuple):
+    targets: list[str]  # the parameter that it makes, under each of its names. A split makes that one's siblings too
+    sources: Collection[str]
+    make: Callable[[Read], dict[str, Tensor]]
+
+
+class Parameters:
+    def __init__(self, model: Any, inventory: Inventory, names: Iterable[str], dtype: torch.dtype) -> None:
+        """`names` are the stored tensors, with experts one by one."""
+        self._model, state = model, model.state_dict()
+        precise = model._get_dtype_plan(dtype)
+        self._dtypes = {
+            parameter: next((precise[pattern] for pattern in precise if re.search(pattern, parameter)), tensor.dtype)
+            for parameter, tensor in state.items()
+        }
+        self.makers: list[Maker] = []
+        for gemm in (gemm for gemm in inventory.gemms if gemm.routed):
+            for held in gemm.in_memory:
+                target = inventory.nested(held.name)
+                sources = {f"{group.members[member].name}.weight" for group in gemm.groups for member in held.members}
+                self.makers.append(Maker([target], sources, partial(_stack, gemm, held, target, state[target])))
+        experts = {name for maker in self.makers for name in maker.sources}
+        on_disk = {inventory.nested(name): name for name in names if name not in experts}
+        self._conversions = Conversions(model, on_disk)
+        for target, conversion in self._conversions.by_target.items():
+            convert = partial(self._convert, conversion, on_disk)
+            self.makers.append(Maker(self._twins(target), [on_disk[name] for name in conversion.sources], convert))
+
+    def load(self, makers: Iterable[Maker], read: Read, device: torch.device) -> list[str]:
+        """Returns the parameters that it filled."""
+        filled = []
+        for maker in makers:
+            for parameter, tensor in maker.make(read).items():
+                tensor = tensor.to(device, self._dtypes[parameter])
+                for twin in self._twins(parameter):
+                    self.put(twin, tensor)
+                    filled.append(twin)
+        return filled
+
+    def put(self, parameter: str, tensor: Tensor) -> None:
+        path, _, leaf = parameter.rpartition(".")
+        module = self._model.get_submodule(path)
+        setattr(
+            module, leaf, nn.Parameter(tensor, False) if isinstance(getattr(module, leaf), nn.Parameter) else tensor
+        )
+
+    def hollow(self, parameters: Iterable[str]) -> None:
+        """Zeros that take no memory, for code that asks a weight for its shape, dtype or device."""
+        for parameter in parameters:
+            path, _, leaf = parameter.rpartition(".")
+            shape = getattr(self._model.get_submodule(path), leaf).shape
+            self.put(parameter, torch.zeros((), dtype=self._dtypes[parameter]).expand(shape))
+
+    def _twins(self, parameter: str) -> list[str]:
+        """As in transformers, one that is stored for itself is not tied."""
+        twins = (twin for twin in self._conversions.twins(parameter) if twin not in self._conversions.by_target)
+        return [*dict.fromkeys([parameter, *twins])]
+
+    def _convert(self, conversion: Conversion, on_disk: dict[str, str], read: Read) -> dict[str, Tensor]:
+        return conversion.run(self._model, lambda name: read(on_disk[name]))
+
+
+def _stack(gemm: Gemm, held: Stacked, target: str, like: Tensor, read: Read) -> dict[str, Tensor]:
+    whole, count, columns = torch.empty_like(like, device="cpu"), len(gemm.groups), gemm.groups[0].columns
+    stack = whole.view(count, columns, -1).mT if held.transposed else whole.view(count, -1, columns)
+    for matrix, group in zip(stack, gemm.groups, strict=True):
+        for member, rows in zip(held.members, held.split(matrix), strict=True):
+            weight = read(f"{group.members[member].name}.weight")
+            rows.copy_(weight.T if group.members[member].transposed else weight)
+    return {target: whole}

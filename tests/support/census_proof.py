@@ -1,0 +1,141 @@
+"""Proves one tiny model's round trip by value. `make census` does so for every type, into docs/architectures.md."""
+
+import re
+import tempfile
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import transformers
+
+from census import CAUSAL, WRAPPERS, Unbuildable, load_plain, save_census_model
+from fp8_format import Fp8KitError
+from fp8_format.checkpoint.validation import open_checkpoint
+from models import FP8, TOKENS, config_of, distance, tensors_of
+from quantize import quantize
+from quantize.compat.engines import findings
+
+PAGE = Path(__file__).parents[2] / "docs/architectures.md"
+TYPES = sorted({*CAUSAL, *WRAPPERS})
+ROUNDING = 0.035  # FP8 moves a matrix of normal values by 2.7%
+# What makers' own FP8 releases always quantize, by the names that most models use.
+_USUAL = re.compile(r"(self_attn\.(q|k|v|o|qkv)_proj|mlp\.(gate|up|down|gate_up)_proj)\.weight$|\.experts\.(?!.*bias)")
+_EXCUSES = ("layers share it", "text never reaches it")
+_TOWER = re.compile(r"vis|audio|image|embed|project|connect|encoder|vqmodel|cross_attn")
+
+
+class Row(NamedTuple):
+    name: str
+    quantized: str  # how many matrices, or why none
+    in_transformers: str = ""
+
+    def __str__(self):
+        return f"| {' | '.join(self)} |"
+
+
+def published():
+    rows = (line.strip("|\n").split("|") for line in PAGE.read_text().splitlines() if line.startswith("| `"))
+    return {cells[0].strip("` "): Row(*map(str.strip, cells)) for cells in rows}
+
+
+def decoded(tensors):
+    """Each FP8 matrix of a per-channel checkpoint, as it is stored, by the format's rules alone."""
+    matrices = {}
+    for name, codes in tensors.items():
+        if codes.dtype == FP8:
+            scale = tensors[f"{name}_scale"].float()
+            matrices[name] = [codes.float() * each for each in (scale, scale.T) if each.shape[0] in (1, len(codes))
+                              and each.shape[1] in (1, codes.shape[1])]  # fmt: skip
+    return matrices
+
+
+def _pieces(stack, count, index):
+    """Every way in which a stacked tensor might hold a matrix of one expert."""
+    matrix = stack.reshape(count, -1, stack.shape[-1])[index]
+    for turned in (matrix, matrix.T):
+        yield from (turned, *turned.chunk(2), turned[0::2], turned[1::2])
+
+
+def assert_reproduces(source, out):
+    """Every source tensor is in the output: unchanged, or as codes and scales. Returns the names of the FP8 ones."""
+    before, after = tensors_of(source), tensors_of(out)
+    matrices, found = decoded(after), dict.fromkeys(before.keys() - after.keys(), 0)
+    for name in before.keys() & (after.keys() - matrices.keys()):
+        assert torch.equal(before[name], after[name]), name
+    for name, readings in matrices.items():
+        candidates = [(name, before[name])] if name in before else []
+        if not candidates:
+            block, index, leaf = re.fullmatch(r"(.*)\.(\d+)\.(\w+\.weight)", name).groups()
+            count = sum(bool(re.fullmatch(rf"{block}\.\d+\.{leaf}", other)) for other in matrices)
+            layer = re.match(r".*?\.\d+\.", name)[0]
+            stacks = (each for each in found if each.startswith(layer))
+            candidates = [(each, piece) for each in stacks for piece in _pieces(before[each], count, int(index))]
+        origin = next(
+            (origin for origin, piece in candidates for reading in readings
+             if piece.shape == reading.shape and distance(reading, piece) < ROUNDING), None
+        )  # fmt: skip
+        assert origin, name
+        found[origin] = found.get(origin, 0) + readings[0].numel()
+    assert found == {name: before[name].numel() for name in found}
+    missed = [name for name in before.keys() - found.keys() if _USUAL.search(name) and not _TOWER.search(name)]
+    excused = {f"{each.name}.weight" for each in open_checkpoint(out).inventory.others if each.reason in _EXCUSES}
+    assert not [name for name in {*missed} - excused if before[name].dim() > 1 and min(before[name].shape) >= 16]
+    return [*matrices]
+
+
+@torch.no_grad()
+def assert_transformers_loads(source, out):
+    (original, expected), (loaded, info) = load_plain(source), load_plain(out)
+    assert not info["mismatched_keys"]
+    for keys in ("missing_keys", "unexpected_keys"):
+        assert {*info[keys]} == {*expected[keys]}, keys
+    logits = [model(input_ids=torch.tensor([TOKENS])).logits[0] for model in (original, loaded)]
+    state = loaded.state_dict()  # compressed-tensors decodes the weights in the first forward
+    for name, tensor in original.named_parameters():
+        if name in state and name not in expected["missing_keys"] and tensor.any():
+            assert distance(state[name], tensor) < ROUNDING, name
+    # The median token, since rounding may flip a routing choice.
+    assert ((logits[1] - logits[0]).norm(dim=1) / logits[0].norm(dim=1)).median() < 0.3
+
+
+def prove(model_type, folder):
+    """Raises Unbuildable if there is no tiny model to try."""
+    source, name = save_census_model(folder / "source", model_type), f"`{model_type}`"
+    try:
+        out = quantize(source, folder / "out")
+    except Fp8KitError as error:
+        assert repr(config_of(source)["model_type"]) in str(error), error
+        return Row(name, "refused: " + re.search(r"(is an encoder|has no|cannot)[\w -]*\w", str(error))[0])
+    quantized = assert_reproduces(source, out)
+    verdict = "yes" + ", with experts" * any(re.search(r"\.\d+\..*\.\d+\.\w+\.weight", each) for each in quantized)
+    fatal = [each for each in findings(open_checkpoint(out)) if each.fatal and "transformers" in each.engines]
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            assert_transformers_loads(source, out)
+    except Exception:
+        if not fatal:
+            raise
+        return Row(name, verdict, "no")
+    assert not fatal, fatal
+    return Row(name, verdict, "yes")
+
+
+def _row(model_type):
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            return prove(model_type, Path(folder))
+        except Unbuildable:
+            return Row(f"`{model_type}`", "not tried")
+        except Exception as error:
+            return Row(f"`{model_type}`", f"FAILED: {error!r:.300}")
+
+
+if __name__ == "__main__":
+    with ProcessPoolExecutor() as pool:
+        rows = list(pool.map(_row, TYPES))
+    head, header = re.match(r"(?s)(.*)## The census\n.*?(\| .*?\|\n\|-.*?\n)", PAGE.read_text()).groups()
+    counts = f"Of {len(rows)} types, {sum(row.quantized.startswith('yes') for row in rows)} quantize"
+    intro = f"## The census\n\n{counts} with transformers {transformers.__version__}.\n\n"
+    PAGE.write_text(head + intro + header + "".join(f"{row}\n" for row in rows))

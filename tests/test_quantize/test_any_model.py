@@ -1,0 +1,144 @@
+"""Models that no family row describes: what stays in 16 bits, stacked experts, refusals, check and convert."""
+
+import json
+import re
+
+import pytest
+import torch
+
+from census_proof import ROUNDING, assert_transformers_loads, decoded
+from conftest import run
+from fp8_format import Fp8KitError
+from fp8_format.checkpoint.validation import Checkpoint, open_checkpoint
+from fp8_format.discovery.inventory import inventory_from_transformers
+from fp8_format.errors import FormatError
+from fp8_format.files.source import open_source
+from models import FAMILIES, FP8, config_of, distance, rewrite, tensors_of
+from quantize import quantize
+
+
+def facts(inventory):
+    gemms = {
+        tuple((each.name, each.rows, each.columns, each.kind, each.bias, each.transposed) for each in group.members): (
+            gemm.norm,
+            group.fed_by and group.fed_by.name,
+        )
+        for gemm in inventory.gemms
+        for group in gemm.groups
+    }
+    units = {frozenset(matrix.name for matrix in unit) for unit in inventory.units.values()}
+    kept = {matrix.name: matrix.kind for matrix in inventory.unquantized}
+    return gemms, units, kept, [(each.name, each.kv_heads) for each in inventory.attentions], inventory.tied
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_both_sources_agree_on_a_native_family(tiny, family):
+    source = open_source(tiny(family))
+    assert facts(Checkpoint(source, inventory_from_transformers).inventory) == facts(Checkpoint(source).inventory)
+
+
+def test_a_dry_run_gives_each_reason(census):
+    result = run("quantize", "--model", census("qwen3_5_moe"), "--dry-run")
+    reasons = {line.split(": ")[-1]: line for line in result.stdout.splitlines() if line.startswith("16 bits")}
+    expected = {
+        "embed_tokens": "looked up",
+        "lm_head": "reach the logits",
+        "mlp.gate": "which experts",
+        "shared_expert_gate": "small gate",
+        "in_proj_a": "small gate",
+        "conv1d": "convolution",
+        "visual": "not part of the language model",
+    }
+    for name, words in expected.items():
+        assert any(words in reason and name in line for reason, line in reasons.items()), (name, result.stdout)
+
+
+@pytest.mark.parametrize(("kind", "name"), [("mamba", "dt_proj"), ("deepseek_v32", "indexer.weights_proj")])
+def test_a_matrix_that_the_model_reads_directly_stays(census, quantized, kind, name):
+    kept = [tensor for each, tensor in tensors_of(quantized(census(kind))).items() if each.endswith(f"{name}.weight")]
+    assert kept and all(tensor.dtype == torch.float32 for tensor in kept)
+
+
+def test_inputs_are_shared_as_the_model_shares_them(census):
+    groups = open_checkpoint(census("deepseek_v3")).inventory.layers[0].groups
+    assert [[member.name.rpartition(".")[2] for member in group.members] for group in groups] == [
+        ["q_a_proj", "kv_a_proj_with_mqa"], ["q_b_proj"], ["kv_b_proj"], ["o_proj"],
+        ["gate_proj", "up_proj"], ["down_proj"]
+    ]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("kind", "turned", "interleaved"),
+    [("gpt_oss", True, True), ("llama4", True, False), ("gemma4", False, False)],
+)
+def test_stacked_experts_get_the_right_names(census, quantized, kind, turned, interleaved):
+    """The layouts are those of each model's forward in transformers."""
+    before, after = tensors_of(census(kind)), decoded(tensors_of(quantized(census(kind))))
+    block = next(name for name in before if name.endswith("gate_up_proj")).rpartition(".")[0]
+    both, down = (before[f"{block}.{leaf}"][5] for leaf in ("gate_up_proj", "down_proj"))
+    both, down = (both.T, down.T) if turned else (both, down)
+    gate, up = (both[0::2], both[1::2]) if interleaved else both.chunk(2)
+    for leaf, matrix in {"gate": gate, "up": up, "down": down}.items():
+        assert distance(after[f"{block}.5.{leaf}_proj.weight"][0], matrix) < ROUNDING
+
+
+def test_where_transformers_cannot_load_the_experts_both_commands_say_so_and_the_remedy_works(census, tmp_path):
+    source = census("gpt_oss")
+    for result in run("quantize", "--model", source, "--out", tmp_path / "a"), run("quantize.check", tmp_path / "a"):
+        assert re.search(r"transformers \S+ +WILL NOT WORK\n +it cannot load FP8 .*--ignore experts", result.stdout)
+    assert_transformers_loads(source, quantize(source, tmp_path / "b", ignore=["experts"]))
+
+
+def test_tensors_that_transformers_does_not_load_are_carried_over_and_listed(census, tmp_path):
+    extra = {"model.layers.2.eh_proj.weight": torch.randn(64, 128), "mtp.0.gate_scale": torch.randn(64)}
+    source = rewrite(census("glm4_moe"), tmp_path / "source", tensors_of(census("glm4_moe")) | extra)
+    summary = run("quantize", "--model", source, "--out", tmp_path / "out").stdout
+    assert re.search(r"Carried over +model.layers.2.eh_proj.weight(,| and) mtp.0.gate_scale", summary)
+    assert all(torch.equal(tensors_of(tmp_path / "out")[name], tensor) for name, tensor in extra.items())
+    assert "model.layers.2.eh_proj" in config_of(tmp_path / "out")["quantization_config"]["ignore"]
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({"model_type": "llama9"}, "'llama9' is not in transformers .* pip install --upgrade transformers"),
+        ({"model_type": "own", "auto_map": {"AutoModel": "own.Own"}}, "'own' .* needs remote code"),
+        ({"model_type": "distilbert"}, "'distilbert' is an encoder"),
+        ({"model_type": "t5"}, "'t5' is an encoder-decoder"),
+        ({"model_type": "vit"}, "'vit' is no language model"),
+    ],
+)
+def test_other_models_are_refused_by_name(tiny, tmp_path, config, words):
+    with pytest.raises(Fp8KitError, match=words):
+        quantize(rewrite(tiny(), tmp_path / "source", config=config), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_missing_or_misshapen_tensor_is_named(census, tmp_path):
+    tensors = tensors_of(census("olmo2"))
+    del tensors["model.layers.1.self_attn.q_norm.weight"]
+    tensors["model.layers.0.mlp.up_proj.weight"] = torch.zeros(64, 64)
+    with pytest.raises(FormatError, match=r"(?s)(?=.*1.self_attn.q_norm.weight: missing)(?=.*0.mlp.up_proj.weight)"):
+        quantize(rewrite(census("olmo2"), tmp_path / "source", tensors), tmp_path / "out")
+
+
+def test_check_admits_what_its_rules_do_not_cover_and_convert_mends_any_type(census, quantized, tmp_path):
+    out = quantized(census("stablelm"))
+    config = config_of(out)
+    config["quantization_config"]["quantization_status"] = "frozen"
+    frozen = rewrite(out, tmp_path / "frozen", config=config)
+    result = run("quantize.check", frozen, "--for", "transformers")
+    assert result.returncode == 1 and "'frozen'" in result.stdout
+    assert run("quantize.convert", frozen, "--out", tmp_path / "mended").returncode == 0
+    assert re.search(r"vLLM \S+ +not known", run("quantize.check", tmp_path / "mended").stdout)
+    assert_transformers_loads(census("stablelm"), tmp_path / "mended")
+    assert sum(tensor.dtype == FP8 for tensor in tensors_of(tmp_path / "mended").values()) == 14
+
+
+def test_a_wrapper_keeps_its_processor_files(census, tmp_path):
+    source = rewrite(census("idefics3"), tmp_path / "source")
+    files = {"preprocessor_config.json": json.dumps({"size": 7}), "processor_config.json": json.dumps({"seq": 4})}
+    for name, text in files.items():
+        (source / name).write_text(text)
+    out = quantize(source, tmp_path / "out")
+    assert {name: (out / name).read_text() for name in files} == files

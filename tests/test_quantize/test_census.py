@@ -1,0 +1,45 @@
+"""Every causal type of the installed transformers is quantized and proved, or refused by name."""
+
+import pytest
+import transformers
+
+from census import MOST_WANTED, Unbuildable
+from census_proof import PAGE, TYPES, prove, published
+
+DOZEN = [
+    "gemma3",
+    "gemma4",
+    "deepseek_v3",
+    "qwen3_5_moe",
+    "llama4",
+    "gpt_oss",
+    "nemotron_h",
+    "olmo2",
+    "mamba",
+    "gpt_neox",
+    "qwen3_vl",
+    "bert",
+]
+
+
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=() if kind in DOZEN else pytest.mark.slow) for kind in TYPES]
+)
+def test_a_type_is_proved_as_the_docs_say(kind, tmp_path):
+    listed = published().get(kind)
+    current = f"with transformers {transformers.__version__}." in PAGE.read_text()
+    try:
+        row = prove(kind, tmp_path)
+    except Unbuildable as reason:
+        assert kind not in MOST_WANTED and not (current and listed.quantized != "not tried"), reason
+        pytest.skip(str(reason)[:200])
+    if current:
+        assert row == listed
+    elif listed and listed.quantized.startswith("yes"):
+        assert row.quantized.startswith("yes")
+
+
+def test_enough_types_quantize_and_the_most_wanted_are_among_them():
+    """The test above proves each row."""
+    quantized = {kind for kind, row in published().items() if row.quantized.startswith("yes") and kind in TYPES}
+    assert len(quantized) >= 125 and quantized >= {*MOST_WANTED}
