@@ -5,7 +5,7 @@ import shlex
 from collections import defaultdict
 
 from fp8_format.errors import printable, some
-from fp8_format.models.inventory import REASONS, UNLOADED, Inventory
+from fp8_format.models.inventory import REASONS, UNLOADED, in_any
 
 from ..compat.engines import ENGINES, Finding
 from ..job import Job
@@ -32,7 +32,7 @@ def describe_plan(job: Job, whole: bool) -> str:
         ("Format", plan.dialect),
         ("FP8", f"{len(plan.quantized)} of {len(inventory.projections)} projections"),
         ("Ignored", some(ignored, len(ignored) if whole else 4) or "none"),
-        *_kept_rows(inventory, whole),
+        *_kept_rows(job, whole),
     ]
     if job.samples:
         data = job.recipe.calibration or "the built-in corpus"
@@ -42,14 +42,16 @@ def describe_plan(job: Job, whole: bool) -> str:
     return table(rows + [("Note", note) for note in job.notes])
 
 
-def _kept_rows(inventory: Inventory, whole: bool) -> list[tuple[str, str]]:
+def _kept_rows(job: Job, whole: bool) -> list[tuple[str, str]]:
     """What is never quantized, by reason. Norms and biases go without saying."""
-    by_reason = defaultdict(list)
+    inventory, by_reason = job.plan.inventory, defaultdict(list)
     for matrix in inventory.unquantized:
         by_reason[matrix.reason].append(matrix.name)
     for name, reason in inventory.reasons.items():
         by_reason[reason].append(name.removesuffix(".weight"))
-    by_reason[REASONS["tower"]] = [tower for tower in inventory.towers if "." not in tower] or [*inventory.towers]
+    by_reason[REASONS["tower"]] = [
+        tower for tower in inventory.towers if any(in_any(name, (tower,)) for name in job.plan.checkpoint.entries)
+    ]
     by_reason.pop(UNLOADED, None)
     rows = [("16 bits", f"{patterns(names)}: {reason}") for reason, names in by_reason.items() if names]
     rows = rows if whole else [("16 bits", "embeddings, norms, the head, routers and the like; --dry-run lists them")]

@@ -22,7 +22,6 @@ TYPES = sorted({*CAUSAL, *WRAPPERS})
 ROUNDING = 0.035  # FP8 moves a matrix of normal values by 2.7%
 # What makers' own FP8 releases always quantize, by the names that most models use.
 _USUAL = re.compile(r"(self_attn\.(q|k|v|o|qkv)_proj|mlp\.(gate|up|down|gate_up)_proj)\.weight$|\.experts\.(?!.*bias)")
-_EXCUSES = ("layers share it", "text never reaches it")
 _TOWER = re.compile(r"vis|audio|image|embed|project|connect|encoder|vqmodel|cross_attn")
 
 
@@ -59,7 +58,7 @@ def _pieces(stack, count, index):
 
 
 def assert_reproduces(source, out):
-    """Every source tensor is in the output: unchanged, or as codes and scales. Returns the names of the FP8 ones."""
+    """Every source tensor is in the output: unchanged, or as codes and scales."""
     before, after = tensors_of(source), tensors_of(out)
     matrices, found = decoded(after), dict.fromkeys(before.keys() - after.keys(), 0)
     for name in before.keys() & (after.keys() - matrices.keys()):
@@ -80,9 +79,9 @@ def assert_reproduces(source, out):
         found[origin] = found.get(origin, 0) + readings[0].numel()
     assert found == {name: before[name].numel() for name in found}
     missed = [name for name in before.keys() - found.keys() if _USUAL.search(name) and not _TOWER.search(name)]
-    excused = {f"{each.name}.weight" for each in open_checkpoint(out).inventory.others if each.reason in _EXCUSES}
+    others = open_checkpoint(out).inventory.others
+    excused = {f"{each.name}.weight" for each in others if each.kind == "tower" or each.reason == "layers share it"}
     assert not [name for name in {*missed} - excused if before[name].dim() > 1 and min(before[name].shape) >= 16]
-    return [*matrices]
 
 
 @torch.no_grad()
@@ -107,9 +106,9 @@ def prove(model_type, folder):
         out = quantize(source, folder / "out")
     except Fp8KitError as error:
         assert repr(config_of(source)["model_type"]) in str(error), error
-        return Row(name, "refused: " + re.search(r"(is an encoder|has no|cannot)[\w -]*\w", str(error))[0])
-    quantized = assert_reproduces(source, out)
-    verdict = "yes" + ", with experts" * any(re.search(r"\.\d+\..*\.\d+\.\w+\.weight", each) for each in quantized)
+        return Row(name, "refused: " + re.search(r"(is an encoder|has no|cannot)[\w -]*", str(error))[0])
+    assert_reproduces(source, out)
+    verdict = "yes" + ", with experts" * any(gemm.routed for gemm in open_checkpoint(out).inventory.gemms)
     fatal = [each for each in findings(open_checkpoint(out)) if each.fatal and "transformers" in each.engines]
     try:
         with warnings.catch_warnings(action="ignore"):
