@@ -44,8 +44,9 @@ class Backend(ABC):
         return Weight(data, scale.contiguous(), bias, experts, rows, columns, group)
 
     def new_cache(self, blocks: int, spec: Attention, fp8: bool = False) -> KVCache:
-        shape, dtype = (blocks, spec.kv_heads, PAGE, spec.head_dim), self.fp8 if fp8 else self.dtype
-        return KVCache(*(torch.empty(shape, dtype=dtype, device=self.device) for _ in "kv"))
+        shapes = ((blocks, spec.kv_heads, PAGE, width) for width in (spec.head_dim, spec.value_width))
+        dtype = self.fp8 if fp8 else self.dtype
+        return KVCache(*(torch.empty(shape, dtype=dtype, device=self.device) for shape in shapes))
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Return a function that repeats the ops of `step` on the same addresses."""
@@ -86,12 +87,12 @@ class Backend(ABC):
     def rope_and_cache(self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> None:
         """Normalise and rotate the queries of `qkv` in place; store its keys, likewise, and values.
 
-        The key columns of `qkv` may be overwritten.
+        `qkv` is contiguous, with the columns of `spec.qkv_widths`. Its key columns may be overwritten.
         """
 
     @abstractmethod
     def attention(self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Tensor:
-        """Causal attention of the queries in `qkv` over the cache: [T, heads * head_dim]."""
+        """Causal attention of the queries in `qkv` over the cache: [T, heads * value_width]."""
 
     @abstractmethod
     def route(self, logits: Tensor, top_k: int, renormalise: bool) -> Routing:

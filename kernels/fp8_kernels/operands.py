@@ -88,11 +88,23 @@ class Attention:
     k_norm: Norm | None = None
     k_scale: float = 1.0  # of an FP8 cache
     v_scale: float = 1.0
+    softcap: float = 0.0  # scores become softcap * tanh(scale * q . k / softcap); 0 is none
+    sinks: Tensor | None = None  # [heads] float32: one more logit in each softmax, with no value, scale or cap
+    value_dim: int = 0  # of a value head; 0 is head_dim
+
+    @property
+    def value_width(self) -> int:
+        return self.value_dim or self.head_dim
+
+    @property
+    def qkv_widths(self) -> tuple[int, int, int]:
+        """A row of `qkv` holds so many columns of queries, then of keys, then of values."""
+        return self.heads * self.head_dim, self.kv_heads * self.head_dim, self.kv_heads * self.value_width
 
 
 class KVCache(NamedTuple):
     keys: Tensor  # [blocks, kv_heads, PAGE, head_dim]; the strides are the backend's
-    values: Tensor
+    values: Tensor  # [blocks, kv_heads, PAGE, value_width]
 
 
 @dataclass(frozen=True)

@@ -78,11 +78,10 @@ class Reference(Backend):
         return self._finish(apply(x[:, :half]) * x[:, half:] if gated else apply(x), quantizer)
 
     def rope_and_cache(self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> None:
-        heads = qkv.view(len(qkv), spec.heads + 2 * spec.kv_heads, spec.head_dim)
-        q, k, v = heads.float().split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
+        q, k, v = _heads(qkv, spec)
         rotary = None if spec.rotary is None else spec.rotary[batch.angles.long(), None]
-        heads[:, : spec.heads] = _rotate(_normalise(q, spec.q_norm), rotary)
-        k = _rotate(_normalise(k, spec.k_norm), rotary)
+        q.copy_(_rotate(_normalise(q.float(), spec.q_norm), rotary))
+        k, v = _rotate(_normalise(k.float(), spec.k_norm), rotary), v.float()
         real = batch.slots >= 0
         slots = batch.slots[real].long()
         for store, new, scale in ((cache.keys, k, spec.k_scale), (cache.values, v, spec.v_scale)):
@@ -91,8 +90,8 @@ class Reference(Backend):
             store[slots // PAGE, :, slots % PAGE] = new[real].to(store.dtype)
 
     def attention(self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Tensor:
-        queries = qkv[:, : spec.heads * spec.head_dim].float().unflatten(1, (spec.heads, spec.head_dim))
-        out = torch.zeros_like(queries)
+        queries = _heads(qkv, spec)[0].float()
+        out = queries.new_zeros(len(qkv), spec.heads, spec.value_width)
         starts = batch.starts.tolist()
         for row, start, end in zip(batch.table_rows.tolist(), starts, starts[1:], strict=False):
             if start == end:
@@ -104,9 +103,7 @@ class Reference(Backend):
             v = self._read_cache(cache.values, blocks, spec.v_scale)[:, :length]
             distance = positions - torch.arange(length, device=qkv.device)
             visible = (distance >= 0) & (distance < (spec.window or length))
-            q = queries[start:end].transpose(0, 1)
-            mixed = F.scaled_dot_product_attention(q, k, v, visible, scale=spec.scale, enable_gqa=True)
-            out[start:end] = mixed.transpose(0, 1)
+            out[start:end] = _attend(queries[start:end].transpose(0, 1), k, v, visible, spec).transpose(0, 1)
         return out.flatten(1).to(self.dtype)
 
     def route(self, logits: Tensor, top_k: int, renormalise: bool) -> Routing:
@@ -165,7 +162,7 @@ class Reference(Backend):
         return ((x / scale).clamp(-FP8_MAX, FP8_MAX) / self.fp8_gain).to(self.fp8)
 
     def _read_cache(self, store: Tensor, blocks: Tensor, scale: float) -> Tensor:
-        """[kv_heads, tokens, head_dim] in float32."""
+        """[kv_heads, tokens, width] in float32."""
         if store.dtype == self.fp8:
             pages = store.view(torch.uint8)[blocks].view(self.fp8).float() * (scale * self.fp8_gain)
         else:
@@ -184,6 +181,26 @@ def _product(x: Tensor, x_scale: Tensor | None, x_group: int, weight: Weight, ex
             scale = scale * x_scale[:, index if x_group else 0, None]
         out += (left @ right.T) * scale
     return out if weight.bias is None else out + weight.bias
+
+
+def _heads(qkv: Tensor, spec: Attention) -> tuple[Tensor, Tensor, Tensor]:
+    """Views of the queries, keys and values, each [T, heads, width]."""
+    q, k, v = qkv.split(list(spec.qkv_widths), dim=1)
+    return q.unflatten(1, (spec.heads, -1)), k.unflatten(1, (spec.kv_heads, -1)), v.unflatten(1, (spec.kv_heads, -1))
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, spec: Attention) -> Tensor:
+    """One sequence. Operands and result are [heads, tokens, width]."""
+    if not spec.softcap and spec.sinks is None:
+        return F.scaled_dot_product_attention(q, k, v, visible, scale=spec.scale, enable_gqa=True)
+    k, v = (half.repeat_interleave(spec.heads // spec.kv_heads, dim=0) for half in (k, v))
+    scores = q @ k.mT * spec.scale
+    if spec.softcap:
+        scores = spec.softcap * torch.tanh(scores / spec.softcap)
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if spec.sinks is not None:
+        scores = torch.cat([scores, spec.sinks[:, None, None].expand(-1, len(visible), 1)], dim=2)
+    return scores.softmax(dim=2)[..., : v.shape[1]] @ v
 
 
 def _largest(x: Tensor, count: int) -> Tensor:

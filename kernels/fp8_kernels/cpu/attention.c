@@ -1,28 +1,32 @@
 /* RoPE with the cache write, and paged attention.
  *
- * One head's page of keys is [padded_dim][PAGE] and its page of values is [PAGE][padded_dim], so
- * that in both products a lane sums one output in a fixed order. */
+ * One head's page of keys is [padded_dim][PAGE] and its page of values is [PAGE][padded_value_dim],
+ * so that in both products a lane sums one output in a fixed order. */
 #include "calls.h"
 
 #define QUERIES 6                     /* (token, head) rows that share one pass over the cache */
 #define VECTORS (LANES == 16 ? 4 : 2) /* accumulators per row */
 #define SPAN (VECTORS * LANES < PAGE ? PAGE : VECTORS * LANES)
 
+/* A token's queries, then its keys. Its values start where one more head would. */
 INLINE float *head_of(const Layer *l, i64 token, i64 head) {
-    return l->qkv + (token * (l->heads + 2 * l->kv_heads) + head) * l->dim;
+    return l->qkv + (token * (l->heads + l->kv_heads) + head) * l->dim + token * l->kv_heads * l->value_dim;
 }
 
-/* In elements from the start of the keys or the values. */
-INLINE i64 page_at(const Layer *l, i64 block, i64 kv_head) { return (block * l->kv_heads + kv_head) * PAGE * l->padded_dim; }
+/* In elements from the start of the keys, or of the values. */
+INLINE i64 key_page(const Layer *l, i64 block, i64 kv_head) { return (block * l->kv_heads + kv_head) * PAGE * l->padded_dim; }
+INLINE i64 value_page(const Layer *l, i64 block, i64 kv_head) {
+    return (block * l->kv_heads + kv_head) * PAGE * l->padded_value_dim;
+}
 
-static void write_head(const Layer *l, char *cache, i64 at, i64 stride, const float *x, float scale) {
+static void write_head(const Layer *l, char *cache, i64 at, i64 stride, const float *x, i64 dim, float scale) {
     if (!l->fp8) {
-        for (i64 d = 0; d < l->dim; d++) ((float *)cache)[at + d * stride] = x[d];
+        for (i64 d = 0; d < dim; d++) ((float *)cache)[at + d * stride] = x[d];
         return;
     }
-    for (i64 d = 0; d < l->dim; d += LANES) {
-        vu8 codes = encode_fp8(load_n(x + d, l->dim - d) / scale);
-        for (i64 i = 0; i < MIN(LANES, l->dim - d); i++) cache[at + (d + i) * stride] = codes[i];
+    for (i64 d = 0; d < dim; d += LANES) {
+        vu8 codes = encode_fp8(load_n(x + d, dim - d) / scale);
+        for (i64 i = 0; i < MIN(LANES, dim - d); i++) cache[at + (d + i) * stride] = codes[i];
     }
 }
 
@@ -43,9 +47,10 @@ void rope_and_cache(const Rope *r, Team team) {
             store_n(x + r->half + i, high * cos + low * sin, n);
         }
         if (head < l->heads || slot < 0) continue;
-        const i64 page = page_at(l, slot / PAGE, head - l->heads);
-        write_head(l, l->keys, page + slot % PAGE, PAGE, x, l->k_scale);
-        write_head(l, l->values, page + slot % PAGE * l->padded_dim, 1, x + l->kv_heads * l->dim, l->v_scale);
+        const i64 kv_head = head - l->heads, block = slot / PAGE, offset = slot % PAGE;
+        const float *value = head_of(l, token, rotated) + kv_head * l->value_dim;
+        write_head(l, l->keys, key_page(l, block, kv_head) + offset, PAGE, x, l->dim, l->k_scale);
+        write_head(l, l->values, value_page(l, block, kv_head) + offset * l->padded_value_dim, 1, value, l->value_dim, l->v_scale);
     }
 }
 
@@ -69,7 +74,7 @@ INLINE void score(int fp8, int R, const Layer *l, const Rows *rows) {
         vf acc[QUERIES][VECTORS];
         UNROLL for (int v = 0; v < VECTORS; v++) {
             const i64 position = MIN(from + v * LANES, rows->last / LANES * LANES); /* past the end: masked later */
-            at[v] = page_at(l, rows->table[position / PAGE], rows->kv_head) + position % PAGE;
+            at[v] = key_page(l, rows->table[position / PAGE], rows->kv_head) + position % PAGE;
             UNROLL for (int r = 0; r < R; r++) acc[r][v] = splat(0);
         }
         for (i64 d = 0; d < l->dim; d++) {
@@ -84,9 +89,18 @@ INLINE void score(int fp8, int R, const Layer *l, const Rows *rows) {
     }
 }
 
-/* Leaves exp(score - max) at first..last and zero elsewhere; returns the sum. */
-static float exponentiate(float *scores, i64 count, int32_t first, int32_t last, float scale) {
-    vf best = splat(-INFINITY), total = splat(0);
+/* Leaves tanh(score * scale). Near zero the quotient cancels, so a series takes over. */
+static void squash(float *scores, i64 count, float scale) {
+    for (i64 i = 0; i < count; i += LANES) {
+        vf x = load(scores + i) * scale, square = x * x, grown = vexp(2 * x);
+        vf series = x + x * square * (square * (2 / 15.f) - 1 / 3.f);
+        store(scores + i, choose(square < 1 / 64.f, series, 1 - 2 / (grown + 1)));
+    }
+}
+
+/* Leaves exp(score - max) at first..last and zero elsewhere; returns the sum, with the sink's share. */
+static float exponentiate(float *scores, i64 count, int32_t first, int32_t last, float scale, const float *sink) {
+    vf best = splat(sink ? *sink : -INFINITY), total = splat(0);
     for (int32_t i = 0; i < count; i += LANES) {
         vi index = lane_index() + i;
         vf visible = choose((index >= first) & (index <= last), load(scores + i) * scale, splat(-INFINITY));
@@ -100,7 +114,7 @@ static float exponentiate(float *scores, i64 count, int32_t first, int32_t last,
         store(scores + i, weight);
         total += weight;
     }
-    return sum_lanes(total);
+    return sum_lanes(total) + (sink ? vexp(splat(*sink - top))[0] : 0);
 }
 
 /* Dimensions d..d + V * LANES of the weighted sum of values. */
@@ -109,10 +123,10 @@ INLINE void mix(int fp8, int R, int V, const Layer *l, const Rows *rows, i64 d) 
     UNROLL for (int r = 0; r < R; r++)
         UNROLL for (int v = 0; v < V; v++) acc[r][v] = splat(0);
     for (i64 position = rows->first; position <= rows->last;) {
-        i64 at = page_at(l, rows->table[position / PAGE], rows->kv_head) + position % PAGE * l->padded_dim + d;
-        const i64 next = page_at(l, rows->table[MIN(position + PAGE, rows->last) / PAGE], rows->kv_head);
-        const i64 ahead = next - page_at(l, rows->table[position / PAGE], rows->kv_head);
-        for (const i64 end = MIN(position | (PAGE - 1), rows->last); position <= end; position++, at += l->padded_dim) {
+        i64 at = value_page(l, rows->table[position / PAGE], rows->kv_head) + position % PAGE * l->padded_value_dim + d;
+        const i64 next = value_page(l, rows->table[MIN(position + PAGE, rows->last) / PAGE], rows->kv_head);
+        const i64 ahead = next - value_page(l, rows->table[position / PAGE], rows->kv_head);
+        for (const i64 end = MIN(position | (PAGE - 1), rows->last); position <= end; position++, at += l->padded_value_dim) {
             vf value[VECTORS];
             UNROLL for (int v = 0; v < V; v++) value[v] = load_cache(fp8, l->values, at + v * LANES);
             UNROLL for (int v = 0; v < V; v++) PREFETCH(l->values + (at + ahead + v * LANES) * (fp8 ? 1 : 4));
@@ -124,7 +138,7 @@ INLINE void mix(int fp8, int R, int V, const Layer *l, const Rows *rows, i64 d) 
     }
     UNROLL for (int r = 0; r < R; r++)
         UNROLL for (int v = 0; v < V; v++)
-            store_n(rows->out[r] + d + v * LANES, acc[r][v] * rows->gain[r], l->dim - d - v * LANES);
+            store_n(rows->out[r] + d + v * LANES, acc[r][v] * rows->gain[r], l->value_dim - d - v * LANES);
 }
 
 INLINE i64 first_visible(const Attend *a, i64 position) { return a->window ? MAX(position - a->window + 1, 0) : 0; }
@@ -135,23 +149,27 @@ INLINE void attend(int fp8, int R, const Attend *a, i64 sequence, i64 kv_head, i
     const i64 group = l->heads / l->kv_heads;
     Rows rows = {.table = a->tables + a->table_rows[sequence] * a->table_stride, .kv_head = kv_head};
     i64 position[QUERIES];
+    const float *sink[QUERIES];
     for (int r = 0; r < R; r++) {
         const i64 token = a->starts[sequence] + (first_row + r) / group, head = kv_head * group + (first_row + r) % group;
         position[r] = l->positions[token];
+        sink[r] = a->sinks ? a->sinks + head : NULL;
         rows.query[r] = head_of(l, token, head);
-        rows.out[r] = a->out + (token * l->heads + head) * l->dim;
+        rows.out[r] = a->out + (token * l->heads + head) * l->value_dim;
     }
     rows.first = first_visible(a, position[0]), rows.last = position[R - 1];
     rows.origin = rows.first / SPAN * SPAN, rows.stride = (rows.last / SPAN + 1) * SPAN - rows.origin;
     if (!(rows.scores = scratch(4 * QUERIES * rows.stride))) return;
     score(fp8, R, l, &rows);
+    if (a->softcap) squash(rows.scores, R * rows.stride, a->scale * l->k_scale / a->softcap);
+    const float scale = a->softcap ? a->softcap : a->scale * l->k_scale;
     for (int r = 0; r < R; r++) {
         const i64 first = first_visible(a, position[r]) - rows.origin, last = position[r] - rows.origin;
-        rows.gain[r] = l->v_scale / exponentiate(rows.scores + r * rows.stride, rows.stride, first, last, a->scale * l->k_scale);
+        rows.gain[r] = l->v_scale / exponentiate(rows.scores + r * rows.stride, rows.stride, first, last, scale, sink[r]);
     }
     i64 d = 0;
-    for (; d + VECTORS * LANES <= l->dim; d += VECTORS * LANES) mix(fp8, R, VECTORS, l, &rows, d);
-    for (; d < l->dim; d += LANES) mix(fp8, R, 1, l, &rows, d);
+    for (; d + VECTORS * LANES <= l->value_dim; d += VECTORS * LANES) mix(fp8, R, VECTORS, l, &rows, d);
+    for (; d < l->value_dim; d += LANES) mix(fp8, R, 1, l, &rows, d);
 }
 
 void attention(const Attend *a, Team team) {

@@ -60,10 +60,10 @@ class CpuBackend(Reference):
         return Weight(packed, scale, bias, experts, rows, columns, group)
 
     def new_cache(self, blocks: int, spec: Attention, fp8: bool = False) -> KVCache:
-        padded, dtype = round_up(spec.head_dim, 16), FP8 if fp8 else torch.float32
-        keys = lazy_zeros((blocks, spec.kv_heads, padded, PAGE), dtype).transpose(2, 3)
-        values = lazy_zeros((blocks, spec.kv_heads, PAGE, padded), dtype)
-        return KVCache(keys[..., : spec.head_dim], values[..., : spec.head_dim])
+        dtype = FP8 if fp8 else torch.float32
+        keys = lazy_zeros((blocks, spec.kv_heads, round_up(spec.head_dim, 16), PAGE), dtype).transpose(2, 3)
+        values = lazy_zeros((blocks, spec.kv_heads, PAGE, round_up(spec.value_width, 16)), dtype)
+        return KVCache(keys[..., : spec.head_dim], values[..., : spec.value_width])
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Record the calls of `step`, which may use only these ops, to replay them without Python."""
@@ -157,7 +157,7 @@ class CpuBackend(Reference):
         )
 
     def attention(self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Tensor:
-        out = self._buffer("attention", qkv.shape[0], spec.heads * spec.head_dim)
+        out = self._buffer("attention", qkv.shape[0], spec.heads * spec.value_width)
         self._call(
             "attention",
             **_layer(qkv, spec, cache, batch),
@@ -168,6 +168,8 @@ class CpuBackend(Reference):
             table_stride=batch.tables.stride(0),
             window=spec.window,
             scale=float(spec.scale),
+            softcap=float(spec.softcap),
+            sinks=spec.sinks,
             out=out,
         )
         return out
@@ -222,7 +224,9 @@ def _layer(qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Argume
         heads=spec.heads,
         kv_heads=spec.kv_heads,
         dim=spec.head_dim,
-        padded_dim=cache.values.stride(2),
+        value_dim=spec.value_width,
+        padded_dim=cache.keys.stride(1) // PAGE,
+        padded_value_dim=cache.values.stride(2),
         k_scale=float(spec.k_scale) if fp8 else 1.0,
         v_scale=float(spec.v_scale) if fp8 else 1.0,
         positions=batch.positions,

@@ -78,9 +78,9 @@ typedef struct {
 void combine(const Combine *, Team);
 
 typedef struct {
-    float *qkv; /* [tokens, heads + 2 * kv_heads, dim] */
+    float *qkv; /* [tokens, (heads + kv_heads) * dim + kv_heads * value_dim] */
     char *keys, *values;
-    i64 fp8, heads, kv_heads, dim, padded_dim;
+    i64 fp8, heads, kv_heads, dim, value_dim, padded_dim, padded_value_dim;
     double k_scale, v_scale;
     const int32_t *positions;
 } Layer;
@@ -101,7 +101,8 @@ typedef struct {
     i64 sequences;
     const int32_t *starts, *table_rows, *tables;
     i64 table_stride, window;
-    double scale;
-    float *out;
+    double scale, softcap;
+    const float *sinks; /* [heads] or NULL */
+    float *out;         /* [tokens, heads, value_dim] */
 } Attend;
 void attention(const Attend *, Team);
