@@ -20,7 +20,6 @@ from transformers import AutoModelForCausalLM
 
 from fp8_format.checkpoint.validation import Checkpoint, open_checkpoint
 from fp8_format.files.source import open_source
-from fp8_format.models.layout import members
 from fp8_kernels.cpu.memory import lazy_zeros
 from quantize import quantize
 from serve import LLM, SamplingParams
@@ -92,13 +91,13 @@ def transformers(model: torch.nn.Module, case: str) -> float:
 
 def limit(checkpoint: Checkpoint, case: str) -> float:
     """The rate if the weights alone were read at torch's best bandwidth, or multiplied at its best FLOP rate."""
-    a, layers = checkpoint.architecture, checkpoint.layout.layers
-    stacks = [stack[: max(a.top_k, 1)] for layer in layers for stack in layer.stacks.values()]
-    active = sum(member.rows * member.columns for stack in stacks for member in members(stack))
+    inventory, head = checkpoint.inventory, checkpoint.inventory.head
+    groups = [group for gemm in inventory.gemms for group in gemm.groups[: inventory.top_k]]
+    active = sum(group.rows * group.columns for group in groups)
     if case == DECODE:
         matrix = lazy_zeros((1 << 16, 2048), torch.float32, huge_pages=True).fill_(1)
         readers = (matrix.sum, partial(torch.mv, matrix, torch.ones(2048)))
-        return matrix.nbytes / min(seconds(read) for read in readers * 3) / (active + 2 * a.vocab * a.hidden)
+        return matrix.nbytes / min(seconds(read) for read in readers * 3) / (active + 2 * head.rows * head.columns)
     squares = [torch.ones(1024, 1024, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)]
     return 1024**3 / min(seconds(partial(torch.mm, square, square)) for square in squares * 4) / active
 

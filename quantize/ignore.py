@@ -22,6 +22,9 @@ def resolve_ignore(
     for layer in inventory.layers:
         for group in layer.groups:
             names |= {member.name: [*inventory.spellings(member.name), group.name] for member in group.members}
+    for gemm in inventory.gemms:
+        for matrix in gemm.matrices if gemm.stacked else ():  # and an expert to the tensor that holds them all
+            names[matrix.name] += [stack.name for stack in gemm.stacked]
 
     matched: dict[str, set[str]] = {}
     for pattern in patterns:

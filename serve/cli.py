@@ -33,6 +33,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--max-queued", type=int, default=2048, metavar="N", help="waiting sequences, beyond which 429 (default: 2048)")
     add = parser.add_argument_group("engine").add_argument
     add("--backend", choices=CHOICES["backend"], help="auto is Triton on a GPU, and the native kernels on a CPU")
+    add("--model-impl", choices=CHOICES["model_impl"], help="auto is the native decoder wherever it can run the model")
     add("--weight-only", action="store_true", help="leave activations unquantized")
     add("--dtype", choices=CHOICES["dtype"], help="of activations; auto is the model's on a GPU, and float32 on a CPU")
     add("--kv-cache-dtype", choices=CHOICES["kv_cache_dtype"], help="auto is FP8 only if the checkpoint asks for it")

@@ -6,6 +6,7 @@ from fp8_format.errors import Fp8KitError
 
 CHOICES = {
     "backend": ("auto", "triton", "cpu", "reference"),
+    "model_impl": ("auto", "native", "transformers"),
     "dtype": ("auto", "float32", "bfloat16", "float16"),
     "kv_cache_dtype": ("auto", "fp8"),
 }
@@ -17,6 +18,7 @@ class Settings:
     model: str
     revision: str | None = None
     backend: str = "auto"
+    model_impl: str = "auto"
     dtype: str = "auto"
     weight_only: bool = False
     kv_cache_dtype: str = "auto"

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from warm import can_fork, run_forked
 
-pytest.register_assert_rewrite("models", "census_proof")
+pytest.register_assert_rewrite("models", "census_proof", "census_serving")
 
 ROOT = Path(__file__).resolve().parents[1]
 LONGEST = ("test_real_models", "test_compilation", "test_attention_compilation", "test_gpu_check", "test_card")

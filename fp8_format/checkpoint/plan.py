@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import Fp8KitError
 from ..files.storage import DTYPE_NAMES, DTYPES, E4M3, FLOATS, Entry
-from ..models.inventory import UNLOADED, Gemm, Inventory, Matrix
+from ..models.inventory import COMPRESSED_ONLY, UNLOADED, Gemm, Inventory, Matrix
 from ..models.rope import with_whole_rope
 from ..numerics.scheme import Scheme
 from . import dialects
@@ -91,11 +91,16 @@ class Plan:
         checkpoint, inventory = self.checkpoint, self.inventory
         replaced = {checkpoint.stored[matrix.name].weight for matrix in (*self.quantized, *self.dequantized)}
         gone = {(entry.path, entry.name) for entry in (*replaced, *checkpoint.scales)}
-        copied = {
-            name: entry
-            for name, entry in (checkpoint.whole if inventory.keep_stacked else checkpoint.entries).items()
-            if (entry.path, entry.name) not in gone
-        }
+        listed = {}  # in compressed-tensors, transformers wants these experts one by one, ignored or not
+        if self.dialect == dialects.COMPRESSED_TENSORS:
+            plain = (
+                each for each in inventory.projections if each.caveat == COMPRESSED_ONLY and each.name in self.ignored
+            )
+            listed = {name: checkpoint.entries[name] for name in (f"{each.name}.weight" for each in plain)}
+            listed = {name: entry for name, entry in listed.items() if (entry.path, entry.name) not in gone}
+        gone |= {(entry.path, entry.name) for entry in listed.values()}
+        source = checkpoint.whole if inventory.keep_stacked else checkpoint.entries
+        copied = {name: entry for name, entry in source.items() if (entry.path, entry.name) not in gone} | listed
         for name, entry in copied.items():
             if entry.dtype not in DTYPES:
                 raise Fp8KitError(f"{name} has the unknown dtype {entry.dtype}")
@@ -135,6 +140,8 @@ class Plan:
             each for each in inventory.others if each.kind not in ("tower", "embedding") and each.name not in unused
         ]
         names = [matrix.name for matrix in (inventory.head, *others)] + [*inventory.linears]
+        stacks = (name for name in sorted(inventory.unloaded) if len(self.checkpoint.entries[name].shape) == 3)
+        names += [block[0] for name in stacks if (block := re.match(r".*\.experts(?=\.)", name))]
         for unit, matrices in inventory.units.items():
             if matrices[0].name in self.ignored:
                 if matrices[0].kind == "expert":
@@ -153,6 +160,6 @@ class Plan:
             other for rule in self.respellings for name in names if (other := re.sub(*rule, name)) not in quantized
         ]
         if self.dialect == dialects.COMPRESSED_TENSORS:  # vLLM asks for experts' matrices under names of its own
-            blocks = filter(None, (re.match(r".*\.experts(?=\.\d+\.)", name) for name in names))
+            blocks = filter(None, (re.match(r".*\.experts(?=\.\d+\.|$)", name) for name in names))
             whole += [f"re:{re.escape(block[0])}\\..*" for block in blocks]
         return list(dict.fromkeys(names + whole))

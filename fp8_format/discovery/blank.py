@@ -30,8 +30,11 @@ def resolve(raw: Mapping[str, Any]) -> tuple[Any, Any]:
     listed = [table[model_type] for table in _GENERATING if model_type in table]
     # Some makers give their own model_type to a model that is, by its class, one of transformers'.
     borrowed = [name for name in named if any(name in table.values() for table in _GENERATING)]
+    if "auto_map" in raw and named and not any(hasattr(transformers, name) for name in named):
+        raise UnknownModel(_unknown(raw, model_type if model_type not in transformers.CONFIG_MAPPING else named[0]))
     if model_type in transformers.CONFIG_MAPPING:
-        borrowed = [name for name in borrowed if name in listed]
+        nested = isinstance(raw.get("text_config"), dict)  # then only the wrapper reads this config
+        borrowed = [name for name in borrowed if name in listed[: 1 if nested else None]]
     elif not borrowed:
         raise UnknownModel(_unknown(raw, model_type))
     if not (name := next(iter(borrowed + listed), None)):
@@ -62,7 +65,20 @@ def blank_model(raw: Mapping[str, Any], dtype: torch.dtype = torch.float32, atte
             parameter._is_hf_initialized = True
         with torch.random.fork_rng(devices=[]):
             model.initialize_weights()
+    _expose_language_model(model)
     return model
+
+
+def _expose_language_model(model: Any) -> None:
+    """Some wrappers have no forward, or one that needs a picture. Text then goes to a child that generates."""
+    taken = inspect.signature(model.forward).parameters
+    needed = [
+        name for name, each in taken.items() if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
+    ]
+    child = next((child for child in model.children() if isinstance(child, transformers.GenerationMixin)), None)
+    if child is not None and ("input_ids" not in taken or {*needed} - {"input_ids"}):
+        for name in ("forward", "get_input_embeddings", "get_output_embeddings"):
+            setattr(model, name, getattr(child, name))
 
 
 def cache_argument(module: Any) -> str | None:
@@ -100,6 +116,8 @@ def _plain(raw: Mapping[str, Any]) -> dict[str, Any]:
 
 def _unknown(raw: Mapping[str, Any], model_type: str) -> str:
     unknown = f"config.json: the architecture {model_type!r} is not in transformers {transformers.__version__}"
+    if "model_type" not in raw:
+        return "config.json has no model_type, so it is not a transformers model"
     upgrade = "pip install --upgrade transformers"
     if "auto_map" in raw:
         remedy = f"use a version of the model for transformers' own classes, or try {upgrade}"

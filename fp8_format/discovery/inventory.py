@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from torch import nn
+from transformers import CONFIG_MAPPING
 
 from ..errors import UnknownModel, some
 from ..files.source import Source
@@ -61,6 +62,7 @@ def inventory_from_transformers(source: Source) -> Inventory:
         | {gemm.unit: gemm.in_memory[0].name.rpartition(".")[0] for gemm in experts},
         linears=tuple(path for path in paths if isinstance(model.get_submodule(path), nn.Linear)),
         keep_stacked=True,
+        known_as="" if source.config.get("model_type") in CONFIG_MAPPING else model.config.model_type,
     )
     if not inventory.projections:
         reasons = some([*dict.fromkeys(reason for kind, reason in kept.values() if kind == "other")])

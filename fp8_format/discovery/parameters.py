@@ -60,12 +60,13 @@ class Parameters:
             module, leaf, nn.Parameter(tensor, False) if isinstance(getattr(module, leaf), nn.Parameter) else tensor
         )
 
-    def hollow(self, parameters: Iterable[str]) -> None:
-        """Zeros that take no memory, for code that asks a weight for its shape, dtype or device."""
+    def hollow(self, parameters: Iterable[str], device: torch.device | None = None, value: float = 0) -> None:
+        """Values that take no memory, for code that asks a weight for its shape, dtype or device."""
         for parameter in parameters:
             path, _, leaf = parameter.rpartition(".")
-            shape = getattr(self._model.get_submodule(path), leaf).shape
-            self.put(parameter, torch.zeros((), dtype=self._dtypes[parameter]).expand(shape))
+            shape, dtype = getattr(self._model.get_submodule(path), leaf).shape, self._dtypes[parameter]
+            filler = torch.full((), value if dtype.is_floating_point else 0, dtype=dtype, device=device)
+            self.put(parameter, filler.expand(shape))
 
     def _twins(self, parameter: str) -> list[str]:
         """As in transformers, one that is stored for itself is not tied."""

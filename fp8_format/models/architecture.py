@@ -138,7 +138,7 @@ def unused_windows(config: dict[str, Any]) -> list[str]:
 
 def _family(model_type: str) -> Family:
     if model_type not in FAMILIES:
-        raise NotNative(f"config.json: the architecture {model_type!r} is not a native family")
+        raise NotNative(f"config.json: the architecture {model_type!r} has no native decoder")
     return FAMILIES[model_type]
 
 

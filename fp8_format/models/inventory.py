@@ -143,6 +143,7 @@ class Inventory:
     repeats: bool = False  # some layer runs more than once
     chained: bool = True  # a layer takes nothing from those before it but the hidden states
     # Other spellings.
+    known_as: str = ""  # transformers' model_type for it, if its config has its maker's own
     nesting: Mapping[str, str] = field(default_factory=dict)  # prefixes, each with what `config`'s model has for it
     modules: Mapping[str, str] = field(default_factory=dict)  # for whatever is no matrix, where it is not the name
     renames: tuple[tuple[str, str], ...] = ()  # re.sub's arguments, for tensors saved under their names in memory
@@ -182,6 +183,17 @@ class Inventory:
     @cached_property
     def attentions(self) -> list[Attention]:
         return [attention for layer in self.layers for attention in layer.attentions]
+
+    @cached_property
+    def experts(self) -> int:
+        """The most in a layer; 1 for a dense model."""
+        return max(len(gemm.groups) for gemm in self.gemms)
+
+    @property
+    def top_k(self) -> int:
+        """How many of them a token uses. It is for estimates: a config with another name for it gives 1."""
+        text = self.config.get("text_config") or self.config
+        return min(text.get("num_experts_per_tok") or text.get("top_k_experts") or 1, self.experts)
 
     def in_tower(self, name: str) -> bool:
         return name in self.unchecked or in_any(name, self.towers)

@@ -128,8 +128,14 @@ def _layout_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Fin
         if scheme and matrix.caveat
         if matrix.caveat != ROW_SCALES_ONLY or scheme.weights != "channel" or scheme.activations == "static"
     }
+    if known_as := checkpoint.inventory.known_as:
+        problem = f"without remote code it knows this model only as {known_as!r}"
+        yield Finding("transformers", problem, "set model_type to that in config.json")
     if quant.dialect == COMPRESSED_TENSORS:
         examples.pop(COMPRESSED_ONLY, None)
+        experts = (gemm.matrices[0] for gemm in checkpoint.inventory.gemms if gemm.routed)
+        if any(checkpoint.stored[each.name].input_scale for each in experts if not each.caveat):
+            yield Finding("transformers", "it reports experts' input scales as unexpected, and drops them", "", False)
         if quant.kv_cache and why_not_native(checkpoint.source.config):
             text = text_config(checkpoint.source.config)
             varies = bool(text.get("per_layer_config") or text.get("global_head_dim"))

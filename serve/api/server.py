@@ -65,7 +65,8 @@ class Server:
         http = threading.Thread(target=self._http.run, args=([self._listener],), name="http", daemon=True)
         http.start()
         threading.Thread(target=self._exit_if_stuck, daemon=True).start()
-        logger.info("serving %s at http://%s:%d", self._name, f"[{host}]" if ":" in host else host, port)
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        logger.info("serving %s at http://%s with %s", self._name, address, self.bridge.engine.description)
 
         self.bridge.run(lambda: http.is_alive() and not self.bridge.failure and time.monotonic() < self._deadline)
         died = self.bridge.failure is not None

@@ -8,12 +8,12 @@ from ..runtime.sequence import Sequence
 
 
 class BlockManager:
-    def __init__(self, total: int, block_tokens: int, keep: int | None = None) -> None:
+    def __init__(self, total: int, block_tokens: int, keep: int | None = None, share: bool = True) -> None:
         """Beyond the first `keep` blocks, untouched memory is used only when no idle prefix can give way.
 
         Until a prefix has been reused, and so shown that they are worth keeping, half as many are kept.
         """
-        self.total, self.block_tokens = total, block_tokens
+        self.total, self.block_tokens, self._share = total, block_tokens, share
         self._most_kept = total if keep is None else min(keep, total)
         self._keep = total if keep is None else self._most_kept // 2
         self._touched = 0  # blocks from here on have never been used
@@ -56,6 +56,8 @@ class BlockManager:
         """A step has been launched with `count` more tokens. Full blocks of known tokens can now be shared."""
         sequence.computed += count
         sequence.sent = len(sequence.blocks)
+        if not self._share:
+            return
         while sequence.computed >= (end := (sequence.offered + 1) * self.block_tokens) and end <= len(sequence.tokens):
             if (digest := self._hash(sequence, sequence.offered)) not in self._by_hash:
                 self._by_hash[digest] = sequence.blocks[sequence.offered]

@@ -12,8 +12,8 @@ import torch
 
 from fp8_format.checkpoint.validation import open_checkpoint
 from fp8_format.errors import first_line
-from fp8_format.models.architecture import Architecture
-from fp8_kernels.operands import PAGE
+from fp8_format.models.inventory import Inventory
+from fp8_kernels.operands import PAGE, Attention
 
 from ..parallel.ranks import RankError, Ranks
 from ..runtime.runner import Runner
@@ -41,18 +41,21 @@ class Engine:
         checkpoint = open_checkpoint(settings.model, settings.revision)
         conventions = read_conventions(checkpoint, settings.chat_template)  # a fault here should not cost a model load
         self.runner = runner = Runner(checkpoint, settings, ranks)
-        self.prompts = Prompts(conventions, checkpoint.architecture.vocab, runner.max_length)
+        self.prompts = Prompts(conventions, runner.decoder.vocabulary, runner.max_length)
         self.sampler = Sampler(runner.ops, runner.token_counts)
         on_cpu = runner.ops.device.type == "cpu"
         # A CPU's cache costs memory only where it has been written, so old prefixes may not fill it.
         frugal = on_cpu and settings.kv_cache_memory_bytes is None
-        blocks = BlockManager(runner.blocks, PAGE, runner.blocks // 16 if frugal else None)
+        self._states = runner.decoder.states  # which no block holds, so no prefix can be reused
+        blocks = BlockManager(runner.blocks, PAGE, runner.blocks // 16 if frugal else None, share=not self._states)
         # On a CPU, a whole step's tokens deep in a context would hold the other sequences up for many seconds.
-        depth = _attention_depth(checkpoint.architecture) if on_cpu else runner.max_length
-        self.scheduler: Scheduler[Generation] = Scheduler(blocks, settings.max_num_seqs, runner.step_tokens, depth)
-        self.overlap = not on_cpu  # a CPU has finished a step by the time that it is launched
+        depth = _attention_depth(checkpoint.inventory, runner.decoder.attentions) if on_cpu else runner.max_length
+        self.scheduler: Scheduler[Generation] = Scheduler(blocks, runner.max_sequences, runner.step_tokens, depth)
+        self.overlap = not (on_cpu or self._states)  # those have finished a step by the time that it is launched
         self._in_flight: list[Collector] = []
-        self._short_context = checkpoint.architecture.short_context or runner.max_length
+        self._short_context = runner.choice.short_context or runner.max_length
+        why = runner.choice.why_generic
+        self.description = f"transformers' forward ({why}), {runner.decoder.mode}" if why else "the native decoder"
 
     @property
     def busy(self) -> bool:
@@ -65,9 +68,11 @@ class Engine:
     def abort(self, generation: Generation) -> None:
         generation.ended = True
         self.scheduler.remove(generation)
+        self._free_states()
 
     def step(self) -> list[Update]:
         work = self.scheduler.schedule()
+        self._free_states()
         collectors = self._launch_isolated(work) if work else []
         if self.overlap:
             collectors, self._in_flight = self._in_flight, collectors
@@ -83,10 +88,19 @@ class Engine:
             if len(work) == 1:
                 self.scheduler.remove(work[0][0])
                 return [partial(self._fail, work[0][0], error)]  # in its turn, after any token that is on its way
-            afresh = ([(generation, chunk._replace(sent=0))] for generation, chunk in work)
-            return [collector for alone in afresh for collector in self._launch_isolated(alone)]
+            return [collector for each in work for collector in self._launch_isolated([self._afresh(*each)])]
         self._advance(work, readout)
         return [partial(self._collect, readout)]
+
+    def _afresh(self, generation: Generation, chunk: Chunk) -> tuple[Generation, Chunk]:
+        if self._states:  # the failed step may have moved some of them on
+            chunk = chunk._replace(tokens=generation.tokens[: chunk.start] + chunk.tokens, start=0)
+            generation.computed = 0
+        return generation, chunk._replace(sent=0)
+
+    def _free_states(self) -> None:
+        if self._states:
+            self._states.retain(generation.row for generation in self.scheduler.running)
 
     def _launch(self, work: list[tuple[Generation, Chunk]]) -> Readout:
         """Queues the step on the device. It leaves no trace that another try would not overwrite."""
@@ -146,7 +160,8 @@ class Engine:
         return [Update(generation, error=f"generation failed: {first_line(error)}")]
 
 
-def _attention_depth(a: Architecture) -> int:
+def _attention_depth(inventory: Inventory, attentions: list[Attention]) -> int:
     """The context at which a token's attention takes as much arithmetic as its projections."""
-    queries, keys = a.heads * a.head_dim, a.kv_heads * a.head_dim
-    return a.hidden * (2 * queries + 2 * keys + 3 * max(a.mlp_widths) * max(a.top_k, 1)) // (2 * queries)
+    used = ((gemm.groups[0], inventory.top_k if gemm.routed else 1) for gemm in inventory.gemms)
+    weights = sum(group.rows * group.columns * count for group, count in used)
+    return max(weights // max(sum(spec.heads * (spec.head_dim + spec.value_width) for spec in attentions), 1), 1)

@@ -39,7 +39,8 @@ def read_conventions(checkpoint: Checkpoint, chat_template: str | None) -> Conve
     except Fp8KitError as error:
         raise Fp8KitError(f"{path}: {error}") from None
     eos = {tokenizer.backend.eos_token_id}
-    for file in (defaults, text_config(checkpoint.source.config)):
+    config = text_config(checkpoint.source.config)
+    for file in (defaults, config, config.get("text_config") or {}):
         named = file.get("eos_token_id")
         eos.update(named if isinstance(named, list) else [named])
     return Conventions(tokenizer, defaults, eos - {None})

@@ -1,4 +1,4 @@
-"""The one decoder. Every family, dialect and backend runs this forward pass."""
+"""The native decoder. Every family, dialect and backend runs this forward pass."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -40,6 +40,24 @@ class Decoder:
     final_norm: Norm
     head: Weight
     sum_ranks: Callable[[Tensor], Tensor]  # adds up every rank's part
+
+    mode = "packed"
+    replayable = True
+    states = None  # nothing is kept outside the paged cache
+    state_bytes = token_bytes = 0
+
+    @property
+    def attentions(self) -> list[Attention]:
+        return [layer.attention for layer in self.layers]
+
+    @property
+    def vocabulary(self) -> int:
+        return self.architecture.vocab
+
+    @property
+    def logit_columns(self) -> int:
+        """Those that this rank computes."""
+        return self.head.rows
 
     def forward(
         self, batch: Batch, caches: list[KVCache], wanted: Tensor | None = None, out: Tensor | None = None

@@ -16,6 +16,13 @@ from ..parallel.partition import Partition
 from .decoder import Decoder, DecoderLayer, Linear
 
 
+def quantizer_for(stored: GemmWeights, device: torch.device) -> Quantizer | None:
+    if stored.activations == "none":
+        return None
+    static = None if stored.input_scale is None else stored.scale.new_tensor([stored.input_scale]).to(device)
+    return Quantizer(stored.activation_group, static, stored.activation_limit)
+
+
 class Loader:
     def __init__(
         self, checkpoint: Checkpoint, ops: Backend, partition: Partition, weight_only: bool, length: int
@@ -88,12 +95,7 @@ class Loader:
         return Linear(weight, self._quantizer(stored))
 
     def _quantizer(self, stored: GemmWeights) -> Quantizer | None:
-        if stored.activations == "none" or self.weight_only:
-            return None
-        static = None
-        if stored.input_scale is not None:
-            static = stored.scale.new_tensor([stored.input_scale]).to(self.ops.device)
-        return Quantizer(stored.activation_group, static, stored.activation_limit)
+        return None if self.weight_only else quantizer_for(stored, self.ops.device)
 
     def _plain(self, projection: Matrix, rows: range | None = None, multiplier: float = 1.0) -> Weight:
         matrix = read_matrix(self.checkpoint, projection, rows)

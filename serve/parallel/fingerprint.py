@@ -18,8 +18,7 @@ def fingerprint(checkpoint: Checkpoint, settings: Settings) -> bytes:
     flags = {name: value for name, value in asdict(settings).items() if name not in _PER_NODE}
     tensors = {name: str(entry) for name, entry in checkpoint.entries.items()}
     digest = hashlib.sha256(json.dumps([flags, checkpoint.source.config, tensors], sort_keys=True).encode())
-    for layer in checkpoint.layout.layers:
-        for stack in layer.stacks.values():
-            weight = checkpoint.stored[stack[0].members[0].name].weight
-            digest.update(weight.rows(0, 1).tensor().view(torch.uint8).numpy().data)
+    for gemm in checkpoint.inventory.gemms:
+        weight = checkpoint.stored[gemm.matrices[0].name].weight
+        digest.update(weight.rows(0, 1).tensor().view(torch.uint8).numpy().data)
     return digest.digest()

@@ -7,7 +7,7 @@ import torch
 from fp8_format.errors import Fp8KitError
 from fp8_kernels.operands import PAGE, ceil_div
 
-from ..model.decoder import Decoder
+from ..model.choice import AnyDecoder
 from ..parallel.step import Shape
 from ..settings import Settings
 from .batches import SequenceTable
@@ -23,9 +23,10 @@ _SAMPLING_COPIES = 5  # the most rows of float32 logits that the sampler holds a
 logger = logging.getLogger(__name__)
 
 
-def block_bytes(decoder: Decoder, fp8: bool) -> int:
-    spec = decoder.layers[0].attention
-    return len(decoder.layers) * 2 * PAGE * spec.kv_heads * spec.head_dim * (1 if fp8 else decoder.ops.dtype.itemsize)
+def block_bytes(decoder: AnyDecoder, fp8: bool) -> int:
+    """Blocks also count what transformers' own cache grows by. A purely recurrent model's cost next to nothing."""
+    values = sum(spec.kv_heads * (spec.head_dim + spec.value_width) for spec in decoder.attentions)
+    return PAGE * max(values * (1 if fp8 else decoder.ops.dtype.itemsize) + decoder.token_bytes, 1)
 
 
 def cpu_budget(context_bytes: int, sharers: int) -> tuple[int, int]:
@@ -40,11 +41,13 @@ def gpu_budget(device: torch.device, settings: Settings, working: int) -> tuple[
     return free, int(free - total * (1 - settings.gpu_memory_utilization)) - working
 
 
-def working_bytes(decoder: Decoder, table: SequenceTable, fp8: bool, sequences: int, tokens: int, graphs: int) -> int:
+def working_bytes(
+    decoder: AnyDecoder, table: SequenceTable, fp8: bool, sequences: int, tokens: int, graphs: int
+) -> int:
     """What steps need on a GPU beside the cache. The forward pass is measured, on the largest batches of padding."""
     device, rows = decoder.ops.device, min(sequences + SCORED_ROWS, tokens)
-    caches = [decoder.ops.new_cache(1, decoder.layers[0].attention, fp8)] * len(decoder.layers)
-    logits = torch.empty(rows, decoder.head.rows, dtype=torch.float32, device=device)
+    caches = [decoder.ops.new_cache(1, spec, fp8) for spec in decoder.attentions]
+    logits = torch.empty(rows, decoder.logit_columns, dtype=torch.float32, device=device)
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
     for shape, decode in ((Shape(tokens, sequences, rows), False), (Shape(sequences, sequences, sequences), True)):
@@ -52,17 +55,34 @@ def working_bytes(decoder: Decoder, table: SequenceTable, fp8: bool, sequences: 
         decoder.forward(batch, caches, wanted, logits[: shape.logits])
     forward = torch.cuda.max_memory_allocated(device) - before
     # An eager step's logits; then either a draw's copies of them, or the two that logprobs take.
-    sampling = (rows + max(_SAMPLING_COPIES * sequences, 2 * rows)) * decoder.architecture.vocab * 4
+    sampling = (rows + max(_SAMPLING_COPIES * sequences, 2 * rows)) * decoder.vocabulary * 4
     # The graphs share a pool that eager steps cannot use.
     return forward * (1 + bool(graphs)) + sampling + graphs * _GRAPH_BYTES + _SLACK_BYTES
 
 
-def affordable_blocks(free: int, budget: int, bytes_per_block: int, length: int, settings: Settings) -> int:
-    if settings.kv_cache_memory_bytes is None:
-        return min(max(budget, 0) // bytes_per_block, settings.max_num_seqs * ceil_div(length, PAGE) * 2)
-    if settings.kv_cache_memory_bytes > free:
+def chosen_budget(free: int, default: int, settings: Settings) -> int:
+    if (settings.kv_cache_memory_bytes or 0) > free:
         raise Fp8KitError(f"--kv-cache-memory-bytes asks for more than the {free:,} bytes that are free")
-    return settings.kv_cache_memory_bytes // bytes_per_block
+    return settings.kv_cache_memory_bytes or max(default, 0)
+
+
+def affordable_states(budget: int, state_bytes: int, sequences: int) -> int:
+    """How many sequences may run at once. Their own states get half of the budget at most."""
+    if state_bytes > budget // 2:
+        remedy = "raise --kv-cache-memory-bytes or --gpu-memory-utilization"
+        raise Fp8KitError(
+            f"a sequence's state needs {state_bytes:,} bytes, over half of the cache's {budget:,}: {remedy}"
+        )
+    if sequences * state_bytes <= budget // 2:
+        return sequences
+    sequences = budget // 2 // state_bytes
+    logger.warning("each sequence keeps %s bytes of state, so %d run at once", f"{state_bytes:,}", sequences)
+    return sequences
+
+
+def affordable_blocks(budget: int, bytes_per_block: int, length: int, settings: Settings) -> int:
+    useful = settings.max_num_seqs * ceil_div(length, PAGE) * 2
+    return budget // bytes_per_block if settings.kv_cache_memory_bytes else min(budget // bytes_per_block, useful)
 
 
 def fitting_length(blocks: int, bytes_per_block: int, length: int, settings: Settings) -> int:

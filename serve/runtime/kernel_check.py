@@ -3,34 +3,39 @@
 import torch
 
 from fp8_format.errors import Fp8KitError, first_line
+from fp8_format.models.inventory import Inventory
 from fp8_kernels.interface import Backend
 from fp8_kernels.operands import PAGE, SAMPLING_BLOCK, ceil_div, round_up
 
-from ..model.decoder import Decoder
+from ..model.choice import AnyDecoder
 from .batches import make_batch
 from .sequence import SCORED_ROWS, Chunk
 
 _LONGEST_RUN = 512  # tokens: the reference holds a whole matrix of scores
 
 
-def check_kernels(decoder: Decoder, fp8_cache: bool, length: int, step_tokens: int, sequences: int) -> list[str]:
+def check_kernels(
+    decoder: AnyDecoder, inventory: Inventory, fp8_cache: bool, length: int, step_tokens: int, sequences: int
+) -> list[str]:
     """Returns the ops that fell back to the reference.
 
     It compiles, before the first request, the kernels that a step within these limits can launch, and no others.
     """
     from fp8_kernels.gpu.verify import verifying
 
-    ops, a, counts = decoder.ops, decoder.architecture, _token_counts(decoder, step_tokens)
+    ops, counts = decoder.ops, _token_counts(inventory, step_tokens)
     run = min(length, counts[-1], _LONGEST_RUN)
     pages = ceil_div(run, PAGE)
-    # One cache serves every layer: a step's keys are still written before they are read.
-    cache = ops.new_cache(pages * (ceil_div(counts[-1], run) + 1), decoder.layers[0].attention, fp8_cache)
-    for half in cache:
+    # One cache serves every layer of its shape: a step's keys are still written before they are read.
+    shapes = [(spec.kv_heads, spec.head_dim, spec.value_width) for spec in decoder.attentions]
+    specs, blocks = dict(zip(shapes, decoder.attentions, strict=True)), pages * (ceil_div(counts[-1], run) + 1)
+    caches = {shape: ops.new_cache(blocks, spec, fp8_cache) for shape, spec in specs.items()}
+    for half in (half for cache in caches.values() for half in cache):
         half.view(torch.uint8).zero_()
     generator = torch.Generator().manual_seed(0)
 
     def chunk(sequence: int, start: int, count: int, logits: int) -> Chunk:
-        tokens = torch.randint(a.vocab, (count,), generator=generator).tolist()
+        tokens = torch.randint(decoder.vocabulary, (count,), generator=generator).tolist()
         blocks = list(range(sequence * pages, (sequence + 1) * pages))
         return Chunk(tokens, start, blocks, min(max(logits, 0), count))
 
@@ -45,8 +50,8 @@ def check_kernels(decoder: Decoder, fp8_cache: bool, length: int, step_tokens: i
         with verifying(ops) as retired:
             for chunks in steps:
                 batch, wanted = make_batch(chunks, 0, ops.device)
-                decoder.forward(batch, [cache] * len(decoder.layers), wanted)
-            _check_sampling(ops, a.vocab, generator)
+                decoder.forward(batch, [caches[shape] for shape in shapes], wanted)
+            _check_sampling(ops, decoder.vocabulary, generator)
     except torch.OutOfMemoryError:
         raise Fp8KitError("the weights leave this GPU no memory to work in: raise --tensor-parallel-size") from None
     except ValueError as error:
@@ -54,12 +59,12 @@ def check_kernels(decoder: Decoder, fp8_cache: bool, length: int, step_tokens: i
     return retired
 
 
-def _token_counts(decoder: Decoder, step_tokens: int) -> list[int]:
+def _token_counts(inventory: Inventory, step_tokens: int) -> list[int]:
     """Just past each threshold of the tile table, so that the rows are ragged; for experts too."""
     from fp8_kernels.gpu.gemm.tiles import TABLE
 
-    a, counts = decoder.architecture, {3, *(most + 3 for most, _ in TABLE[:-1])}
-    counts |= {ceil_div(count * max(a.experts), a.top_k) for count in counts if a.top_k}
+    counts = {3, *(most + 3 for most, _ in TABLE[:-1])}
+    counts |= {ceil_div(count * inventory.experts, inventory.top_k) for count in counts}
     return sorted({min(count, step_tokens) for count in counts})
 
 

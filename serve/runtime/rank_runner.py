@@ -16,15 +16,23 @@ from fp8_kernels.backends import create_backend
 from fp8_kernels.interface import Backend
 from fp8_kernels.operands import PAGE, Batch, ceil_div
 
-from ..model.decoder import Decoder
-from ..model.loader import Loader
+from ..model.choice import AnyDecoder, Choice, choose, load
 from ..parallel.fingerprint import fingerprint
 from ..parallel.partition import Partition
 from ..parallel.ranks import Ranks
 from ..parallel.step import Step
 from ..settings import Settings
 from .batches import SequenceTable
-from .cache_size import affordable_blocks, block_bytes, cpu_budget, fitting_length, gpu_budget, working_bytes
+from .cache_size import (
+    affordable_blocks,
+    affordable_states,
+    block_bytes,
+    chosen_budget,
+    cpu_budget,
+    fitting_length,
+    gpu_budget,
+    working_bytes,
+)
 from .graphs import Graphs, bucket_for, plan_buckets
 from .kernel_check import check_kernels
 from .resources import usable_cpus
@@ -36,9 +44,8 @@ logger = logging.getLogger(__name__)
 class RankRunner:
     def __init__(self, checkpoint: Checkpoint, settings: Settings, ranks: Ranks | None) -> None:
         """Every rank must come to the same sizes. Closing it closes `ranks`."""
-        a, length = checkpoint.architecture, context_length(checkpoint, settings)
-        size = settings.tensor_parallel_size
-        self._vocabulary = [len(Partition(a, rank, size).share(a.vocab)) for rank in range(size)]
+        self.choice = choice = choose(checkpoint, settings)
+        length, size = choice.length, settings.tensor_parallel_size
         self.ranks = ranks
         least: Callable[[int], int] = ranks.least if ranks else int
         closing = contextlib.ExitStack()
@@ -47,30 +54,40 @@ class RankRunner:
             if ranks and not ranks.agree(fingerprint(checkpoint, settings)):
                 raise Fp8KitError("the ranks have different checkpoints or engine flags: give each node the same")
             self.ops = ops = choose_backend(checkpoint, settings, ranks.local_size if ranks else 1)
-            self.decoder = decoder = _load_decoder(checkpoint, settings, ops, ranks, length)
-            on_cpu = ops.device.type == "cpu"
-            self.fp8_cache = fp8 = wants_fp8_cache(checkpoint, settings)
+            self.decoder = decoder = _load_decoder(checkpoint, settings, choice, ops, ranks)
+            vocabulary, on_cpu = decoder.vocabulary, ops.device.type == "cpu"
+            self._shares = None  # of the logits, if each rank computes only its own
+            if decoder.logit_columns < vocabulary:
+                self._shares = [
+                    len(Partition(checkpoint.architecture, rank, size).share(vocabulary)) for rank in range(size)
+                ]
+            self.fp8_cache = fp8 = wants_fp8_cache(checkpoint, settings, len(decoder.attentions))
             self.step_tokens = tokens = settings.max_num_batched_tokens or (512 if on_cpu else 4096)
             sequences = min(settings.max_num_seqs, tokens)
             compiles = ops.name == "triton" and not on_cpu
-            retired = check_kernels(decoder, fp8, length, tokens, sequences) if compiles else []
-            replayable = ops.graphs and not settings.enforce_eager and not (ranks and on_cpu)  # gloo cannot be recorded
-            buckets = plan_buckets(ops.device, sequences, tokens) if replayable else []
+            retired = check_kernels(decoder, checkpoint.inventory, fp8, length, tokens, sequences) if compiles else []
+            replayable = ops.graphs and decoder.replayable and not (ranks and on_cpu)  # gloo cannot be recorded
+            buckets = plan_buckets(ops.device, sequences, tokens) if replayable and not settings.enforce_eager else []
 
             # Whatever lasts comes before the cache, which gets the memory that is left.
-            self.table = SequenceTable(ops.device, sequences, ceil_div(length, PAGE), a.short_context or 0)
-            self.token_counts = torch.empty(sequences, a.vocab, dtype=torch.int32, device=ops.device)  # for penalties
+            self.table = SequenceTable(ops.device, sequences, ceil_div(length, PAGE), choice.short_context or 0)
+            self.token_counts = torch.empty(
+                sequences, vocabulary, dtype=torch.int32, device=ops.device
+            )  # for penalties
             rows = max((bucket.shape.logits for bucket in buckets), default=0)
-            logits = torch.empty(rows, decoder.head.rows, dtype=torch.float32, device=ops.device)
+            logits = torch.empty(rows, decoder.logit_columns, dtype=torch.float32, device=ops.device)
             bytes_per_block = block_bytes(decoder, fp8)
             if on_cpu:
                 free, budget = cpu_budget(ceil_div(length, PAGE) * bytes_per_block, ranks.local_size if ranks else 1)
             else:
                 working = working_bytes(decoder, self.table, fp8, sequences, tokens, len(buckets))
                 free, budget = gpu_budget(ops.device, settings, working)
-            self.blocks = least(affordable_blocks(free, budget, bytes_per_block, length, settings))
+            budget = chosen_budget(free, budget, settings)
+            self.max_sequences = least(affordable_states(budget, decoder.state_bytes, sequences))
+            budget -= self.max_sequences * decoder.state_bytes
+            self.blocks = least(affordable_blocks(budget, bytes_per_block, length, settings))
             self.max_length = fitting_length(self.blocks, bytes_per_block, length, settings)
-            self.caches = caches = [ops.new_cache(self.blocks, layer.attention, fp8) for layer in decoder.layers]
+            self.caches = caches = [ops.new_cache(self.blocks, spec, fp8) for spec in decoder.attentions]
 
             def forward(batch: Batch, wanted: Tensor | None, out: Tensor) -> Tensor:
                 return decoder.forward(batch, caches, wanted, out)
@@ -96,7 +113,10 @@ class RankRunner:
         with self.ranks.together():
             if self.ranks.rank == 0:
                 self.ranks.announce(step)
-            return self.ranks.join_columns(self._compute(step), self._vocabulary)
+            elif self.decoder.states:  # a step has every sequence that is still running
+                self.decoder.states.retain(step.rows.tolist())
+            logits = self._compute(step)
+            return self.ranks.join_columns(logits, self._shares) if self._shares else logits
 
     def _compute(self, step: Step) -> Tensor:
         shape = step.shape
@@ -107,14 +127,6 @@ class RankRunner:
         if bucket:
             return self.graphs.run(bucket, batch, wanted, shape.logits)
         return self.decoder.forward(batch, self.caches, None if shape.logits == shape.tokens else wanted)
-
-
-def context_length(checkpoint: Checkpoint, settings: Settings) -> int:
-    a = checkpoint.architecture
-    length = settings.max_model_len or a.context
-    if length > a.longest_context:
-        raise Fp8KitError(f"--max-model-len {length} is beyond the model's context of {a.longest_context} tokens")
-    return length
 
 
 @contextlib.contextmanager
@@ -135,16 +147,14 @@ def _starting(ranks: Ranks | None, closing: contextlib.ExitStack) -> Iterator[No
 
 
 def _load_decoder(
-    checkpoint: Checkpoint, settings: Settings, ops: Backend, ranks: Ranks | None, length: int
-) -> Decoder:
+    checkpoint: Checkpoint, settings: Settings, choice: Choice, ops: Backend, ranks: Ranks | None
+) -> AnyDecoder:
     weight_only = settings.weight_only or not ops.fp8_arithmetic
     if weight_only and checkpoint.quant:
         cause = "as asked" if settings.weight_only else "since this GPU has no FP8 arithmetic"
         logger.warning("weight-only, %s: weights stay in FP8, and activations are not quantized", cause)
-    partition = Partition(checkpoint.architecture, ranks.rank if ranks else 0, settings.tensor_parallel_size)
     try:
-        loader = Loader(checkpoint, ops, partition, weight_only, length)
-        decoder = loader.load(ranks.sum) if ranks else loader.load()
+        decoder = load(checkpoint, choice, ops, ranks, weight_only)
     except torch.OutOfMemoryError:
         raise Fp8KitError("the weights do not fit in this GPU: raise --tensor-parallel-size") from None
     if ranks:
@@ -156,7 +166,9 @@ def _load_decoder(
 def choose_backend(checkpoint: Checkpoint, settings: Settings, sharers: int = 1) -> Backend:
     on_gpu = settings.backend != "cpu" and torch.cuda.is_available()
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-    own = checkpoint.architecture.dtype if checkpoint.architecture.dtype in ("float16", "float32") else "bfloat16"
+    config = checkpoint.inventory.config
+    stated = config.get("dtype") or config.get("torch_dtype")
+    own = stated if stated in ("float16", "float32") else "bfloat16"
     dtype = getattr(torch, settings.dtype if settings.dtype != "auto" else own if on_gpu else "float32")
     if not on_gpu and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(min(torch.get_num_threads(), max(usable_cpus() // sharers, 1)))
@@ -171,9 +183,12 @@ def choose_backend(checkpoint: Checkpoint, settings: Settings, sharers: int = 1)
     return ops
 
 
-def wants_fp8_cache(checkpoint: Checkpoint, settings: Settings) -> bool:
+def wants_fp8_cache(checkpoint: Checkpoint, settings: Settings, paged_caches: int) -> bool:
     fp8 = settings.kv_cache_dtype == "fp8" or bool(checkpoint.quant and checkpoint.quant.kv_cache)
-    if fp8 and len(checkpoint.kv_scales) < len(checkpoint.layout.layers):
+    if fp8 and not paged_caches:
+        logger.warning("the KV cache is not FP8, since this model does not use our paged attention")
+        return False
+    if fp8 and len(checkpoint.kv_scales) < paged_caches:
         logger.warning(
             "the FP8 KV cache has no calibrated scales, so it uses 1.0 and clips values beyond 448: "
             "quantize with --kv-cache"

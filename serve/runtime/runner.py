@@ -4,21 +4,19 @@ from dataclasses import replace
 
 from fp8_format.checkpoint.validation import Checkpoint
 
+from ..model.choice import choose
 from ..parallel.launch import start_workers
-from ..parallel.partition import Partition
 from ..parallel.ranks import Ranks
 from ..settings import Settings
 from . import worker
-from .rank_runner import RankRunner, context_length
+from .rank_runner import RankRunner
 
 
 class Runner(RankRunner):
     def __init__(self, checkpoint: Checkpoint, settings: Settings, ranks: Ranks | None = None) -> None:
         """With a tensor-parallel size above 1 and no `ranks` to join, it starts workers of its own."""
         if ranks is None and settings.tensor_parallel_size > 1:
-            # A bad length or size is refused before any process starts.
-            context_length(checkpoint, settings)
-            Partition(checkpoint.architecture, 0, settings.tensor_parallel_size)
+            choose(checkpoint, settings)  # a bad length or size is refused before any process starts
             pinned = replace(settings, model=checkpoint.source.name, revision=checkpoint.source.revision)
             ranks = start_workers(pinned, worker.__name__)
         super().__init__(checkpoint, settings, ranks)

@@ -13,7 +13,7 @@ from fp8_format.checkpoint.validation import open_checkpoint
 from fp8_format.errors import Fp8KitError, first_line
 from fp8_format.files.source import Source, open_source
 from fp8_format.files.text_files import open_text
-from fp8_format.models.architecture import parse_architecture
+from fp8_format.models.choice import read_limits
 from fp8_format.models.rope import with_whole_rope
 from fp8_format.models.tokenizer import Tokenizer
 from fp8_format.process.command import Parser
@@ -35,7 +35,7 @@ def read_windows(path: Path, tokenizer: Tokenizer, count: int, length: int) -> l
 
 def window_logits(runner: Runner, window: list[int]) -> Tensor:
     blocks = list(range(ceil_div(len(window), PAGE)))
-    long_context = len(window) > (runner.decoder.architecture.short_context or math.inf)
+    long_context = len(window) > (runner.choice.short_context or math.inf)
     return runner.run([Chunk(window, 0, blocks, len(window), long_context)]).to("cpu", copy=True)
 
 
@@ -95,10 +95,11 @@ def main() -> None:
         parser.error("--windows must be at least 1, and --window-length at least 2")
 
     checkpoint, original = open_checkpoint(args.model), open_source(args.reference)
-    if parse_architecture(original.config).vocab != checkpoint.architecture.vocab:
+    limits = read_limits(checkpoint.source.config)
+    if read_limits(original.config).vocab != limits.vocab:
         raise Fp8KitError(f"{args.reference} has another vocabulary, so it is not the original of {args.model}")
-    if args.window_length > checkpoint.architecture.context:
-        raise Fp8KitError(f"--window-length is beyond the model's context of {checkpoint.architecture.context} tokens")
+    if args.window_length > limits.context:
+        raise Fp8KitError(f"--window-length is beyond the model's context of {limits.context} tokens")
     windows = read_windows(args.text, Tokenizer(checkpoint.source), args.windows, args.window_length)
     reference = load_reference(original)
     options = {

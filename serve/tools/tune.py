@@ -52,7 +52,7 @@ def tune_model(settings: Settings, timer: "Timer", most_rows: int = 2048) -> Non
     linears = [linear for layer in layers for linear in (layer.qkv, layer.out, layer.up, layer.down)]
     for name, outcome in _tune_gemms(ops, linears, a.top_k, timer, most_rows):
         _report(name, outcome)
-    fp8_cache = wants_fp8_cache(checkpoint, settings)
+    fp8_cache = wants_fp8_cache(checkpoint, settings, len(a.windows))
     for spec in {layer.attention.window: layer.attention for layer in layers}.values():
         for kind, shapes in _STEPS.items():
             steps = [_random_step(ops, spec, fp8_cache, runs, most_rows) for runs in shapes]

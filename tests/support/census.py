@@ -117,6 +117,7 @@ SPECIAL = {
     "recurrent_gemma": {"num_hidden_layers": 3},
     "xlstm": {"qk_dim_factor": 1.0},
     "zamba": {"num_hidden_layers": 3, "layers_block_type": [_LINEAR, "hybrid", "hybrid"]},
+    "zamba2": {"time_step_min": 1e-9},  # transformers clamps a prompt's time steps to it, but not a decoded token's
 }
 
 

@@ -11,8 +11,10 @@ import torch
 import transformers
 
 from census import CAUSAL, WRAPPERS, Unbuildable, load_plain, save_census_model
+from census_serving import assert_served
 from fp8_format import Fp8KitError
 from fp8_format.checkpoint.validation import open_checkpoint
+from fp8_format.models.choice import why_not_native
 from models import FP8, TOKENS, config_of, distance, tensors_of
 from quantize import quantize
 from quantize.compat.engines import findings
@@ -29,6 +31,7 @@ class Row(NamedTuple):
     name: str
     quantized: str  # how many matrices, or why none
     in_transformers: str = ""
+    served: str = ""
 
     def __str__(self):
         return f"| {' | '.join(self)} |"
@@ -109,6 +112,10 @@ def prove(model_type, folder):
         return Row(name, "refused: " + re.search(r"(is an encoder|has no|cannot)[\w -]*", str(error))[0])
     assert_reproduces(source, out)
     verdict = "yes" + ", with experts" * any(gemm.routed for gemm in open_checkpoint(out).inventory.gemms)
+    return Row(name, verdict, _in_transformers(source, out), _served(out))
+
+
+def _in_transformers(source, out):
     fatal = [each for each in findings(open_checkpoint(out)) if each.fatal and "transformers" in each.engines]
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -116,9 +123,18 @@ def prove(model_type, folder):
     except Exception:
         if not fatal:
             raise
-        return Row(name, verdict, "no")
+        return "no"
     assert not fatal, fatal
-    return Row(name, verdict, "yes")
+    return "yes"
+
+
+def _served(out):
+    try:
+        mode = assert_served(out, model_impl="transformers").partition(",")[0]
+    except Fp8KitError as error:
+        assert repr(config_of(out)["model_type"]) in str(error), error
+        return "refused"
+    return mode if why_not_native(config_of(out)) else f"native, or {mode}"
 
 
 def _row(model_type):
@@ -136,5 +152,7 @@ if __name__ == "__main__":
         rows = list(pool.map(_row, TYPES))
     head, header = re.match(r"(?s)(.*)## The census\n.*?(\| .*?\|\n\|-.*?\n)", PAGE.read_text()).groups()
     counts = f"Of {len(rows)} types, {sum(row.quantized.startswith('yes') for row in rows)} quantize"
+    served = [row.served for row in rows if row.served not in ("", "refused")]
+    counts += f", and {len(served)} are served, {sum('packed' in mode for mode in served)} of them packed,"
     intro = f"## The census\n\n{counts} with transformers {transformers.__version__}.\n\n"
     PAGE.write_text(head + intro + header + "".join(f"{row}\n" for row in rows))

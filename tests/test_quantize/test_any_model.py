@@ -5,12 +5,14 @@ import re
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from census_proof import ROUNDING, assert_transformers_loads, decoded
 from conftest import run
 from fp8_format import Fp8KitError
 from fp8_format.checkpoint.validation import Checkpoint, open_checkpoint
 from fp8_format.discovery.inventory import inventory_from_transformers
+from fp8_format.discovery.structure import structure_of
 from fp8_format.errors import FormatError
 from fp8_format.files.source import open_source
 from models import FAMILIES, FP8, config_of, distance, rewrite, tensors_of
@@ -86,7 +88,7 @@ def test_where_transformers_cannot_load_the_experts_both_commands_say_so_and_the
     source = census("gpt_oss")
     for result in run("quantize", "--model", source, "--out", tmp_path / "a"), run("quantize.check", tmp_path / "a"):
         assert re.search(r"transformers \S+ +WILL NOT WORK\n +it cannot load FP8 .*--ignore experts", result.stdout)
-    assert_transformers_loads(source, quantize(source, tmp_path / "b", ignore=["experts"]))
+    assert_transformers_loads(source, quantize(source, tmp_path / "b", ignore=["experts.gate_up_proj"]))
 
 
 def test_tensors_that_transformers_does_not_load_are_carried_over_and_listed(census, tmp_path):
@@ -103,6 +105,8 @@ def test_tensors_that_transformers_does_not_load_are_carried_over_and_listed(cen
     [
         ({"model_type": "llama9"}, "'llama9' is not in transformers .* pip install --upgrade transformers"),
         ({"model_type": "own", "auto_map": {"AutoModel": "own.Own"}}, "'own' .* needs remote code"),
+        ({"model_type": "olmo2", "architectures": ["Own"], "auto_map": {}}, "'Own' .* needs remote code"),
+        ({}, "has no model_type"),
         ({"model_type": "distilbert"}, "'distilbert' is an encoder"),
         ({"model_type": "t5"}, "'t5' is an encoder-decoder"),
         ({"model_type": "vit"}, "'vit' is no language model"),
@@ -110,7 +114,7 @@ def test_tensors_that_transformers_does_not_load_are_carried_over_and_listed(cen
 )
 def test_other_models_are_refused_by_name(tiny, tmp_path, config, words):
     with pytest.raises(Fp8KitError, match=words):
-        quantize(rewrite(tiny(), tmp_path / "source", config=config), tmp_path / "out")
+        quantize(rewrite(tiny(), tmp_path / "source", config=config | {"use_cache": True}), tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 
@@ -133,6 +137,36 @@ def test_check_admits_what_its_rules_do_not_cover_and_convert_mends_any_type(cen
     assert re.search(r"vLLM \S+ +not known", run("quantize.check", tmp_path / "mended").stdout)
     assert_transformers_loads(census("stablelm"), tmp_path / "mended")
     assert sum(tensor.dtype == FP8 for tensor in tensors_of(tmp_path / "mended").values()) == 14
+
+
+def test_ignored_experts_that_transformers_unstacks_are_written_one_by_one(census, tmp_path):
+    out = quantize(census("llama4_text"), tmp_path / "out", ignore=["experts"])
+    assert_transformers_loads(census("llama4_text"), out)
+    stacked, written = (tensors_of(each) for each in (census("llama4_text"), out))
+    block = "model.layers.1.feed_forward.experts"
+    assert torch.equal(written[f"{block}.5.down_proj.weight"], stacked[f"{block}.down_proj"][5].T)
+
+
+def test_stacked_experts_that_are_carried_over_are_in_the_ignore_list(census, tmp_path):
+    extra = {"mtp.layers.0.mlp.experts.down_proj": torch.randn(8, 64, 48)}
+    source = rewrite(census("olmo2"), tmp_path / "source", tensors_of(census("olmo2")) | extra)
+    ignore = config_of(quantize(source, tmp_path / "out"))["quantization_config"]["ignore"]
+    assert {"mtp.layers.0.mlp.experts", r"re:mtp\.layers\.0\.mlp\.experts\..*"} <= {*ignore}
+
+
+def test_a_makers_own_type_is_taken_by_its_class_and_the_verdict_has_the_remedy(census, quantized, tmp_path):
+    config = config_of(census("deepseek_v3")) | {"model_type": "kimi_k2", "auto_map": {"AutoConfig": "own.Own"}}
+    source = rewrite(census("deepseek_v3"), tmp_path / "source", config=config)
+    assert "only as 'deepseek_v3'" in run("quantize", "--model", source, "--out", tmp_path / "out").stdout
+    usual = tensors_of(quantized(census("deepseek_v3")))
+    assert all(torch.equal(each.float(), usual[name].float()) for name, each in tensors_of(tmp_path / "out").items())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "layers"), [("qwen2_5_omni", "thinker.model."), ("blip-2", "language_model.")])
+def test_a_wrapper_whose_forward_takes_no_plain_text_has_its_language_model_found(kind, layers):
+    structure = structure_of(AutoConfig.for_model(kind).to_dict())
+    assert structure.towers and structure.layers and all(layer.startswith(layers) for layer in structure.layers)
 
 
 def test_a_wrapper_keeps_its_processor_files(census, tmp_path):

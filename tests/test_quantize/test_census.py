@@ -1,4 +1,4 @@
-"""Every causal type of the installed transformers is quantized and proved, or refused by name."""
+"""Every causal type of the installed transformers is quantized, served and proved, or refused by name."""
 
 import pytest
 import transformers
@@ -36,10 +36,13 @@ def test_a_type_is_proved_as_the_docs_say(kind, tmp_path):
     if current:
         assert row == listed
     elif listed and listed.quantized.startswith("yes"):
-        assert row.quantized.startswith("yes")
+        assert row.quantized.startswith("yes") and (row.served != "refused" or kind not in MOST_WANTED)
 
 
-def test_enough_types_quantize_and_the_most_wanted_are_among_them():
+def test_enough_types_make_the_round_trip_and_the_most_wanted_are_among_them():
     """The test above proves each row."""
     quantized = {kind for kind, row in published().items() if row.quantized.startswith("yes") and kind in TYPES}
     assert len(quantized) >= 125 and quantized >= {*MOST_WANTED}
+    served = {kind: published()[kind].served for kind in quantized if published()[kind].served != "refused"}
+    assert len(served) >= 120 and served.keys() >= {*MOST_WANTED}
+    assert sum("packed" in mode for mode in served.values()) >= 90

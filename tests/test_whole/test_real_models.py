@@ -14,7 +14,7 @@ from fp8_format.checkpoint.validation import open_checkpoint
 from fp8_format.files.source import open_source
 from fp8_format.models.tokenizer import Tokenizer
 from fp8_kernels.backends import create_backend
-from models import FP8, GRANITE, OLMO2, SMOLLM2, SMOLVLM, runner_for, tensors_of
+from models import FP8, GRANITE, OLMO2, SMOLLM2, SMOLVLM, assert_tight, runner_for, served_logits, tensors_of
 from serve import LLM, SamplingParams
 from serve.model.loader import Loader
 from serve.parallel.partition import Partition
@@ -109,6 +109,24 @@ def test_smolvlm_still_describes_a_picture_in_transformers(quantized):
     tokens = load_plain(out)[0].generate(**inputs, max_new_tokens=24, do_sample=False)
     answer = processor.decode(tokens[0, inputs["input_ids"].shape[1] :]).lower()
     assert "red" in answer and ("circle" in answer or "round" in answer), answer
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [OLMO2, SMOLVLM])
+def test_it_chats_through_transformers_forward(quantized, model):
+    llm = LLM(quantized(download(model)))
+    (answer,) = llm.chat(QUESTION, SamplingParams(temperature=0, max_tokens=60))
+    assert llm._engine.description.endswith("packed")
+    assert "Paris" in answer.outputs[0].text and answer.outputs[0].finish_reason == "stop", answer
+
+
+def test_both_implementations_give_smollm2_the_same_logits(smollm2):
+    options = {"weight_only": True, "max_model_len": 128}
+    native, generic = (
+        served_logits(smollm2("dynamic"), original(SMOLLM2)[0][:128], model_impl=each, **options)
+        for each in ("native", "transformers")
+    )
+    assert_tight(generic, native, 1e-4)
 
 
 def test_gpt2_keeps_its_perplexity(quantized):

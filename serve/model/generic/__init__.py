@@ -1,0 +1,1 @@
+"""Any model: transformers' own forward, on our GEMM, experts and paged attention."""

@@ -1,0 +1,82 @@
+"""The start-up proof: two interleaved, chunked sequences must give what the plain forward gives for each alone."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8_kernels.operands import PAGE, Batch
+
+from .forwards import Forward
+from .products import Arithmetic
+from .states import nbytes
+from .survey import Unpackable
+
+# Each step's runs, as (sequence, tokens). They are short, so that a leak or a lost state reaches most tokens.
+_STEPS = (((0, 5), (1, 3)), ((1, 4), (0, 1)), ((0, 1), (1, 1)), ((0, 6), (1, 1)), ((1, 3), (0, 5)), ((0, 1), (1, 1)))
+_TOKENS = [
+    [10 + 37 * (index + 20 * sequence) % 191 for index in range(length)] for sequence, length in enumerate((19, 13))
+]
+_TOLERANCE = 1e-3  # float32's own noise is a hundred times less
+
+
+class Proof:
+    """Activations are not rounded meanwhile, since that would turn noise into differences."""
+
+    def __init__(self, model: Any, arithmetic: Arithmetic) -> None:
+        self._arithmetic, ops = arithmetic, arithmetic.ops
+        self.state_bytes = self.token_bytes = 0  # what a sequence keeps outside the paged cache: at once, and per token
+
+        def plain() -> Tensor:
+            ids = (torch.tensor([tokens], device=ops.device) for tokens in _TOKENS)
+            return torch.cat([model(input_ids=each, use_cache=False).logits[0].float() for each in ids])
+
+        with arithmetic.switched(unrounded=True, whole=True):
+            self._expected, self._tolerance = plain(), _TOLERANCE
+            if ops.dtype != torch.float32:  # 16-bit noise grows with the model, so it is measured
+                with arithmetic.switched(jitter=torch.finfo(ops.dtype).eps):
+                    self._tolerance += 2 * self._error(plain())
+        self.vocabulary = self._expected.shape[1]
+
+    def check(self, forward: Forward) -> None:
+        ops, done, logits = self._arithmetic.ops, [0, 0], (list[Tensor](), list[Tensor]())
+        caches = [ops.new_cache(4, spec) for spec in forward.attentions]
+        with self._arithmetic.switched(unrounded=True):
+            for runs in _STEPS:
+                result = forward(_batch(runs, done, ops.device), caches, None).float()
+                for (sequence, count), rows in zip(runs, result.split([count for _, count in runs]), strict=True):
+                    logits[sequence].append(rows)
+                    done[sequence] += count
+        if forward.states:
+            longer, shorter = (nbytes(forward.states.caches[sequence]) for sequence in (0, 1))
+            self.state_bytes, self.token_bytes = longer, max(longer - shorter, 0) // (done[0] - done[1])
+            forward.states.retain(())
+        error = self._error(torch.cat([*logits[0], *logits[1]]))
+        if not error <= self._tolerance:
+            if forward.states and not forward.states.stepwise:
+                forward.states.stepwise = True
+                return self.check(forward)
+            raise Unpackable(f"its logits are {error:.1%} from the plain forward's")
+
+    def _error(self, logits: Tensor) -> float:
+        """Relative, of the token at the upper quartile: noise may flip a few tokens' choice of experts."""
+        spread = (self._expected - self._expected.mean(dim=1, keepdim=True)).norm(dim=1)
+        errors = ((logits - self._expected).norm(dim=1) / spread).cpu()
+        return float(errors.quantile(0.75))
+
+
+def _batch(runs: tuple[tuple[int, int], ...], done: list[int], device: torch.device) -> Batch:
+    """Sequence s has row s, and blocks 2s and 2s + 1."""
+    places = [(sequence, done[sequence] + offset) for sequence, count in runs for offset in range(count)]
+    positions = [position for _, position in places]
+    columns = (
+        [_TOKENS[sequence][position] for sequence, position in places],
+        positions,
+        positions,
+        [2 * sequence * PAGE + position for sequence, position in places],
+        [0, runs[0][1], len(places)],
+        [sequence for sequence, _ in runs],
+        [[0, 1, 0, 0], [2, 3, 0, 0]],
+    )
+    tensors: Any = (torch.tensor(column, dtype=torch.int32, device=device) for column in columns)
+    return Batch(*tensors, longest_run=1 if len(places) == len(runs) else len(places))  # type: ignore[misc]

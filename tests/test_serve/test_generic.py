@@ -1,0 +1,232 @@
+"""transformers' forward on our kernels: the choice, the proof, states, dialects, the GPU's path and several ranks."""
+
+import logging
+from dataclasses import replace
+
+import pytest
+import torch
+
+from bounds import checked_bounds
+from census import weights_in_transformers
+from census_serving import assert_served, plain_logits, stepped_logits
+from foreign import DIALECTS, dialect
+from fp8_format import Fp8KitError
+from live import live_server
+from models import DEVICE, SMALL, TOKENS, assert_tight, config_of, distance, rewrite, runner_for, served_logits
+from serve import LLM, SamplingParams
+from serve.model.generic import forwards, states
+from simulated_cuda import simulated_cuda
+
+GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
+PROMPTS = [TOKENS[:length] for length in (40, 3, 37, 17)]
+THREE = [
+    ("gemma3_text", "dynamic", "packed"),
+    ("deepseek_v3", "block", "packed"),
+    ("qwen3_5_moe_text", "dynamic", "hybrid"),
+]
+
+
+def ids(results):
+    return [output.token_ids for result in results for output in result.outputs]
+
+
+@torch.no_grad()
+def greedy(out, prompt):
+    model, tokens = weights_in_transformers(out), [*prompt]
+    for _ in range(GREEDY.max_tokens):
+        tokens.append(int(model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0, -1].argmax()))
+    return tokens[len(prompt) :]
+
+
+def test_auto_takes_the_native_decoder_only_where_it_implements_the_config(tiny, tmp_path, caplog):
+    rope = {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}
+    odd = rewrite(tiny(), tmp_path, config=config_of(tiny()) | rope)
+    assert LLM(tiny())._engine.description == "the native decoder"
+    with caplog.at_level(logging.INFO), live_server(odd) as live:
+        assert live.events(max_tokens=2)
+    assert "with transformers' forward (RoPE scaling 'dynamic'" in caplog.text and "), packed" in caplog.text
+    with pytest.raises(Fp8KitError, match=r"'dynamic'.*Drop --model-impl native"):
+        LLM(odd, model_impl="native")
+
+
+def test_a_context_in_which_requests_would_change_each_others_rotation_is_refused(tiny):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
+    source = tiny("phi3", rope_parameters=rope | {"partial_rotary_factor": 0.5}, original_max_position_embeddings=32)
+    assert LLM(source, model_impl="transformers")._engine.prompts.max_length == 32
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if "fp8 block" in name else pytest.mark.slow) for name in DIALECTS]
+)
+def test_every_dialect_gives_what_the_native_decoder_gives(tiny, tmp_path, name):
+    folder = dialect(tiny("mixtral", hidden_size=192), tmp_path, name)[0]
+    exact = served_logits(folder, weight_only=True)
+    assert_tight(served_logits(folder, weight_only=True, model_impl="transformers"), exact)
+    native, generic = (distance(served_logits(folder, model_impl=each), exact) for each in ("native", "transformers"))
+    assert generic == pytest.approx(native, rel=0.3, abs=1e-5)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_a_16_bit_checkpoint_is_served_and_never_widened(census, backend):
+    source = census("gemma2", dtype=torch.bfloat16)
+    assert assert_served(source, backend=backend) == "packed"
+    parameters = runner_for(source, backend=backend).decoder.model.parameters()
+    assert all(each.untyped_storage().nbytes() == 4 for each in parameters if each.dim() > 1)
+
+
+def test_matrices_that_share_an_input_are_quantized_once_and_run_as_one(census, quantized, monkeypatch):
+    runner, calls = runner_for(quantized(census("olmo2")), backend="reference"), []
+    multiply = runner.ops.scaled_mm
+    monkeypatch.setattr(
+        runner.ops,
+        "scaled_mm",
+        lambda x, w, *a, **k: calls.append((w.rows, x.scale is not None)) or multiply(x, w, *a, **k),
+    )
+    stepped_logits(runner)
+    assert calls[:9] == [(128, True), (64, True), (256, True), (64, True)] * 2 + [(512, False)]
+
+
+def test_a_packed_model_reuses_prefixes_and_has_an_fp8_cache_with_its_scales(census, quantized):
+    out = quantized(census("gemma4_text"), "static", kv_cache=True, **SMALL)
+    llm = LLM(out, weight_only=True)
+    first, runner = ids(llm.generate(PROMPTS, GREEDY)), llm._engine.runner
+    assert ids(llm.generate(PROMPTS, GREEDY)) == first and llm._engine.scheduler.reused_tokens >= 80
+    # Its last two layers read the keys of the first two, whose heads differ in size.
+    assert [(cache.keys.itemsize, cache.keys.shape[-1]) for cache in runner.caches] == [(1, 16), (1, 32)]
+    assert all(0 < spec.k_scale < 0.1 for spec in runner.decoder.attentions)
+    error = distance(stepped_logits(runner_for(out, weight_only=True)), plain_logits(weights_in_transformers(out)))
+    assert 0.01 < error < 0.3
+
+
+def test_a_planted_leak_between_sequences_is_caught_at_start_up(census, quantized, monkeypatch):
+    """The recurrent mixers are left to run on the packed row, as they do with no error."""
+    out = quantized(census("qwen3_5_text"))
+    monkeypatch.setattr(states.States, "by_sequence", lambda _self, module, _new: module.forward)
+    monkeypatch.setattr(forwards.Packed, "__call__", with_empty_states(forwards.Packed.__call__))
+    assert assert_served(out).startswith("per-sequence, since its logits are")
+    monkeypatch.setattr(states.States, "begin", one_state_for_all(states.States.begin))
+    with pytest.raises(Fp8KitError, match="'qwen3_5_text' cannot be served: its logits are"):
+        runner_for(out)
+
+
+def with_empty_states(call):
+    def planted(self, *args):
+        logits = call(self, *args)
+        self.states.caches = {0: None, 1: None}
+        return logits
+
+    return planted
+
+
+def one_state_for_all(begin):
+    def planted(self, batch):
+        begin(self, batch)
+        self.caches |= dict.fromkeys((0, 1), self.caches.get(0))
+
+    return planted
+
+
+@pytest.mark.parametrize(("kind", "mode"), [("qwen3_5_moe_text", "hybrid"), ("llama4_text", "per-sequence")])
+def test_states_survive_chunking_preemption_and_several_answers(census, quantized, kind, mode):
+    out = quantized(census(kind))
+    roomy = LLM(out, weight_only=True, dtype="float32", max_num_batched_tokens=7)
+    expected, decoder = [greedy(out, prompt) for prompt in PROMPTS], roomy._engine.runner.decoder
+    assert decoder.mode.startswith(mode)
+    for _ in range(2):
+        assert ids(roomy.generate(PROMPTS, replace(GREEDY, n=2))) == [each for each in expected for _ in range(2)]
+    assert not decoder.states.caches and not roomy._engine.scheduler.reused_tokens
+    cramped = LLM(out, weight_only=True, dtype="float32", max_model_len=64)
+    cramped._engine.scheduler.blocks.total = 7
+    assert ids(cramped.generate(PROMPTS, GREEDY)) == expected and cramped._engine.scheduler.preemptions
+
+
+def test_states_count_against_the_cache_budget(census, quantized):
+    out = quantized(census("qwen3_5_text"))
+    state = runner_for(out).decoder.state_bytes
+    assert state > 4 * 16 * 16 * 4  # its recurrent state alone
+    runner = runner_for(out, kv_cache_memory_bytes=7 * state, max_model_len=32)
+    paged = sum(half.numel() * half.itemsize for cache in runner.caches for half in cache)
+    assert runner.max_sequences == 3 and 3 * state < paged <= 4 * state
+    with pytest.raises(Fp8KitError, match="a sequence's state needs"):
+        runner_for(out, kv_cache_memory_bytes=state)
+
+
+def test_a_failed_step_does_not_move_the_other_sequences_states_twice(census, quantized):
+    out = quantized(census("qwen3_5_text"))
+    llm, steps = LLM(out, weight_only=True, dtype="float32"), iter(range(99))
+
+    def fail_once(*_):
+        if next(steps) == 3:
+            raise RuntimeError("planted")
+
+    llm._engine.runner.decoder.model.lm_head.register_forward_pre_hook(fail_once)
+    assert ids(llm.generate(PROMPTS[:2], GREEDY)) == [greedy(out, prompt) for prompt in PROMPTS[:2]]
+
+
+def test_a_disconnect_frees_a_hybrids_state(census, quantized):
+    with live_server(quantized(census("qwen3_5_text"))) as live:
+        held = live.engine.runner.decoder.states
+        body = {"prompt": "a", "stream": True, "ignore_eos": True, "max_tokens": 250, "n": 2}
+        with live.http.stream("POST", "/v1/completions", json=body) as response:
+            next(lines := response.iter_lines())
+            assert lines and len(held.caches) == 2
+        live.wait_until_idle()
+        assert not held.caches and live.metric("generation_tokens_total") < 500
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "recipe", "mode"), [*THREE, ("gpt_oss", "dynamic", "packed")])
+def test_on_the_triton_backend(census, quantized, kind, recipe, mode):
+    with checked_bounds():
+        assert assert_served(quantized(census(kind), recipe), backend="triton", enforce_eager=True) == mode
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="there is a real GPU")
+@pytest.mark.parametrize(
+    ("kind", "recipe", "mode"), [THREE[0], *(pytest.param(*each, marks=pytest.mark.slow) for each in THREE[1:])]
+)
+def test_on_the_simulated_device(census, quantized, kind, recipe, mode, caplog):
+    out, limits = (
+        quantized(census(kind), recipe),
+        {"max_num_seqs": 2, "max_model_len": 32, "max_num_batched_tokens": 16},
+    )
+    prompts, params = [TOKENS[:13], [5]], replace(GREEDY, max_tokens=3)
+    expected = [greedy(out, prompt)[:3] for prompt in prompts]
+    with simulated_cuda() as gpu:
+        llm = LLM(out, weight_only=True, dtype="float32", **limits)
+        assert llm._engine.runner.decoder.mode == mode and ids(llm.generate(prompts, params)) == expected
+    assert bool(gpu.replays) == (mode == "packed") and "FAILED" not in caplog.text and "OFF" not in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["gemma3_text", "qwen3_5_moe_text", "llama4_text"])
+def test_16_bit_activations_pass_the_proof_in_the_same_mode(census, quantized, kind):
+    exact, rounded = (
+        runner_for(quantized(census(kind)), backend="reference", weight_only=True, dtype=each)
+        for each in ("float32", "bfloat16")
+    )
+    assert rounded.decoder.mode == exact.decoder.mode
+    assert 1e-3 < distance(stepped_logits(rounded), stepped_logits(exact)) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("kind", "recipe"),
+    [
+        ("deepseek_v3", "block"),
+        *(
+            pytest.param(kind, "dynamic", marks=pytest.mark.slow)
+            for kind in ("gemma3", "olmo2", "glm4_moe", "qwen3_5_moe")
+        ),
+    ],
+)
+def test_two_ranks_match_transformers(census, quantized, kind, recipe):
+    mode = assert_served(quantized(census(kind), recipe), tensor_parallel_size=2, backend="cpu")
+    assert mode == ("hybrid" if kind == "qwen3_5_moe" else "packed")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "size", "words"), [("bloom", 2, "has no tensor-parallel plan"), ("gemma2", 4, "on 4 ranks")]
+)
+def test_a_model_with_no_usable_plan_is_refused_by_name(census, quantized, kind, size, words):
+    with pytest.raises(Fp8KitError, match=f"'{kind}' cannot be .*{words}"):
+        runner_for(quantized(census(kind)), tensor_parallel_size=size, backend="cpu")
