@@ -93,6 +93,8 @@ def assert_transformers_loads(source, out):
     assert not info["mismatched_keys"]
     for keys in ("missing_keys", "unexpected_keys"):
         assert {*info[keys]} == {*expected[keys]}, keys
+    for parameter in loaded.parameters():  # transformers 5.17 decodes experts to bfloat16, whatever was asked
+        parameter.data = parameter.data.float() if parameter.dtype == torch.bfloat16 else parameter.data
     logits = [model(input_ids=torch.tensor([TOKENS])).logits[0] for model in (original, loaded)]
     state = loaded.state_dict()  # compressed-tensors decodes the weights in the first forward
     for name, tensor in original.named_parameters():

@@ -355,7 +355,7 @@ def test_check_exits_with_one_for_an_inconsistent_file_or_a_refusing_engine(tiny
         part in text for part in ("per-tensor weights, static", "lm_head", "vLLM 0.35.0", "quantize.convert", "in FP8")
     )
     assert status(rewrite(fp8, tmp_path / "odd", config=config_of(fp8) | {"quantization_config": DYNAMIC})) == 1
-    unknown = rewrite(fp8, tmp_path / "unknown", config=config_of(fp8) | {"model_type": "olmo"})
+    unknown = rewrite(fp8, tmp_path / "unknown", config=config_of(fp8) | {"model_type": "llama9", "architectures": []})
     assert [status(unknown), status(unknown, "--for", "transformers")] == [0, 1]
 
 
