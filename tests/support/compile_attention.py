@@ -28,7 +28,7 @@ def step(ops, spec, fp8, tokens, sequences, longest_run, pages=512):
     # Views at odd offsets, as an engine's packed upload may give.
     per_token, starts = ints(2 * tokens)[tokens:], ints(2 * sequences + 1)[sequences:]
     batch = Batch(*[per_token] * 4, starts, starts[1:], ints(sequences, pages), longest_run)
-    return ops.empty(tokens, (spec.heads + 2 * spec.kv_heads) * spec.head_dim), spec, ops.new_cache(1, spec, fp8), batch
+    return ops.empty(tokens, sum(spec.qkv_widths)), spec, ops.new_cache(1, spec, fp8), batch
 
 
 def compile_llama(ops):
@@ -50,6 +50,15 @@ def compile_heads(ops, dtypes, shapes):
             ops.attention(*step(ops, spec, fp8, 16, 16, longest_run))
 
 
+def compile_features(ops, dtypes, names):
+    """As for a model that rotates its own queries and keys."""
+    for ops.dtype, name, fp8 in itertools.product(dtypes, names, (False, True)):
+        ops.case = f"{ops.dtype} {name} fp8 {fp8}"
+        ops.rope_and_cache(*step(ops, FEATURES[name], fp8, 16, 16, 1))
+        for longest_run in (1, 16):
+            ops.attention(*step(ops, FEATURES[name], fp8, 16, 16, longest_run))
+
+
 def compile_candidates(ops):
     ops.dtype = torch.bfloat16
     for fp8, longest_run in itertools.product((False, True), (1, 16)):
@@ -69,12 +78,23 @@ def compile_sampling(ops):
 
 USUAL = [(28, 4, 128, 4096), (16, 8, 256, 4096)]  # heads, KV heads, head size, window
 ODD = [(71, 1, 64, 0), (32, 32, 80, 0), (32, 32, 96, 2047), (32, 32, 100, 0), (48, 1, 128, 0), (8, 1, 256, 0)]
+FEATURES = {
+    "cap": Attention(16, 8, 256, 0.1, 4096, softcap=50.0),
+    "cap at 128": Attention(32, 16, 128, 0.1, 4096, softcap=50.0),
+    "sinks": Attention(64, 8, 64, 0.1, 128, sinks=torch.ones(64)),
+    "narrow values": Attention(16, 16, 192, 0.1, value_dim=128),
+    "wide values": Attention(8, 2, 80, 0.1, value_dim=256),
+    "512": Attention(32, 4, 512, 0.1),
+    "all": Attention(4, 2, 24, 0.1, 8, softcap=50.0, sinks=torch.ones(4), value_dim=16),
+}
 PARTS = {
     "llama": compile_llama,
     "widest": lambda ops: compile_heads(ops, [torch.bfloat16], USUAL[1:]),
     "usual": lambda ops: compile_heads(ops, [torch.bfloat16, torch.float32], USUAL),
     "odd": lambda ops: compile_heads(ops, [torch.bfloat16, torch.float32], ODD),
     "float16": lambda ops: compile_heads(ops, [torch.float16], USUAL),
+    "all features": lambda ops: compile_features(ops, [torch.bfloat16], ["all"]),
+    "features": lambda ops: compile_features(ops, [torch.bfloat16, torch.float32], FEATURES),
     "candidates": compile_candidates,
     "sampling": compile_sampling,
 }

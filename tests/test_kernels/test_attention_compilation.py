@@ -28,7 +28,7 @@ def assert_prefetched(kernels):
 
 @pytest.fixture(scope="module")
 def hopper():
-    return compiled("sm_90", "llama", "widest", "sampling")
+    return compiled("sm_90", "llama", "widest", "all features", "sampling")
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +68,15 @@ def test_an_fp8_cache_is_multiplied_in_float16(llama):
 @pytest.mark.parametrize("target", TARGETS)
 def test_other_head_sizes_types_and_targets(target):
     kernels = compiled(target, "sampling", "usual", *["odd", "float16"] * (target == "sm_90"))
+    assert_fit(kernels, target)
+    if target.startswith("sm"):
+        assert_prefetched([kernel for kernel in kernels if "float32" not in kernel["case"]])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_soft_cap_sinks_value_widths_and_the_widest_heads(target):
+    kernels = compiled(target, "features")
     assert_fit(kernels, target)
     if target.startswith("sm"):
         assert_prefetched([kernel for kernel in kernels if "float32" not in kernel["case"]])

@@ -157,18 +157,21 @@ def test_routing(pair, tokens, experts, top_k, renormalise):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "rotated", "window", "normed", "fp8"),
+    ("heads", "kv_heads", "head_dim", "value_dim", "rotated", "window", "normed", "fp8"),
     [
-        (6, 2, 64, 64, 0, False, False),
-        (2, 2, 24, 12, 9, True, False),
-        (7, 1, 80, 0, 0, False, True),
-        (4, 2, 16, 16, 70, True, True),
+        (6, 2, 64, 0, 64, 0, False, False),
+        (2, 2, 24, 0, 12, 9, True, False),
+        (7, 1, 80, 0, 0, 0, False, True),
+        (4, 2, 16, 0, 16, 70, True, True),
+        pytest.param(2, 2, 24, 10, 24, 0, True, False, marks=pytest.mark.slow),
+        pytest.param(2, 2, 16, 35, 16, 9, True, True, marks=pytest.mark.slow),
     ],
 )
-def test_rope_and_attention(pair, heads, kv_heads, head_dim, rotated, window, normed, fp8):
+def test_rope_and_attention(pair, heads, kv_heads, head_dim, value_dim, rotated, window, normed, fp8):
     rotary = pair.randn(200, rotated, dtype=torch.float32).sin() if rotated else None
     norms = (pair.norm(head_dim), pair.norm(head_dim)) if normed else (None, None)
     spec = Attention(heads, kv_heads, head_dim, 0.2, window, rotary, *norms, k_scale=0.02, v_scale=0.01)
+    spec = replace(spec, value_dim=value_dim)
     caches = [ops.new_cache(30, spec, fp8) for ops in pair.both]
     for half in (*caches[0], *caches[1]):
         half.copy_(torch.full(half.shape, torch.nan))  # a slot that was never written must never count
@@ -180,7 +183,7 @@ def test_rope_and_attention(pair, heads, kv_heads, head_dim, rotated, window, no
         ]
         lengths = [done + run for done, run in zip(lengths, runs, strict=True)]
         batch, _ = make_batch(chunks, 0, pair.ops.device)
-        qkv = pair.randn(sum(runs), (heads + 2 * kv_heads) * head_dim)
+        qkv = pair.randn(sum(runs), sum(spec.qkv_widths))
         copies = qkv, qkv.clone()
         for ops, copy, cache in zip(pair.both, copies, caches, strict=True):
             ops.rope_and_cache(copy, spec, cache, batch)

@@ -98,7 +98,7 @@ def tune_attention(
     """One tile serves all `steps` (qkv, cache, batch), which must all be decode steps or all be mixed."""
     trials = []
     for qkv, cache, batch in steps:
-        spares = range(_spare_copies(2 * cache.keys.nbytes))
+        spares = range(_spare_copies(cache.keys.nbytes + cache.values.nbytes))
         caches = [cache, *(KVCache(cache.keys.clone(), cache.values.clone()) for _ in spares)]
         calls: list[Callable[[], Tensor]] = [partial(ops.attention, qkv, spec, copy, batch) for copy in caches]
         trials.append(_Trial(calls, Reference.attention(ops, qkv, spec, cache, batch)))

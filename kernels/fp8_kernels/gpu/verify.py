@@ -102,11 +102,11 @@ def _copy(argument: Any) -> Any:
 
 
 def _shapes(argument: Any) -> object:
-    """What selects a kernel variant: everything but the tensors' values and the float constants."""
+    """What selects a kernel variant: everything but the tensors' values, and of a float only whether it is zero."""
     if isinstance(argument, Tensor):
         return argument.shape, argument.dtype
     if is_dataclass(argument):
         argument = tuple(getattr(argument, field.name) for field in fields(argument))
     if isinstance(argument, tuple):
         return tuple(map(_shapes, argument))
-    return None if isinstance(argument, float) else argument
+    return bool(argument) if isinstance(argument, float) else argument

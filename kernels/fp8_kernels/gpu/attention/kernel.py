@@ -1,10 +1,14 @@
 """RoPE with the cache write, and paged attention for prefill and decode alike."""
 
+import math
+
 import triton
 import triton.language as tl
 
 from ..codes import encode, widen
 from .splits import JOBS, PARTS, SPLITS, owner, planned
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -25,9 +29,9 @@ def _store_cache(cache: tl.tensor, at: tl.tensor, x: tl.tensor, scale: float, ma
 
 @triton.jit
 def rope_and_cache_kernel(
-    qkv: tl.tensor,  # [tokens, HEADS + 2 * KV_HEADS, DIM]
+    qkv: tl.tensor,  # [tokens, (HEADS + KV_HEADS) * DIM + KV_HEADS * V_DIM]
     keys: tl.tensor,  # [blocks, KV_HEADS, PAGE, DIM]
-    values: tl.tensor,
+    values: tl.tensor,  # [blocks, KV_HEADS, PAGE, V_DIM]
     slots: tl.tensor,
     angles: tl.tensor,
     rotary: tl.tensor,  # [rows, 2 * HALF] or None
@@ -39,18 +43,21 @@ def rope_and_cache_kernel(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
     HALF: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK_H: tl.constexpr,
-    BLOCK_D: tl.constexpr,
+    BLOCK_D: tl.constexpr,  # holds a head of either width
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     dim = tl.arange(0, BLOCK_D)[None, :]
     is_q, is_v = head < HEADS, head >= HEADS + KV_HEADS
     is_k = (head >= HEADS) & (head < HEADS + KV_HEADS)
-    real = (head < HEADS + 2 * KV_HEADS) & (dim < DIM)
+    real = (head < HEADS + 2 * KV_HEADS) & (dim < (DIM if V_DIM == DIM else tl.where(is_v, V_DIM, DIM)))
     row = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM
+    if V_DIM != DIM:  # for each value head that lies before this one
+        row += (token * KV_HEADS + tl.maximum(head - HEADS - KV_HEADS, 0)) * (V_DIM - DIM)
     x = tl.load(row + dim, mask=real, other=0.0).to(tl.float32)
     if q_norm is not None:
         gain = tl.where(is_v, 1.0, tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + eps))
@@ -58,7 +65,7 @@ def rope_and_cache_kernel(
     if rotary is not None:
         turns = dim < 2 * HALF
         twin = tl.where(dim < HALF, dim + HALF, dim - HALF)
-        other = tl.load(row + twin, mask=real & turns, other=0.0).to(tl.float32)
+        other = tl.load(row + twin, mask=(is_q | is_k) & turns, other=0.0).to(tl.float32)
         if q_norm is not None:
             other *= gain * _norm_weights(q_norm, k_norm, twin, is_q, is_k, DIM)
         table = rotary + tl.load(angles + token).to(tl.int64) * 2 * HALF + dim % HALF
@@ -69,9 +76,9 @@ def rope_and_cache_kernel(
 
     slot = tl.load(slots + token).to(tl.int64)
     kv_head = tl.maximum(head - HEADS, 0) % KV_HEADS
-    at = ((slot // PAGE * KV_HEADS + kv_head) * PAGE + slot % PAGE) * DIM + dim
-    _store_cache(keys, at, x, k_scale, real & is_k & (slot >= 0))
-    _store_cache(values, at, x, v_scale, real & is_v & (slot >= 0))
+    at = (slot // PAGE * KV_HEADS + kv_head) * PAGE + slot % PAGE
+    _store_cache(keys, at * DIM + dim, x, k_scale, real & is_k & (slot >= 0))
+    _store_cache(values, at * V_DIM + dim, x, v_scale, real & is_v & (slot >= 0))
 
 
 @triton.jit
@@ -81,6 +88,14 @@ def _as_float16(q: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     peak = tl.maximum(tl.max(tl.abs(q), 1), 1e-20) * (1 / 256)
     unit = (peak.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     return (q * (1 / unit)[:, None]).to(tl.float16), unit
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Near zero the quotient cancels, so a series takes over."""
+    square = x * x
+    series = x + x * square * (square * (2 / 15) - 1 / 3)
+    return tl.where(square < 1 / 64, series, 1 - 2 / (tl.exp2(x * (2 * _LOG2_E)) + 1))
 
 
 @triton.jit(
@@ -96,21 +111,25 @@ def attention_kernel(
     table_rows: tl.tensor,
     tables: tl.tensor,
     plan: tl.tensor,
-    out: tl.tensor,  # [tokens, HEADS, DIM]
-    parts: tl.tensor,  # [parts, HEADS, DIM] float32: takes the place of `out` where the context is split
+    sinks: tl.tensor,  # [HEADS] or None
+    out: tl.tensor,  # [tokens, HEADS, V_DIM]
+    parts: tl.tensor,  # [parts, HEADS, V_DIM] float32: takes the place of `out` where the context is split
     log_sums: tl.tensor,  # [parts, HEADS]
     sequences: int,
     table_stride: int,
-    scale: float,  # of q . k, in base 2 and with the keys' scale
+    scale: float,  # of q . k, with the keys' scale. It gives the scores in base 2, or under a cap tanh's argument
+    softcap: float | None,  # in base 2
     v_scale: float,
     WINDOW: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK_M: tl.constexpr,  # (token, head) rows: the heads that share a KV head read it together
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    BLOCK_V: tl.constexpr,
 ) -> None:
     GROUP: tl.constexpr = HEADS // KV_HEADS
     job, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
@@ -124,8 +143,9 @@ def attention_kernel(
 
     row = tl.minimum(first_row + tl.arange(0, BLOCK_M), rows - 1)  # spare rows repeat the last, and are not stored
     token, head = (start + row // GROUP).to(tl.int64), kv_head * GROUP + row % GROUP
-    dim = tl.arange(0, BLOCK_D)[None, :]
-    q = tl.load(qkv + ((token * (HEADS + 2 * KV_HEADS) + head) * DIM)[:, None] + dim, mask=dim < DIM, other=0.0)
+    dim, v_dim = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_V)[None, :]
+    query = qkv + token * ((HEADS + KV_HEADS) * DIM + KV_HEADS * V_DIM) + head * DIM
+    q = tl.load(query[:, None] + dim, mask=dim < DIM, other=0.0)
     if q.dtype == tl.bfloat16 and keys.dtype.element_ty.primitive_bitwidth == 8:
         q, unit = _as_float16(q)  # two codes become float16 in one instruction, and bfloat16 in four
         scale = scale * unit[:, None]
@@ -139,31 +159,39 @@ def attention_kernel(
     table = tables + tl.load(table_rows + sequence).to(tl.int64) * table_stride
     top = tl.full((BLOCK_M,), -1e30, tl.float32)
     total = tl.zeros((BLOCK_M,), tl.float32)
-    acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    acc = tl.zeros((BLOCK_M, BLOCK_V), tl.float32)
     for first in range(low, high, BLOCK_N):
         seen = first + tl.arange(0, BLOCK_N)
         block = tl.load(table + seen // PAGE, mask=seen < high, other=0).to(tl.int64)
-        at = (((block * KV_HEADS + kv_head) * PAGE + seen % PAGE) * DIM)[:, None] + dim
-        written = (seen < high)[:, None] & (dim < DIM)  # other slots may hold anything, NaN included
-        k = widen(tl.load(keys + at, mask=written, other=0.0), q.dtype)
-        v = widen(tl.load(values + at, mask=written, other=0.0), q.dtype)
+        at = (block * KV_HEADS + kv_head) * PAGE + seen % PAGE
+        written = (seen < high)[:, None]  # other slots may hold anything, NaN included
+        k = widen(tl.load(keys + ((at * DIM)[:, None] + dim), mask=written & (dim < DIM), other=0.0), q.dtype)
+        v = widen(tl.load(values + ((at * V_DIM)[:, None] + v_dim), mask=written & (v_dim < V_DIM), other=0.0), q.dtype)
         visible = seen[None, :] <= position[:, None]
         if WINDOW:
             visible &= seen[None, :] > (position - WINDOW)[:, None]
-        scores = tl.where(visible, tl.dot(q, tl.trans(k), input_precision="ieee") * scale, float("-inf"))
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        if softcap is not None:
+            scores = softcap * _tanh(scores)
+        scores = tl.where(visible, scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         total = total * decay + tl.sum(weights, 1)
         acc = tl.dot(weights.to(q.dtype), v, acc * decay[:, None], input_precision="ieee")
         top = new_top
 
+    if sinks is not None:  # the first split takes it, so the merge counts it once
+        sink = tl.where(split == 0, tl.load(sinks + head) * _LOG2_E, float("-inf"))
+        new_top = tl.maximum(top, sink)
+        decay = tl.exp2(top - new_top)
+        top, total, v_scale = new_top, total * decay + tl.exp2(sink - new_top), v_scale * decay
     total = tl.maximum(total, 1e-30)  # a row may see nothing in this split
     mixed = acc * (v_scale / total)[:, None]
     real = first_row + tl.arange(0, BLOCK_M) < rows
-    stored = real[:, None] & (dim < DIM)
+    stored = real[:, None] & (v_dim < V_DIM)
     if splits == 1:
-        tl.store(out + ((token * HEADS + head) * DIM)[:, None] + dim, mixed.to(out.dtype.element_ty), mask=stored)
+        tl.store(out + ((token * HEADS + head) * V_DIM)[:, None] + v_dim, mixed.to(out.dtype.element_ty), mask=stored)
     else:
         part = (planned(plan, sequences, PARTS, sequence) + row // GROUP * splits + split) * HEADS + head
-        tl.store(parts + part[:, None] * DIM + dim, mixed, mask=stored)
+        tl.store(parts + part[:, None] * V_DIM + v_dim, mixed, mask=stored)
         tl.store(log_sums + part, top + tl.log2(total), mask=real)

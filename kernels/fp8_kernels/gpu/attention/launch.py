@@ -27,11 +27,13 @@ def rope_and_cache(ops: Launcher, qkv: Tensor, spec: Attention, cache: KVCache, 
         **_head_sizes(spec),
         HALF=0 if spec.rotary is None else spec.rotary.shape[1] // 2,
         BLOCK_H=8,
+        BLOCK_D=_block(max(spec.head_dim, spec.value_width)),
+        **(ops.target.warp_options(4) if spec.value_width != spec.head_dim else {}),  # or it spills on sm_120
     )
 
 
 def attention(ops: Launcher, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Tensor:
-    tokens, sequences, group, sizes = len(qkv), len(batch.table_rows), spec.heads // spec.kv_heads, _head_sizes(spec)
+    tokens, sequences, group = len(qkv), len(batch.table_rows), spec.heads // spec.kv_heads
     problem = tiles.problem(qkv, spec, cache, batch)
     tile = ops.tuned.get(problem.key) or tiles.default(problem, ops.target)
     # The most that the plan can ask for. Each run may end in a part-filled tile, and a split is at least one step.
@@ -42,24 +44,28 @@ def attention(ops: Launcher, qkv: Tensor, spec: Attention, cache: KVCache, batch
     part_count = min(tokens * splits, ceil_div(split_jobs * tile.m, group))
 
     plan = ops.empty(4, sequences + 1, dtype=torch.int32)
-    out = ops.empty(tokens, spec.heads * spec.head_dim)
-    parts = ops.empty(part_count, spec.heads, spec.head_dim, dtype=torch.float32)
+    out = ops.empty(tokens, spec.heads * spec.value_width)
+    parts = ops.empty(part_count, spec.heads, spec.value_width, dtype=torch.float32)
     log_sums = ops.empty(part_count, spec.heads, dtype=torch.float32)
     k_scale, v_scale = (
         scale * ops.fp8_gain if cache.keys.itemsize == 1 else 1.0 for scale in (spec.k_scale, spec.v_scale)
     )
+    scale, base_2 = spec.scale * k_scale, math.log2(math.e)
+    scoring = (scale / spec.softcap, spec.softcap * base_2) if spec.softcap else (scale * base_2, None)
     planning = (sequences, split_jobs, spec.window, group, tile.m, tile.n)
     ops.launch(plan_splits_kernel, (1,), batch.positions, batch.starts, plan, *planning)
     ops.launch(
         attention_kernel,
         (jobs * spec.kv_heads,),
         *(qkv, *map(ops.readable, cache), batch.positions, batch.starts, batch.table_rows, batch.tables),
-        *(plan, out, parts, log_sums),
-        *(sequences, batch.tables.stride(0), spec.scale * k_scale * math.log2(math.e), v_scale),
-        **sizes,
+        *(plan, spec.sinks, out, parts, log_sums),
+        *(sequences, batch.tables.stride(0), *scoring, v_scale),
+        **_head_sizes(spec),
         WINDOW=spec.window,
         BLOCK_M=tile.m,
         BLOCK_N=tile.n,
+        BLOCK_D=_block(spec.head_dim),
+        BLOCK_V=_block(spec.value_width),
         num_stages=tile.stages,
         **ops.target.warp_options(tile.warps),
     )
@@ -68,13 +74,22 @@ def attention(ops: Launcher, qkv: Tensor, spec: Attention, cache: KVCache, batch
         (min(tokens * spec.heads, 3 if ops.interpreted else _MERGE_PROGRAMS),),  # each loops over its share
         *(plan, batch.starts, parts, log_sums, out, sequences, tokens),
         HEADS=spec.heads,
-        DIM=spec.head_dim,
+        DIM=spec.value_width,
         BLOCK_S=32,
-        BLOCK_D=sizes["BLOCK_D"],
+        BLOCK_D=_block(spec.value_width),
     )
     return out
 
 
 def _head_sizes(spec: Attention) -> dict[str, int]:
-    sizes = {"HEADS": spec.heads, "KV_HEADS": spec.kv_heads, "DIM": spec.head_dim, "PAGE": PAGE}
-    return sizes | {"BLOCK_D": max(next_power_of_2(spec.head_dim), 16)}
+    return {
+        "HEADS": spec.heads,
+        "KV_HEADS": spec.kv_heads,
+        "DIM": spec.head_dim,
+        "V_DIM": spec.value_width,
+        "PAGE": PAGE,
+    }
+
+
+def _block(width: int) -> int:
+    return max(next_power_of_2(width), 16)

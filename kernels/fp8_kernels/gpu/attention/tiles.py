@@ -25,7 +25,9 @@ class Problem(NamedTuple):
     heads: int
     kv_heads: int
     head_dim: int
+    value_width: int
     window: int
+    capped: bool
     query_bytes: int
     cache_bytes: int
 
@@ -33,21 +35,28 @@ class Problem(NamedTuple):
     def key(self) -> str:
         """Among tuned tiles."""
         shape = f"{self.heads}x{self.kv_heads}x{self.head_dim} window {self.window}"
+        shape += f" values {self.value_width}" * (self.value_width != self.head_dim) + " capped" * self.capped
         return f"{KEY_PREFIX}{'decode' if self.decode else 'mixed'} {shape} bytes {self.query_bytes} {self.cache_bytes}"
 
 
 def problem(qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Problem:
-    sizes = spec.heads, spec.kv_heads, spec.head_dim, spec.window
+    sizes = spec.heads, spec.kv_heads, spec.head_dim, spec.value_width, spec.window, bool(spec.softcap)
     return Problem(batch.longest_run == 1, *sizes, qkv.itemsize, cache.keys.itemsize)
 
 
 def default(problem: Problem, target: Target) -> AttentionTile:
     """The largest tile that neither spills nor outgrows shared memory."""
-    wide, stages = problem.head_dim > 128, 5 if target.capability else 2
+    width = max(problem.head_dim, problem.value_width)
+    wide, stages = width > 128, 5 if target.capability else 2
     if problem.query_bytes == 4:  # with no tensor cores, each thread holds its operands in registers
+        if width > 256:
+            return AttentionTile(16, 16, 8 if target.capability else 4, 1)
         fp8 = problem.cache_bytes == 1
-        return AttentionTile(16, 16 if fp8 or problem.head_dim > 64 else 32, 8, 1 if fp8 else stages)
-    unaligned = problem.head_dim % 16 != 0  # such rows are copied in small pieces, each with its own address
+        return AttentionTile(16, 16 if fp8 or width > 64 else 32, 8, 1 if fp8 else stages)
+    if width > 256:
+        return AttentionTile(16, 16, 8, stages)
+    # Unaligned rows are copied in small pieces, each with its own address.
+    unaligned = problem.head_dim % 16 or problem.value_width % 16
     n = 32 if wide or unaligned or target.operands_in_registers else 64
     if problem.decode and problem.heads <= 16 * problem.kv_heads:
         return AttentionTile(16, n, 4, stages)
