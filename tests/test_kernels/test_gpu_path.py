@@ -15,6 +15,7 @@ from triton.compiler import make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from bounds import checked_bounds
+from fp8_format.checkpoint.validation import open_checkpoint
 from fp8_kernels import scaled_mm
 from fp8_kernels.gpu import backend, interpreter, verify
 from fp8_kernels.gpu.backend import TritonBackend, to_fnuz
@@ -180,8 +181,9 @@ def test_a_decode_step_reads_nothing_on_the_host_and_copies_no_weight(tiny, quan
 
 @pytest.mark.parametrize(("family", "dtype"), [("llama", "bfloat16"), ("mixtral", "float32")])
 def test_the_start_up_check_passes_right_kernels(tiny, quantized, family, dtype):
-    served = runner_for(quantized(tiny(family)), backend="triton", dtype=dtype)
-    assert check_kernels(served.decoder, family == "llama", 4, 6, 2) == []
+    folder = quantized(tiny(family))
+    served = runner_for(folder, backend="triton", dtype=dtype)
+    assert check_kernels(served.decoder, open_checkpoint(folder).inventory, family == "llama", 4, 6, 2) == []
 
 
 @pytest.mark.parametrize("fault", ["wrong", "raises"])
@@ -192,8 +194,9 @@ def test_the_start_up_check_names_a_bad_kernel_and_falls_back(tiny, quantized, m
         "raises": None,
     }
     monkeypatch.setattr(backend.TritonBackend, "attention", bad[fault] or (lambda *_: 1 / 0))
-    served = runner_for(quantized(tiny()), backend="triton", weight_only=True)
-    assert check_kernels(served.decoder, False, 4, 6, 2) == ["attention"]
+    folder = quantized(tiny())
+    served = runner_for(folder, backend="triton", weight_only=True)
+    assert check_kernels(served.decoder, open_checkpoint(folder).inventory, False, 4, 6, 2) == ["attention"]
     assert "THE KERNEL attention FAILED" in caplog.text
     assert_tight(window_logits(served, TOKENS[:9]), served_logits(quantized(tiny()), TOKENS[:9], weight_only=True))
 
@@ -213,10 +216,11 @@ def test_the_start_up_check_compiles_what_steps_launch_and_no_more(
         _, specialisation, rest = binder(kernel)(*args, **options)  # Triton's own key for a compiled kernel
         variants.add((kernel.__name__, str(specialisation), str(rest)))
 
-    served = runner_for(quantized(tiny(family)), backend="triton", dtype="bfloat16")
+    folder = quantized(tiny(family))
+    served = runner_for(folder, backend="triton", dtype="bfloat16")
     monkeypatch.setattr(served.ops, "launch", launch)
     monkeypatch.setattr(verify, "verifying", lambda _: contextlib.nullcontext([]))
-    check_kernels(served.decoder, False, 256, tokens, sequences)
+    check_kernels(served.decoder, open_checkpoint(folder).inventory, False, 256, tokens, sequences)
     checked = {each for each in variants if each[0] not in ("penalise_kernel", "cutoff_kernel")}
     variants.clear()
     for count in {min(2**power + extra, tokens) for power in range(11) for extra in (0, 1)} | {tokens}:
