@@ -63,7 +63,7 @@ test: $(READY) ## The quick tests
 	$(PYTEST) -m "not slow" $(value ARGS)
 
 test-all: $(READY) ## Every test, and then test-oldest
-	$(if $(READY),$(PYTHON) -m pip install --quiet $(CONSTRAINTS) 'lm_eval[api]>=0.4.9')
+	$(if $(READY),$(PYTHON) -m pip install --quiet $(CONSTRAINTS) 'lm_eval[api]>=0.4.9' 'langchain>=1' langchain-openai)
 	$(PYTEST) $(if $(READY),--dist worksteal) $(value ARGS)
 	$(MAKE) test-oldest
 

@@ -28,6 +28,7 @@ from .harness import machine, print_table, server
 
 DECODE, SAMPLED, PREFILL, STREAMS = "decode", "decode, top-p 0.9", "prefill of 512", "16 streams"
 DEEP, HTTP = "decode at 2,048", "decode over HTTP"
+CASES = (DECODE, HTTP, SAMPLED, DEEP, PREFILL, STREAMS)
 
 
 def seconds(action: Callable[[], object]) -> float:
@@ -110,7 +111,7 @@ def loaded_bytes(folder: Path) -> int:
     from serve.settings import Settings
 
     checkpoint = open_checkpoint(folder)
-    kept: list[object] = [read_conventions(checkpoint, None)]
+    kept: list[object] = [read_conventions(checkpoint, Settings(model=str(folder)))]
     release_heap()
     before = psutil.Process().memory_info().rss
     kept.append(Runner(checkpoint, Settings(model=str(folder), backend="cpu")))
@@ -124,6 +125,7 @@ def main() -> None:
     parser.add_argument("--gguf", type=Path, help="the same model in Q8_0")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--quick", action="store_true", help="only decode and prefill")
+    parser.add_argument("--only", nargs="+", choices=CASES, metavar="CASE", help=f"of {', '.join(map(repr, CASES))}")
     args = parser.parse_args()
     if bool(args.llama_bench) != bool(args.gguf):
         parser.error("--llama-bench and --gguf go together")
@@ -134,7 +136,7 @@ def main() -> None:
             resident = pool.apply(loaded_bytes, (out,))
         size = sum(path.stat().st_size for path in out.glob("*.safetensors"))
         original = AutoModelForCausalLM.from_pretrained(open_source(args.model).folder, dtype=torch.bfloat16)
-        cases = [DECODE, PREFILL] if args.quick else [DECODE, HTTP, SAMPLED, DEEP, PREFILL, STREAMS]
+        cases = args.only or ([DECODE, PREFILL] if args.quick else [*CASES])
         offline = [case for case in cases if case != HTTP]
         engines: dict[str, tuple[Callable[[str], float], list[str]]] = {
             "FP8": (partial(ours, LLM(out, backend="cpu")), offline),

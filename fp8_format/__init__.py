@@ -5,4 +5,5 @@ Headers are read and checked without importing torch or transformers.
 
 from .errors import Fp8KitError
 
+__version__ = "0.1.0"  # of the whole distribution, here since every package may import this one
 __all__ = ["Fp8KitError"]

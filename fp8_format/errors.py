@@ -20,6 +20,13 @@ class UnknownModel(Fp8KitError):
     """A model of a kind that fp8kit does not take."""
 
 
+class ContextOverflow(Fp8KitError):
+    """Clients such as LiteLLM recognise it by these words."""
+
+    def __init__(self, context: int, need: str) -> None:
+        super().__init__(f"This model's maximum context length is {context} tokens, and {need}")
+
+
 class FormatError(Fp8KitError):
     """Everything that is wrong with one checkpoint."""
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from fp8_format import Fp8KitError
+from fp8_format import Fp8KitError, __version__
 
 from .packages import load
 
@@ -10,7 +10,6 @@ if TYPE_CHECKING:
     from quantize import quantize
     from serve import LLM, SamplingParams
 
-__version__ = "0.1.0"
 __all__ = ["LLM", "Fp8KitError", "SamplingParams", "__version__", "quantize"]
 
 _HOMES = {"quantize": "quantize.api", "LLM": "serve.llm", "SamplingParams": "serve.params"}

@@ -12,6 +12,7 @@ from .packages import load
 COMMANDS = {
     "quantize": ("quantize.cli", "write an FP8 checkpoint of a model"),
     "serve": ("serve.cli", "serve a model over the OpenAI API, or answer one prompt"),
+    "chat": ("serve.tools.chat", "chat with a model in the terminal"),
     "check": ("quantize.compat.check", "explain a checkpoint, and say which engines would misread it"),
     "convert": ("quantize.compat.convert", "rewrite an FP8 checkpoint in the form that most engines load"),
     "evaluate": ("serve.tools.evaluate", "measure how far a checkpoint is from its original"),

@@ -2,27 +2,28 @@
 
 import argparse
 import errno
+import json
 import os
 import signal
 import socket
-from dataclasses import fields
+import sys
 from typing import TYPE_CHECKING
 
 from fp8_format.errors import Fp8KitError, printable
 from fp8_format.process.command import Parser
 
+from .flags import add_engine_flags, read_settings
 from .params import SamplingParams
-from .settings import CHOICES, Settings
 
 if TYPE_CHECKING:
     from .engine.core import Engine
+    from .engine.generation import Generation
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = Parser("serve", __doc__)
     add = parser.add_argument
-    add("--model", required=True, metavar="ID_OR_DIR", help="an FP8 or 16-bit checkpoint")
-    add("--revision", help="of a hub model")
+    add_engine_flags(parser)
     add("--prompt", metavar="TEXT", help="print one greedy answer instead of serving")
     add("--max-tokens", type=int, metavar="N", help="of that answer (default: 256)")
     add = parser.add_argument_group("server").add_argument
@@ -31,30 +32,14 @@ def parse_arguments() -> argparse.Namespace:
     add("--api-key", default=os.environ.get("FP8KIT_API_KEY"), help="guards /v1 (default: $FP8KIT_API_KEY)")
     add("--served-model-name", metavar="NAME", help="default: the model as typed")
     add("--max-queued", type=int, default=2048, metavar="N", help="waiting sequences, beyond which 429 (default: 2048)")
-    add = parser.add_argument_group("engine").add_argument
-    add("--backend", choices=CHOICES["backend"], help="auto is Triton on a GPU, and the native kernels on a CPU")
-    add("--model-impl", choices=CHOICES["model_impl"], help="auto is the native decoder wherever it can run the model")
-    add("--weight-only", action="store_true", help="leave activations unquantized")
-    add("--dtype", choices=CHOICES["dtype"], help="of activations; auto is the model's on a GPU, and float32 on a CPU")
-    add("--kv-cache-dtype", choices=CHOICES["kv_cache_dtype"], help="auto is FP8 only if the checkpoint asks for it")
-    add("--kv-cache-memory-bytes", type=int, metavar="N", help="per rank (default: sized from free memory)")
-    add("--gpu-memory-utilization", type=float, metavar="SHARE", help="default: 0.9")
-    add("--max-model-len", type=int, metavar="N", help="default: the model's context, or what the cache holds")
-    add("--max-num-seqs", type=int, metavar="N", help="sequences in a step (default: 256)")
     add(
-        "--max-num-batched-tokens",
-        type=int,
-        metavar="N",
-        help="tokens in a step (default: 512 on a CPU, 4096 on a GPU)",
+        "--allowed-origins",
+        type=_origins,
+        default=[],
+        metavar="LIST",
+        help="for CORS: a JSON list, or with commas (default: none)",
     )
-    add(
-        "--tensor-parallel-size",
-        type=int,
-        metavar="N",
-        help="ranks to split the model over (default: 1, or torchrun's)",
-    )
-    add("--enforce-eager", action="store_true", help="do not replay steps as graphs")
-    add("--chat-template", metavar="FILE_OR_TEXT", help="replaces the model's own")
+    add("--disable-log-requests", action="store_true", help="log no line for each request")
     args = parser.parse_args()
     if args.max_tokens is not None and args.prompt is None:
         parser.error("--max-tokens goes with --prompt; a request to the server gives its own")
@@ -63,6 +48,10 @@ def parse_arguments() -> argparse.Namespace:
     if args.api_key is not None and not args.api_key.strip():
         parser.error("the API key is empty, which would leave the API unguarded")
     return args
+
+
+def _origins(text: str) -> list[str]:
+    return [*map(str, json.loads(text))] if text.startswith("[") else text.replace(" ", "").split(",")
 
 
 def reserve_port(host: str, port: int) -> socket.socket:
@@ -78,17 +67,21 @@ def reserve_port(host: str, port: int) -> socket.socket:
     return listener
 
 
-def print_answer(engine: "Engine", prompt: str, params: SamplingParams) -> None:
-    if engine.prompts.tokenizer.has_chat_template:
-        engine.add(*engine.prompts.chat([{"role": "user", "content": prompt}], params))
-    else:
-        engine.add(*engine.prompts.complete(prompt, params))
+def print_answer(engine: "Engine", generation: "Generation") -> str:
+    """Reasoning goes to stderr. Returns the rest."""
+    engine.add(generation)
+    answer = []
     while engine.busy:
         for update in engine.step():
             if update.error:
                 raise Fp8KitError(update.error)
-            text = "".join(each if each in "\n\t" else printable(each) for each in update.text)
-            print(text, end="\n" if update.last else "", flush=True)
+            piece = generation.read(update.text, update.finish_reason)
+            answer.append(piece.content)
+            for text, file in ((piece.reasoning, sys.stderr), (piece.content + "\n" * update.last, sys.stdout)):
+                print(
+                    "".join(each if each in "\n\t" else printable(each) for each in text), end="", file=file, flush=True
+                )
+    return "".join(answer)
 
 
 def main() -> int:
@@ -96,9 +89,7 @@ def main() -> int:
     world = int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 1
     if world > 1 and args.tensor_parallel_size not in (None, world):
         raise Fp8KitError(f"torchrun started {world} ranks, and --tensor-parallel-size is {args.tensor_parallel_size}")
-    given = {field.name: value for field in fields(Settings) if (value := getattr(args, field.name)) is not None}
-    given.setdefault("tensor_parallel_size", world)
-    settings = Settings(**given)
+    settings = read_settings(args, tensor_parallel_size=world)
     params = SamplingParams(temperature=0, max_tokens=256 if args.max_tokens is None else args.max_tokens)
     ranks = None
     if world > 1:  # before anything that can fail, so that the other ranks notice if it does
@@ -118,10 +109,13 @@ def main() -> int:
 
     engine = Engine(settings, ranks)
     if listener is None:
-        print_answer(engine, args.prompt, params)
+        prompts, question = engine.prompts, [{"role": "user", "content": args.prompt}]
+        chats = prompts.tokenizer.has_chat_template
+        print_answer(engine, *prompts.chat(question, params) if chats else prompts.complete(args.prompt, params))
         return 0
     from .api.server import Server
 
     # On a CPU, a full step of prefill takes as long as some fifty of decoding.
     engine.scheduler.paced = engine.runner.ops.device.type == "cpu" and settings.max_num_batched_tokens is None
-    return Server(engine, listener, args.served_model_name or args.model, args.max_queued, args.api_key).run()
+    name, log = args.served_model_name or args.model, not args.disable_log_requests
+    return Server(engine, listener, name, args.max_queued, args.api_key, args.allowed_origins, log).run()

@@ -1,9 +1,11 @@
 """Generation from Python."""
 
+import contextlib
 import numbers
 import os
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fp8_format.errors import Fp8KitError
@@ -13,7 +15,7 @@ from .params import SamplingParams
 from .settings import Settings
 
 if TYPE_CHECKING:
-    from .engine.generation import Generation
+    from .engine.generation import Generation, Update
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -32,27 +34,50 @@ class LLM:
         self._lock = threading.Lock()
 
     def generate(
-        self, prompts: str | Sequence[int] | Sequence[str | Sequence[int]], sampling_params: Params = None
+        self,
+        prompts: str | Sequence[int] | Sequence[str | Sequence[int]],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
     ) -> list[RequestOutput]:
-        """Continue one prompt or many, given as text or as token ids. One output per prompt, in order."""
+        """Continue one prompt or many, given as text or as token ids. One output per prompt, in order.
+
+        On a terminal there is a progress bar, unless `use_tqdm` is false.
+        """
         single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], numbers.Integral))
         many: list[Any] = [prompts] if single else list(prompts)
-        return self._run(many, self._engine.prompts.complete, sampling_params)
+        return self._run(many, self._engine.prompts.complete, sampling_params, use_tqdm)
 
     def chat(
-        self, messages: Sequence[dict[str, Any]] | Sequence[Sequence[dict[str, Any]]], sampling_params: Params = None
+        self,
+        messages: Sequence[dict[str, Any]] | Sequence[Sequence[dict[str, Any]]],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        **options: Any,
     ) -> list[RequestOutput]:
-        """Answer one conversation or many, through the model's chat template."""
+        """Answer one conversation or many, through the model's chat template.
+
+        The options are as in the HTTP API: `tools`, `tool_choice`, `parallel_tool_calls`, `chat_template_kwargs`,
+        `add_generation_prompt` and `continue_final_message`.
+        """
+        from .chat.requests import ChatOptions
+
         many: list[Any] = list(messages) if messages and isinstance(messages[0], list | tuple) else [messages]
-        return self._run(many, self._engine.prompts.chat, sampling_params)
+        return self._run(
+            many, partial(self._engine.prompts.chat, options=ChatOptions(**options)), sampling_params, use_tqdm
+        )
 
     def close(self) -> None:
         """End the tensor-parallel workers now, rather than when this object or the program ends."""
         self._engine.runner.close()
 
     def _run(
-        self, prompts: list[Any], prepare: "Callable[..., list[Generation]]", params: Params
+        self, prompts: list[Any], prepare: "Callable[..., list[Generation]]", params: Params, show: bool
     ) -> list[RequestOutput]:
+        from rich.console import Console
+        from rich.progress import Progress
+
         paired = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
         if len(paired) != len(prompts):
             raise Fp8KitError(f"there are {len(prompts)} prompts and {len(paired)} sampling params")
@@ -62,7 +87,12 @@ class LLM:
             for request in requests
             for generation in request
         }
-        with self._lock:
+        console = Console(stderr=True)
+        progress = Progress(
+            console=console, transient=True, refresh_per_second=2, disable=not (show and console.is_terminal)
+        )
+        bar = progress.add_task("Generating", total=len(outputs))
+        with self._lock, contextlib.nullcontext() if progress.disable else progress:
             try:
                 for generation in outputs:
                     self._engine.add(generation)
@@ -70,12 +100,9 @@ class LLM:
                     for update in self._engine.step():
                         if update.error:
                             raise RuntimeError(update.error)
-                        output = outputs[update.generation]
-                        output.text += update.text
-                        output.token_ids += [] if update.token is None else [update.token]
-                        output.finish_reason = update.finish_reason
-                        if output.logprobs is not None and update.logprobs:
-                            output.logprobs.append(update.logprobs)
+                        _record(update, outputs[update.generation])
+                        if update.last:
+                            progress.advance(bar)
             finally:  # after an error or Ctrl-C, the next call starts clean
                 for generation in outputs:
                     self._engine.abort(generation)
@@ -88,3 +115,14 @@ class LLM:
             )
             for prompt, request in zip(prompts, requests, strict=True)
         ]
+
+
+def _record(update: "Update", output: CompletionOutput) -> None:
+    piece = update.generation.read(update.text, update.finish_reason)
+    output.text += piece.content
+    output.reasoning += piece.reasoning
+    output.tool_calls += piece.calls
+    output.token_ids += [] if update.token is None else [update.token]
+    output.finish_reason = "tool_calls" if piece.calls else update.finish_reason
+    if output.logprobs is not None and update.logprobs:
+        output.logprobs.append(update.logprobs)

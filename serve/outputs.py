@@ -12,13 +12,22 @@ class TokenLogprobs:
     top: dict[int, float]  # the likeliest tokens, best first
 
 
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # a JSON object
+
+
 @dataclass
 class CompletionOutput:
     index: int
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprobs] | None = None
-    finish_reason: str | None = None  # "stop" or "length"
+    finish_reason: str | None = None  # "stop", "length" or "tool_calls"
+    reasoning: str = ""  # of a chat, whose `text` is then the rest
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 @dataclass

@@ -17,6 +17,8 @@ _NEUTRAL: dict[str, Any] = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p
 _RANGES: dict[str, tuple[type, float, float]] = {
     "n": (int, 1, MAX_N),
     "max_tokens": (int, 0, math.inf),
+    "min_tokens": (int, 0, math.inf),
+    "truncate_prompt_tokens": (int, -1, math.inf),
     "temperature": (float, 0, 100),
     "top_p": (float, 0, 1),
     "top_k": (int, -1, math.inf),
@@ -28,6 +30,30 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "logprobs": (int, 0, MAX_LOGPROBS),
     "prompt_logprobs": (int, 0, MAX_LOGPROBS),
 }
+
+
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputs:
+    """What an answer must be. Give one."""
+
+    json: Mapping[str, Any] | str | None = None  # a JSON schema
+    json_object: bool = False  # any JSON object
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        choices = isinstance(self.choice, list | tuple) and all(isinstance(each, str) for each in self.choice)
+        given = [self.json, self.json_object or None, self.regex, self.choice]
+        sound = (
+            isinstance(self.json, Mapping | str)
+            or self.json_object is True
+            or isinstance(self.regex, str)
+            or (choices and self.choice)
+        )
+        if given.count(None) != 3 or not sound:
+            raise Fp8KitError(
+                "structured_outputs takes one of json (a schema), json_object, regex and choice (a list of strings)"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,12 +77,30 @@ class SamplingParams:
     skip_special_tokens: bool = True
     logprobs: int | None = None  # alternatives to report beside each generated token
     prompt_logprobs: int | None = None
+    min_tokens: int = 0  # before these, no end token or stop string counts
+    truncate_prompt_tokens: int | None = None  # keep only this many of the last; -1 is as many as fit
+    structured_outputs: StructuredOutputs | Mapping[str, Any] | None = None  # a mapping holds the same keywords
 
     def __post_init__(self) -> None:
+        if not isinstance(structured := self.structured_outputs, StructuredOutputs | None):
+            given = (
+                {key: value for key, value in structured.items() if value is not None}
+                if isinstance(structured, Mapping)
+                else {}
+            )
+            if odd := given.keys() - StructuredOutputs.__dataclass_fields__.keys():
+                raise Fp8KitError(
+                    f"structured_outputs has no {str(min(odd))[:40]!r}: use json, json_object, regex or choice"
+                )
+            object.__setattr__(self, "structured_outputs", StructuredOutputs(**given))
         for name, (kind, least, most) in _RANGES.items():
             value = getattr(self, name)
-            if value is not None or name in ("n", "presence_penalty", "frequency_penalty"):
+            if value is not None or name in ("n", "min_tokens", "presence_penalty", "frequency_penalty"):
                 _check_range(name, value, kind, least, most)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise Fp8KitError(f"min_tokens is {self.min_tokens}, which is more than max_tokens, {self.max_tokens}")
+        if self.truncate_prompt_tokens == 0:
+            raise Fp8KitError("truncate_prompt_tokens cannot be 0")
         if max(len(self.logit_bias or ()), len(self.stop_token_ids or ())) > MAX_LISTED_TOKENS:
             raise Fp8KitError(f"logit_bias and stop_token_ids take up to {MAX_LISTED_TOKENS} tokens each")
         for bias in (self.logit_bias or {}).values():

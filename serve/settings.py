@@ -4,12 +4,19 @@ from dataclasses import dataclass
 
 from fp8_format.errors import Fp8KitError
 
+from .chat.formats import THINKING, TOOL_FORMATS
+
 CHOICES = {
     "backend": ("auto", "triton", "cpu", "reference"),
     "model_impl": ("auto", "native", "transformers"),
     "dtype": ("auto", "float32", "bfloat16", "float16"),
-    "kv_cache_dtype": ("auto", "fp8"),
+    "kv_cache_dtype": ("auto", "fp8", "float32", "bfloat16", "float16"),
+    "quantization": ("fp8", "compressed-tensors", "fbgemm_fp8", "modelopt"),
+    "tool_call_parser": tuple(TOOL_FORMATS),
+    "reasoning_parser": (*THINKING, "none"),
 }
+ALIASES = {"half": "float16", "float": "float32", "fp8_e4m3": "fp8"}  # vLLM's
+_UNSET = ("quantization", "tool_call_parser", "reasoning_parser")  # these may be None
 _COUNTS = ("kv_cache_memory_bytes", "tensor_parallel_size", "max_model_len", "max_num_seqs", "max_num_batched_tokens")
 
 
@@ -30,10 +37,17 @@ class Settings:
     max_num_seqs: int = 256
     max_num_batched_tokens: int | None = None
     chat_template: str | None = None
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    seed: int | None = None
+    enable_prefix_caching: bool = True
+    quantization: str | None = None
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
-            if getattr(self, name) not in choices:
+            if isinstance(given := getattr(self, name), str):
+                object.__setattr__(self, name, ALIASES.get(given, given))
+            if getattr(self, name) not in choices and not (given is None and name in _UNSET):
                 raise Fp8KitError(f"{name} cannot be {getattr(self, name)!r}: choose from {', '.join(choices)}")
         for name in _COUNTS:
             if (value := getattr(self, name)) is not None and (not isinstance(value, int) or value < 1):

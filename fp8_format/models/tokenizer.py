@@ -1,11 +1,13 @@
 """A model's tokenizer and chat template, applied alike in calibration and in serving."""
 
 import contextlib
+import inspect
 import json
 import logging
+import re
 import tempfile
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +62,22 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         """One that a message is known to get through."""
         return self._chat is not None
+
+    @cached_property
+    def control_tokens(self) -> dict[int, str]:
+        """The added tokens that are special, or that look like markup."""
+        added = self.backend.added_tokens_decoder.items()
+        return {
+            index: each.content for index, each in added if each.special or re.fullmatch(r"[<\[].+[>\]]", each.content)
+        }
+
+    @cached_property
+    def reserved_variables(self) -> set[str]:
+        """Names that would steer the rendering, instead of reaching the chat template."""
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        functions = self.backend.apply_chat_template, render_jinja_template, self.render_chat
+        return {"self", *(name for each in functions for name in inspect.signature(each).parameters)} - {"documents"}
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         """Text that already starts with BOS does not get a second one."""

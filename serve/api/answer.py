@@ -13,6 +13,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ..engine.generation import Generation, Update
+from .access import Record
 from .bridge import Bridge, Inbox
 from .choices import Choice
 from .errors import ApiError
@@ -31,8 +32,10 @@ class Answer(Response):
         super().__init__()
         self._bridge, self._lanes = bridge, lanes
         self._streamed, self._with_usage = body.stream, body.stream_options.include_usage
+        self._running_usage = self._with_usage and body.stream_options.continuous_usage_stats
+        self._record = Record()
         self._choices = {choice.generation: choice for choice in choices}
-        self._generated = 0
+        self._prompt_tokens = sum(len(generation.prompt) for generation in self._choices if generation.index == 0)
         kind = choices[0]
         self._envelope = {
             "id": f"{kind.id_prefix}-{uuid.uuid4().hex}",
@@ -42,6 +45,8 @@ class Answer(Response):
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._record = scope["record"]
+        self._record.prompt_tokens = self._prompt_tokens
         with self._bridge.submit(list(self._choices)) as inbox:
             answering = asyncio.create_task((self._stream if self._streamed else self._whole)(inbox, send))
             leaving = asyncio.create_task(_disconnect(receive))
@@ -70,18 +75,25 @@ class Answer(Response):
             (b"x-accel-buffering", b"no"),
         ]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        opening = _opening(self._envelope | ({"usage": None} if self._with_usage else {}))
+        fault = None
         try:
             async for updates in self._updates(inbox):
-                events = await self._lanes.spell(self._cost(updates), partial(self._events, opening, updates))
+                events = await self._lanes.spell(self._cost(updates), partial(self._events, updates))
                 await _send_pieces(send, events, last=False)
-            closing = _event(self._envelope | {"choices": [], "usage": self._usage()}) if self._with_usage else b""
         except ApiError as error:
-            closing = _event(error.body)
+            fault = error
+        except asyncio.CancelledError:
+            self._record.status = Record.status
+            raise
         except Exception:
             logger.exception("a stream failed")
-            closing = _event(ApiError(500, "the server failed while streaming").body)
-        await send({"type": "http.response.body", "body": closing + b"data: [DONE]\n\n"})
+            fault = ApiError(500, "the server failed while streaming")
+        self._record.status = fault.status if fault else 200
+        await send({"type": "http.response.body", "body": self._closing(fault)})
+
+    def _closing(self, error: ApiError | None) -> bytes:
+        usage = self._with_usage and self._envelope | {"choices": [], "usage": self._usage()}
+        return (_event(error.body if error else usage) if error or usage else b"") + b"data: [DONE]\n\n"
 
     async def _updates(self, inbox: Inbox) -> AsyncIterator[Updates]:
         """Everything that has arrived since the last time, so that a slow reader gets fewer, longer chunks."""
@@ -89,10 +101,11 @@ class Answer(Response):
         while unfinished:
             arrived = [await inbox.get(), *(inbox.get_nowait() for _ in range(inbox.qsize()))]
             updates: Updates = defaultdict(list)
+            self._record.first_token = self._record.first_token or time.monotonic()
             for update in arrived:
                 if not update.error:
                     updates[update.generation].append(update)
-                    self._generated += update.token is not None
+                    self._record.tokens += update.token is not None
                     unfinished -= update.last
             if updates:
                 yield updates
@@ -106,8 +119,10 @@ class Answer(Response):
         for generation, new in updates.items():
             self._choices[generation].add(new)
 
-    def _events(self, opening: str, updates: Updates) -> list[bytes]:
+    def _events(self, updates: Updates) -> list[bytes]:
         self._add(updates)
+        usage = {"usage": self._usage() if self._running_usage else None} if self._with_usage else {}
+        opening = _opening(self._envelope | usage)
         return [f"data: {opening}{self._choices[each].take(True)}]}}\n\n".encode() for each in updates]
 
     def _document(self) -> list[bytes]:
@@ -116,8 +131,8 @@ class Answer(Response):
         return [*(f"{', ' if at else opening}{choice.take(False)}".encode() for at, choice in choices), b"]}"]
 
     def _usage(self) -> dict[str, int]:
-        prompt = sum(len(generation.prompt) for generation in self._choices if generation.index == 0)
-        return {"prompt_tokens": prompt, "completion_tokens": self._generated, "total_tokens": prompt + self._generated}
+        prompt, generated = self._prompt_tokens, self._record.tokens
+        return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
 
 
 def _opening(envelope: Mapping[str, object]) -> str:

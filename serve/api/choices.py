@@ -11,6 +11,7 @@ from functools import lru_cache
 
 from fp8_format.models.tokenizer import Tokenizer
 
+from ..chat.reader import Piece
 from ..engine.generation import Generation, Update
 from ..engine.text import TextStream, token_bytes
 from ..outputs import TokenLogprobs
@@ -65,10 +66,37 @@ class Choice(ABC):
 
 class ChatChoice(Choice):
     id_prefix, whole, chunk, columns = "chatcmpl", "chat.completion", "chat.completion.chunk", ("content",)
-    _begun = False
+
+    def __init__(self, index: int, generation: Generation, tokenizer: Tokenizer) -> None:
+        super().__init__(index, generation, tokenizer)
+        self._begun, self._pieces, self.reasoning_tokens = False, list[Piece](), 0
+
+    def add(self, updates: Sequence[Update]) -> None:
+        super().add(updates)
+        pieces = [self.generation.read(update.text, update.finish_reason) for update in updates]
+        self.reasoning_tokens += sum(bool(piece.reasoning) for piece in pieces)
+        self._pieces += pieces
+        if pieces[-1].calls:
+            self._finish_reason = "tool_calls"
+
+    def take_piece(self) -> Piece:
+        """All that has been read since the last time."""
+        (reasoning, content, calls), self._pieces = zip(*self._pieces, strict=True), []
+        return Piece("".join(reasoning), "".join(content), calls[-1])
 
     def _content(self, text: str, streamed: bool) -> dict[str, object]:
-        message, self._begun = {"content": text} | ({} if self._begun else {"role": "assistant"}), True
+        piece = self.take_piece()
+        message: dict[str, object] = {"content": piece.content or (None if piece.calls or piece.reasoning else "")}
+        message |= ({} if self._begun else {"role": "assistant"}) | (
+            {"reasoning": piece.reasoning} if piece.reasoning else {}
+        )
+        self._begun = True
+        if piece.calls:
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                | ({"index": index} if streamed else {})
+                for index, call in enumerate(piece.calls)
+            ]
         return {"delta" if streamed else "message": message}
 
     def _add_logprobs(self, token: int, scored: TokenLogprobs | None) -> None:

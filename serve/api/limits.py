@@ -11,6 +11,8 @@ from typing import TypeVar
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from fp8_format.errors import ContextOverflow
+
 from ..params import SamplingParams
 from .errors import ApiError
 
@@ -20,6 +22,7 @@ BODY_SECONDS = 300
 MAX_VALUES = 1 << 17  # JSON arrays, objects and strings: each can take 25 times its text to hold
 MAX_SEQUENCES = 1024  # prompts times n
 MAX_MESSAGES = 4096
+MAX_TOKENIZED = 1 << 20  # characters for /tokenize, and tokens for /detokenize
 # Over all of a request's sequences:
 MAX_PROMPT_TOKENS = 1 << 22  # an echoed logprob counts as one more
 MAX_ANSWER_TOKENS = 1 << 24
@@ -37,6 +40,7 @@ class Lanes:
 
     def __init__(self) -> None:
         self._small, self._medium, self._large, self._spelling = (ThreadPoolExecutor(count) for count in (2, 1, 1, 1))
+        self._grammars = ThreadPoolExecutor(4)  # these leave the interpreter free
         self._held_bytes = 0
 
     @contextlib.asynccontextmanager
@@ -64,6 +68,10 @@ class Lanes:
         """A body waits only behind others of about its size."""
         lane = self._small if size <= _SMALL_BYTES else self._medium if size <= _MEDIUM_BYTES else self._large
         return await asyncio.get_running_loop().run_in_executor(lane, work)
+
+    async def compile(self, work: Callable[[], T]) -> T:
+        """So that a slow grammar holds up no request that has none."""
+        return await asyncio.get_running_loop().run_in_executor(self._grammars, work)
 
     async def spell(self, logprobs: int, work: Callable[[], T]) -> T:
         if logprobs <= _INLINE_LOGPROBS:
@@ -101,8 +109,7 @@ def fitted(params: SamplingParams, asked: int | None, prompt: int, sequences: in
     if prompt * sequences * (1 if echoed is None else 2 + echoed) > MAX_PROMPT_TOKENS:
         raise ApiError(400, f"a request may hold {MAX_PROMPT_TOKENS} prompt tokens and logprobs in all: split it")
     if asked and prompt < context < prompt + asked:
-        needs = f"the request needs {prompt} for the prompt and {asked} for the answer"
-        raise ApiError(400, f"the context holds {context} tokens, and {needs}", "max_tokens", "context_length_exceeded")
+        raise ContextOverflow(context, f"the request needs {prompt} for the prompt and {asked} for the answer")
     most, limit = MAX_ANSWER_TOKENS // sequences, f"{MAX_ANSWER_TOKENS} tokens"
     if params.logprobs is not None:
         most, limit = MAX_ANSWER_LOGPROBS // (sequences * (1 + params.logprobs)), f"{MAX_ANSWER_LOGPROBS} logprobs"

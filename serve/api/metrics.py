@@ -1,11 +1,21 @@
 """Prometheus metrics. The names follow vLLM's, under the prefix fp8kit."""
 
+import logging
+import time
+from collections.abc import Iterator
 from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 
 from ..engine.core import Engine
+from ..engine.generation import Generation
+from ..engine.scheduler import Scheduler
 
+logger = logging.getLogger(__name__)
+
+REPORT_SECONDS = 10
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 
 
@@ -21,7 +31,12 @@ class Metrics:
         self.generation_tokens = counter("generation_tokens", "Tokens generated")
         self.ended = counter("sequences_ended", "Sequences, by how they ended", ["reason"])
         self.rejected = counter("requests_rejected", "Requests refused because the queue was full")
-        scheduler = engine.scheduler
+        self.http_errors = counter(
+            "http_errors", "Responses with a status of 400 or more; 499 is a client that left", ["status"]
+        )
+        self._scheduler = scheduler = engine.scheduler
+        self._reported = time.monotonic(), 0.0, 0.0
+        registry.register(_Totals(scheduler))
         for name, meaning, read in (
             ("num_requests_running", "Sequences in the batch", lambda: len(scheduler.running)),
             ("num_requests_waiting", "Sequences in the queue", lambda: len(scheduler.waiting)),
@@ -34,3 +49,34 @@ class Metrics:
             ("prefix_cache_hits", "Tokens so far that a cached prefix supplied", lambda: scheduler.reused_tokens),
         ):
             Gauge(name, meaning, namespace="fp8kit", registry=registry).set_function(read)
+
+    def report(self) -> None:
+        """Logs the throughput, at most once in a while, and not while idle."""
+        (then, *before), now, scheduler = self._reported, time.monotonic(), self._scheduler
+        if now - then < REPORT_SECONDS:
+            return
+        prompt, generated = (
+            self.registry.get_sample_value(f"fp8kit_{kind}_tokens_total") or 0.0 for kind in ("prompt", "generation")
+        )
+        self._reported = now, prompt, generated
+        if [prompt, generated] != before or scheduler.running:
+            rates = (prompt - before[0]) / (now - then), (generated - before[1]) / (now - then)
+            state = len(scheduler.running), len(scheduler.waiting), 100 * scheduler.blocks.used / scheduler.blocks.total
+            logger.info(
+                "prompts %.1f tokens/s, answers %.1f tokens/s, %d running, %d waiting, cache %.1f%%", *rates, *state
+            )
+
+
+class _Totals(Collector):
+    """The scheduler's counts. Two of them share their names' stems with gauges, which a Counter would not allow."""
+
+    def __init__(self, scheduler: Scheduler[Generation]) -> None:
+        self._scheduler = scheduler
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        scheduler = self._scheduler
+        yield CounterMetricFamily("fp8kit_num_preemptions", "Preemptions", scheduler.preemptions)
+        yield CounterMetricFamily(
+            "fp8kit_prefix_cache_queries", "Tokens looked up in the prefix cache", scheduler.admitted_tokens
+        )
+        yield CounterMetricFamily("fp8kit_prefix_cache_hits", "Tokens that it supplied", scheduler.reused_tokens)

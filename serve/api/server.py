@@ -9,6 +9,7 @@ import signal
 import socket
 import threading
 import time
+from collections.abc import Sequence
 
 import uvicorn
 
@@ -27,10 +28,17 @@ logger = logging.getLogger(__name__)
 
 class Server:
     def __init__(
-        self, engine: Engine, listener: socket.socket, name: str, max_queued: int, api_key: str | None
+        self,
+        engine: Engine,
+        listener: socket.socket,
+        name: str,
+        max_queued: int,
+        api_key: str | None,
+        origins: Sequence[str] = (),
+        log_requests: bool = True,
     ) -> None:
         self.bridge, self._listener, self._name = Bridge(engine, max_queued), listener, name
-        app = create_app(self.bridge, name, api_key)
+        app = create_app(self.bridge, name, api_key, origins, log_requests)
         # Idle connections outlast clients' pools, which would otherwise reuse one just as it closes.
         config = uvicorn.Config(
             app, log_level="warning", lifespan="off", ws="none", backlog=4096, timeout_keep_alive=75
@@ -64,7 +72,7 @@ class Server:
         gc.freeze()  # a full collection would walk torch and transformers, while the device waits
         http = threading.Thread(target=self._http.run, args=([self._listener],), name="http", daemon=True)
         http.start()
-        threading.Thread(target=self._exit_if_stuck, daemon=True).start()
+        threading.Thread(target=self._watch, daemon=True).start()
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         logger.info("serving %s at http://%s with %s", self._name, address, self.bridge.engine.description)
 
@@ -86,9 +94,10 @@ class Server:
         self.bridge.fail(f"the engine has died: {reason}")
         self._exit_by = time.monotonic() + LINGER_SECONDS + _GRACE_SECONDS
 
-    def _exit_if_stuck(self) -> None:
+    def _watch(self) -> None:
         """The engine's thread may never return: from a kernel, or from a collective with a lost rank."""
         while not self._done.wait(0.2):
+            self.bridge.metrics.report()
             if time.monotonic() > self._exit_by:
                 self.bridge.fail(self.bridge.failure or "the server is shutting down")
                 logger.error("the engine did not finish its step, so the server exits without it")

@@ -39,15 +39,16 @@ class Engine:
 
     def __init__(self, settings: Settings, ranks: Ranks | None = None) -> None:
         checkpoint = open_checkpoint(settings.model, settings.revision)
-        conventions = read_conventions(checkpoint, settings.chat_template)  # a fault here should not cost a model load
+        conventions = read_conventions(checkpoint, settings)  # a fault here should not cost a model load
         self.runner = runner = Runner(checkpoint, settings, ranks)
-        self.prompts = Prompts(conventions, runner.decoder.vocabulary, runner.max_length)
+        self.prompts = Prompts(conventions, runner.decoder.vocabulary, runner.max_length, settings.seed)
         self.sampler = Sampler(runner.ops, runner.token_counts)
         on_cpu = runner.ops.device.type == "cpu"
         # A CPU's cache costs memory only where it has been written, so old prefixes may not fill it.
         frugal = on_cpu and settings.kv_cache_memory_bytes is None
         self._states = runner.decoder.states  # which no block holds, so no prefix can be reused
-        blocks = BlockManager(runner.blocks, PAGE, runner.blocks // 16 if frugal else None, share=not self._states)
+        share = settings.enable_prefix_caching and not self._states
+        blocks = BlockManager(runner.blocks, PAGE, runner.blocks // 16 if frugal else None, share)
         # On a CPU, a whole step's tokens deep in a context would hold the other sequences up for many seconds.
         depth = _attention_depth(checkpoint.inventory, runner.decoder.attentions) if on_cpu else runner.max_length
         self.scheduler: Scheduler[Generation] = Scheduler(blocks, runner.max_sequences, runner.step_tokens, depth)
@@ -119,8 +120,10 @@ class Engine:
             self.scheduler.blocks.advance(generation, len(chunk.tokens))
         for generation, targets in readout.scoring:
             generation.unscored = generation.unscored[len(targets) :]
-        for generation in readout.drawing:
+        for index, generation in enumerate(readout.drawing):
             generation.pending += 1
+            if generation.constraint:
+                generation.fetch_pending = partial(readout.token, index)
             if generation.temperature:
                 generation.roll()
             length = len(generation.tokens) + generation.pending

@@ -53,6 +53,10 @@ class Readout:
             logprobs = _logprobs(logits[reported], torch.cat([known.long(), tokens[reporting]]), asked)
         self._download = Download(device, tokens, highest, *logprobs)
 
+    def token(self, index: int) -> int:
+        """That of one of the drawing sequences."""
+        return self._download.first()[index]
+
     def wait(self) -> tuple[Scores, Draws]:
         tokens, highest, *logprobs = self._download.wait()
         rows = zip(*logprobs, strict=True)  # the prompts' first

@@ -41,7 +41,7 @@ class Sampler:
     def draw(self, logits: Tensor, generations: list[Generation]) -> Drawn:
         """`logits` has a row for each generation, and is left as it is."""
         warm = [index for index, generation in enumerate(generations) if generation.temperature]
-        biased = [index for index, generation in enumerate(generations) if generation.params.logit_bias]
+        biased = [index for index, generation in enumerate(generations) if generation.steered]
         penalty_list = [generation.penalties for generation in generations]
         filter_list = [generations[index].filters for index in warm]
         penalised, filtered = (
@@ -62,6 +62,8 @@ class Sampler:
         if biased:
             bias_rows, bias_tokens, biases = bias
             logits = logits.index_put((bias_rows, bias_tokens), logits[bias_rows, bias_tokens] + biases)
+        if bound := [index for index, generation in enumerate(generations) if generation.constraint]:
+            logits = self._masked(logits, bound, [generations[index].allowed() for index in bound])
         highest, tokens = _best(logits)
         if warm:
             logits = logits if len(warm) == len(generations) else logits[warm_rows]
@@ -72,6 +74,15 @@ class Sampler:
         if drawn.penalised:
             cells = drawn.rows.long() * self._vocabulary + drawn.tokens
             self._counts.view(-1).index_add_(0, cells, torch.full_like(drawn.rows, 2))
+
+    def _masked(self, logits: Tensor, rows: list[int], masks: list[np.ndarray]) -> Tensor:
+        """The masks' bytes travel four to a word."""
+        words = np.zeros((len(rows), -(-self._vocabulary // 4)), np.int32)
+        for row, mask in zip(words.view(np.uint8), masks, strict=True):
+            row[: self._vocabulary] = mask[: self._vocabulary]
+        index, sent = upload(self._ops.device, np.array(rows, np.int32), words)
+        banned = sent.view(torch.uint8)[:, : self._vocabulary] == 0
+        return logits.index_put((index,), logits[index].masked_fill_(banned, -torch.inf))
 
     def _draw_warm(self, logits: Tensor, draws: Tensor, filters: Tensor | None) -> Tensor:
         """By inverse transform in two levels, blocks and then one block, so that only sums pass over the vocabulary."""
@@ -99,7 +110,7 @@ def _bias_columns(generations: list[Generation], biased: list[int]) -> list[np.n
     """The row, token and value of every logit bias."""
     if not biased:
         return []
-    tokens, values = zip(*((generations[row].biased_tokens, generations[row].biases) for row in biased), strict=True)
+    tokens, values = zip(*(generations[row].bias for row in biased), strict=True)
     return [np.array(biased, np.int32).repeat(list(map(len, tokens))), np.concatenate(tokens), np.concatenate(values)]
 
 

@@ -33,7 +33,7 @@ class Scheduler(Generic[S]):
         self.paced = False  # whether a long prompt is held to about as many tokens a step as the others take
         self._steps_alone = _LINGER
         self.preemptions = 0
-        self.reused_tokens = 0
+        self.admitted_tokens = self.reused_tokens = 0
 
     def add(self, sequence: S) -> None:
         self.waiting.append(sequence)
@@ -129,7 +129,9 @@ class Scheduler(Generic[S]):
         sequence.row = next(rows)
         self.waiting.remove(sequence)
         self.running.append(sequence)
+        self.admitted_tokens += len(sequence.tokens)
         self.reused_tokens += sequence.computed
+        sequence.cached_tokens = sequence.computed
         return True
 
     def _free_rows(self) -> Iterator[int]:

@@ -6,11 +6,13 @@ Each token costs the same however long the text is, and whatever it holds.
 import codecs
 import contextlib
 import re
+from collections.abc import Mapping
 from functools import lru_cache
 
 from fp8_format.models.tokenizer import Tokenizer
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
+DEFUSED = "\ufdd2"  # a noncharacter, put into text that only spells a delimiter
 
 # Byte-level vocabularies write printable bytes as themselves, and the others from U+0100 upwards.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -19,8 +21,19 @@ _BYTE_OF |= {chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(
 
 
 class TextStream:
-    def __init__(self, tokenizer: Tokenizer, context: list[int], stops: list[str], skip_special: bool) -> None:
-        """`context` is the text that this continues: it decides whether the first word keeps its space."""
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        context: list[int],
+        stops: list[str],
+        skip_special: bool,
+        delimiters: Mapping[int, str] | None = None,
+    ) -> None:
+        """`context` is the text that this continues: it decides whether the first word keeps its space.
+
+        `delimiters` are control tokens that a reader of the text looks for. They are never skipped.
+        """
+        self._delimiters, self._recent = delimiters or {}, ""
         self._tokenizer, self._stops, self._skip_special = tokenizer, stops, skip_special
         self._context = tuple(context[-4:])
         if _BROKEN in _decode_few(tokenizer, skip_special, *self._context):
@@ -29,20 +42,30 @@ class TextStream:
         self._held = ""  # text that may be the start of a stop string
         self.stopped = False
 
-    def push(self, token: int | None, last: bool) -> str:
+    def push(self, token: int | None, last: bool, may_stop: bool = True) -> str:
         """The text that can now be released. With `last`, nothing is held back."""
         tokenizer = self._tokenizer
-        new = "" if token is None else _decode_few(tokenizer, self._skip_special, token)
+        delimiter = self._delimiters.get(token) if token is not None else None
+        new = "" if token is None else delimiter or _decode_few(tokenizer, self._skip_special, token)
         if token is not None and _BROKEN in new:  # it may be part of a character, so its bytes decide
             raw, self._context = self._unfinished + token_bytes(tokenizer, token), _any_word(tokenizer)
             new, used = codecs.utf_8_decode(raw, "replace", last)
             self._unfinished = raw[used:]
         else:
-            if token is not None and not tokenizer.context_free:
+            if token is not None and not (delimiter or tokenizer.context_free):
                 new = self._decode_in_context(token, new)
             if self._unfinished and (new or last):
                 new, self._unfinished = self._unfinished.decode(errors="replace") + new, b""
-        return self._release(self._held + new, last) if self._stops else new
+        if self._delimiters:
+            self._recent, new = ("", new) if delimiter else self._defused(new)
+        return self._release(self._held + new, last) if self._stops and may_stop else new
+
+    def _defused(self, new: str) -> tuple[str, str]:
+        """The recent text, and the new. Only a spelling's last character is marked, so nothing need be held back."""
+        text = self._recent + new
+        for spelling in self._delimiters.values():
+            text = text.replace(spelling, spelling[:-1] + DEFUSED + spelling[-1])
+        return text[-max(map(len, self._delimiters.values())) :], text[len(self._recent) :]
 
     def _decode_in_context(self, token: int, alone: str) -> str:
         before = _decode_few(self._tokenizer, self._skip_special, *self._context)

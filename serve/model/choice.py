@@ -30,6 +30,10 @@ class Choice(NamedTuple):
 
 def choose(checkpoint: Checkpoint, settings: Settings) -> Choice:
     config, why = checkpoint.source.config, why_not_native(checkpoint.source.config)
+    if settings.quantization and not checkpoint.quant:
+        raise Fp8KitError(
+            f"--quantization {settings.quantization} needs an FP8 checkpoint: make one with fp8kit quantize"
+        )
     if why and settings.model_impl == "native":
         raise Fp8KitError(f"{why}. Drop --model-impl native, to run it through transformers")
     why = "as asked" if settings.model_impl == "transformers" else why

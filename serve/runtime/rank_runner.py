@@ -184,7 +184,8 @@ def choose_backend(checkpoint: Checkpoint, settings: Settings, sharers: int = 1)
 
 
 def wants_fp8_cache(checkpoint: Checkpoint, settings: Settings, paged_caches: int) -> bool:
-    fp8 = settings.kv_cache_dtype == "fp8" or bool(checkpoint.quant and checkpoint.quant.kv_cache)
+    asked = bool(checkpoint.quant and checkpoint.quant.kv_cache)
+    fp8 = settings.kv_cache_dtype == "fp8" or (asked and settings.kv_cache_dtype == "auto")
     if fp8 and not paged_caches:
         logger.warning("the KV cache is not FP8, since this model does not use our paged attention")
         return False

@@ -34,6 +34,12 @@ class Download:
             self._arrived = torch.cuda.Event()
             self._arrived.record(torch.cuda.current_stream(device))  # this thread's own card may be another
 
+    def first(self) -> list:
+        """Waits too, but converts only the first."""
+        if self._arrived:
+            self._arrived.synchronize()
+        return self._tensors[0].tolist()
+
     def wait(self) -> list[list]:
         """Waits for these alone, and not for whatever the device was given later."""
         if self._arrived:

@@ -106,7 +106,7 @@ def _random_step(
     cache = ops.new_cache(sum(pages), spec, fp8_cache)
     for half in cache:
         half.copy_(torch.randn(half.shape, device=ops.device))
-    width = (spec.heads + 2 * spec.kv_heads) * spec.head_dim
+    width = sum(spec.qkv_widths)
     return torch.randn(len(batch.tokens), width, device=ops.device, dtype=ops.dtype), cache, batch
 
 

@@ -84,6 +84,7 @@ _SHARED_KV = _layers(_SLIDING, _FULL, _SLIDING, _FULL) | {"num_kv_shared_layers"
 _GEMMA4 = _SHARED_KV | {"global_head_dim": 32, "final_logit_softcapping": 30.0}
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 _MROPE = {"rope_parameters": _ROPE | {"mrope_section": [2, 3, 3]}}
+_UNCLAMPED = {"time_step_min": 1e-9}  # transformers may clamp a prompt's time steps to it, but not a decoded token's
 # By the type of a config or sub-config: sizes that depend on each other, and features that the default leaves off.
 SPECIAL = {
     "bamba": {"attn_layer_indices": [1]},
@@ -109,7 +110,7 @@ SPECIAL = {
     "llama4_text": {"moe_layers": [1], "interleave_moe_layer_step": 2},
     "mamba2": {"num_heads": 8},
     "mllama_text_model": {"num_hidden_layers": 3, "cross_attention_layers": [1]},
-    "nemotron_h": {"moe_latent_size": 32},
+    "nemotron_h": {"moe_latent_size": 32} | _UNCLAMPED,
     "prophetnet": {"pad_token_id": 0, "num_encoder_layers": 2, "num_decoder_layers": 2},
     "qwen2_5_vl_text": _MROPE,
     "qwen4_exp_text": {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 32, "indexer_budget": 16}
@@ -117,7 +118,7 @@ SPECIAL = {
     "recurrent_gemma": {"num_hidden_layers": 3},
     "xlstm": {"qk_dim_factor": 1.0},
     "zamba": {"num_hidden_layers": 3, "layers_block_type": [_LINEAR, "hybrid", "hybrid"]},
-    "zamba2": {"time_step_min": 1e-9},  # transformers clamps a prompt's time steps to it, but not a decoded token's
+    "zamba2": _UNCLAMPED,
 }
 
 

@@ -140,7 +140,7 @@ def test_logit_bias_and_ignore_eos(live):
     ("fields", "named"),
     [
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"response_format": {"type": "xml"}}, "response_format"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]},
             "image_url",
@@ -148,8 +148,8 @@ def test_logit_bias_and_ignore_eos(live):
         ({"messages": [{"role": "tool", "content": "x"}]}, "tool"),
         ({"messages": [{"role": "user"}]}, "content"),
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": "user", "content": "x" * 5000}]}, "context holds 256"),
-        ({"max_tokens": 250}, "context holds 256"),
+        ({"messages": [{"role": "user", "content": "x" * 5000}]}, "maximum context length is 256"),
+        ({"max_tokens": 250}, "maximum context length is 256"),
         ({"temprature": 1}, "temprature"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": "warm"}, "temperature"),

@@ -171,7 +171,7 @@ def test_one_bos_for_text_and_chat(llm):
 def test_generation_ends_at_the_context(llm):
     (output,) = llm.generate([1] * 250, replace(GREEDY, max_tokens=None))[0].outputs
     assert (len(output.token_ids), output.finish_reason) == (6, "length")
-    with pytest.raises(Fp8KitError, match="context holds 256"):
+    with pytest.raises(Fp8KitError, match="maximum context length is 256"):
         llm.generate([1] * 256)
 
 

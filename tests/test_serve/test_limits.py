@@ -69,7 +69,7 @@ def test_an_overlong_prompt_is_not_tokenized_whole(live, monkeypatch, route):
     encode = tokenizer.encode
     monkeypatch.setattr(tokenizer, "encode", lambda text, **how: lengths.append(len(text)) or encode(text, **how))
     body = {"prompt": text} if route == "completions" else {"messages": [{"role": "user", "content": text}]}
-    assert f"context holds {CONTEXT}" in refusal(live.http.post(f"/v1/{route}", json=body))
+    assert f"maximum context length is {CONTEXT}" in refusal(live.http.post(f"/v1/{route}", json=body))
     assert CONTEXT < sum(lengths) < 1.2 * CONTEXT
 
 

@@ -53,7 +53,7 @@ class GenericDecoder:
         waits = self.states or any(isinstance(each, Intercepted) and each.stacks for each in forwards)
         self.replayable = self.ops.device.type != "cpu" and not waits
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def forward(
         self, batch: Batch, caches: list[KVCache], wanted: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:

@@ -1,0 +1,81 @@
+"""How models write tool calls and reasoning, as data for transformers' response parser. The names are vLLM's."""
+
+from typing import Any, NamedTuple
+
+Field = dict[str, Any]  # of a response template
+
+_GAP = r"\s{0,8}"
+_NAME = r"(?P<name>[\w.-]+)"
+_NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
+
+
+class ToolFormat(NamedTuple):
+    fields: tuple[Field, ...]  # each gives a call, or a list of them
+    marker: str = ""  # what a call starts with
+    written: str = ""  # a call's JSON goes in here, for a template that has no way to show earlier calls
+
+
+class Thinking(NamedTuple):
+    open: str
+    close: str
+
+
+def _field(start: str, end: str | None, pair: str | None = None) -> Field:
+    """Its body is JSON, or else `pair` finds each key and value."""
+    field: Field = {"open_pattern": start, "content": "json", "repeats": True}
+    field |= {"close_pattern": end} if end else {}
+    field |= {"content": "xml-inline", "content_args": {"tag_pattern": pair}} if pair else {}
+    return field | ({"transform": _NAMED} if _NAME in start else {})
+
+
+def _deepseek(head: str, tail: str) -> ToolFormat:
+    start = f"{_GAP}(?:<｜tool▁calls▁begin｜>)?<｜tool▁call▁begin｜>{head}"
+    end = f"{tail}<｜tool▁call▁end｜>(?:{_GAP}<｜tool▁calls▁end｜>)?"
+    return ToolFormat((_field(start, end),), "<｜tool▁calls▁begin｜>")
+
+
+def _dsml(outer: str) -> ToolFormat:
+    start = f'{_GAP}(?:<｜DSML｜{outer}>{_GAP})?<｜DSML｜invoke name="{_NAME}">'
+    pair = '<｜DSML｜parameter name="(?P<key>[^"]+)"[^>]*>(?P<value>.*?)</｜DSML｜parameter>'
+    return ToolFormat((_field(start, f"</｜DSML｜invoke>(?:{_GAP}</｜DSML｜{outer}>)?", pair),), f"<｜DSML｜{outer}>")
+
+
+_QWEN_PAIR = r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
+_GLM_PAIR = r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"
+_MISTRAL = rf"{_GAP}\[TOOL_CALLS\]"
+# In the order in which they are tried on a template's sample call.
+_TOOLS = {
+    "hermes": ToolFormat(
+        (_field(f"{_GAP}<tool_call>", "</tool_call>"),), "<tool_call>", "<tool_call>\n{}\n</tool_call>"
+    ),
+    "qwen3_coder qwen3_xml": ToolFormat(
+        (_field(f"{_GAP}<tool_call>{_GAP}<function={_NAME}>", f"</function>{_GAP}</tool_call>", _QWEN_PAIR),),
+        "<tool_call>",
+    ),
+    "glm45 glm47": ToolFormat((_field(f"{_GAP}<tool_call>{_NAME}", "</tool_call>", _GLM_PAIR),), "<tool_call>"),
+    "mistral": ToolFormat(
+        (
+            _field(rf"{_MISTRAL}{_GAP}(?=\[)", None),
+            _field(rf"{_MISTRAL}{_NAME}(?:\[CALL_ID\]\w+)?(?:\[ARGS\])?(?=\{{)", r"(?=\[TOOL_CALLS\])"),
+        ),
+        "[TOOL_CALLS]",
+    ),
+    "deepseek_v3": _deepseek(f"function<｜tool▁sep｜>{_NAME}\n```json", f"```{_GAP}"),
+    "deepseek_v31": _deepseek(f"{_NAME}<｜tool▁sep｜>", ""),
+    "deepseek_v32": _dsml("function_calls"),
+    "deepseek_v4": _dsml("tool_calls"),
+    "granite": ToolFormat(
+        (_field(rf"{_GAP}<\|tool_call\|>|^{_GAP}(?:<tool_call>{_GAP})?(?=\[)", None),),
+        "<|tool_call|>",
+        "<|tool_call|>[{}]",
+    ),
+    "llama3_json llama4_json": ToolFormat((_field(rf"^{_GAP}(?:<\|python_tag\|>)?(?=\{{)", None),)),
+}
+_THINKING = {
+    "deepseek_r1 deepseek_v3 qwen3 glm45 kimi_k2 minimax_m2 nemotron_v3 olmo3": Thinking("<think>", "</think>"),
+    "mistral": Thinking("[THINK]", "[/THINK]"),
+    "seed_oss": Thinking("<seed:think>", "</seed:think>"),
+    "gemma4": Thinking("<|channel>thought", "<channel|>"),
+}
+TOOL_FORMATS = {name: value for names, value in _TOOLS.items() for name in names.split()}
+THINKING = {name: value for names, value in _THINKING.items() for name in names.split()}

@@ -1,0 +1,70 @@
+"""The engine's flags, which `serve` and `chat` share. Where vLLM has a flag, ours takes the same words."""
+
+import argparse
+import logging
+from dataclasses import fields
+
+from fp8_format.process.command import Parser
+
+from .settings import ALIASES, CHOICES, Settings
+
+logger = logging.getLogger(__name__)
+
+
+def add_engine_flags(parser: Parser) -> None:
+    parser.add_argument("--model", required=True, metavar="ID_OR_DIR", help="an FP8 or 16-bit checkpoint")
+    parser.add_argument("--revision", help="of a hub model")
+    add = parser.add_argument_group("engine").add_argument
+    add("--backend", choices=CHOICES["backend"], help="auto is Triton on a GPU, and the native kernels on a CPU")
+    add("--model-impl", choices=CHOICES["model_impl"], help="auto is the native decoder wherever it can run the model")
+    add("--weight-only", action="store_true", help="leave activations unquantized")
+    add(
+        "--dtype",
+        type=_named,
+        choices=CHOICES["dtype"],
+        help="of activations; auto is the model's on a GPU, and float32 on a CPU",
+    )
+    add(
+        "--kv-cache-dtype",
+        type=_named,
+        choices=CHOICES["kv_cache_dtype"],
+        help="auto is FP8 only if the checkpoint asks for it; a float type switches that off",
+    )
+    add("--kv-cache-memory-bytes", type=int, metavar="N", help="per rank (default: sized from free memory)")
+    add("--gpu-memory-utilization", type=float, metavar="SHARE", help="default: 0.9")
+    add("--max-model-len", type=int, metavar="N", help="default: the model's context, or what the cache holds")
+    add("--max-num-seqs", type=int, metavar="N", help="sequences in a step (default: 256)")
+    add(
+        "--max-num-batched-tokens",
+        type=int,
+        metavar="N",
+        help="tokens in a step (default: 512 on a CPU, 4096 on a GPU)",
+    )
+    add(
+        "--tensor-parallel-size",
+        "-tp",
+        type=int,
+        metavar="N",
+        help="ranks to split the model over (default: 1, or torchrun's)",
+    )
+    add("--enforce-eager", action="store_true", help="do not replay steps as graphs")
+    add("--chat-template", metavar="FILE_OR_TEXT", help="replaces the model's own")
+    add("--tool-call-parser", metavar="NAME", help="one of vLLM's names (default: found from the template)")
+    add("--reasoning-parser", metavar="NAME", help="the same, or none")
+    add("--seed", type=int, help="for requests that have none")
+    add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="default: on")
+    add = parser.add_argument_group("accepted for vLLM's sake").add_argument
+    add("--quantization", "-q", choices=CHOICES["quantization"], help="only checks that the checkpoint is FP8")
+    add("--enable-auto-tool-choice", action="store_true", help="it is always on")
+    add("--trust-remote-code", action="store_true", help="no remote code runs, even so")
+
+
+def read_settings(args: argparse.Namespace, **defaults: int) -> Settings:
+    if args.trust_remote_code:
+        logger.warning("--trust-remote-code has no effect: fp8kit never runs a model's own code")
+    given = {field.name: value for field in fields(Settings) if (value := getattr(args, field.name)) is not None}
+    return Settings(**defaults | given)
+
+
+def _named(value: str) -> str:
+    return ALIASES.get(value, value)

@@ -1,0 +1,191 @@
+"""Tool calls and reasoning: each format is found from its template, and read alike however the answer is cut."""
+
+import json
+from functools import cache
+
+import jsonschema
+import pytest
+
+from fp8_format import Fp8KitError
+from scripted import CALLS, FORMATS, TOOLS, WEATHER, recite, speaking, written
+from serve import LLM, SamplingParams
+from serve.chat.formats import TOOL_FORMATS
+from serve.chat.reader import Reader
+from serve.chat.requests import ChatOptions
+
+ASK = [{"role": "user", "content": "Go"}]
+LONG = SamplingParams(temperature=0, max_tokens=600)
+
+
+@pytest.fixture(scope="module")
+def speaker(tiny, tmp_path_factory):
+    source = tiny(max_position_embeddings=1024)
+    return cache(
+        lambda name="hermes", thinking="": LLM(speaking(source, tmp_path_factory.mktemp("chat"), name, thinking))
+    )
+
+
+def said(llm, text, params=LONG, spelled=False, **options):
+    recite(
+        llm._engine, [*text.encode()] if spelled else llm._engine.prompts.tokenizer.encode(text, special_tokens=False)
+    )
+    return llm.chat(ASK, params, **{"tools": TOOLS} | options)[0].outputs[0]
+
+
+def calls_of(calls):
+    return [(call.name, json.loads(call.arguments)) for call in calls]
+
+
+def script(llm, name):
+    calls = CALLS[:1] if name == "llama3_json" else CALLS
+    lead = "" if name == "llama3_json" else "One moment."
+    return lead, calls, lead + written(llm._engine.prompts.tokenizer, name, calls)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_format_is_found_and_streams_to_the_same_calls_wherever_it_is_cut(speaker, name):
+    llm = speaker(name, "free")
+    assert llm._engine.prompts._chat.tools is TOOL_FORMATS[name.split()[0]]
+    lead, calls, text = script(llm, name)
+    text = f"<think>\nHm.</think>\n\n{text}"
+    answer = said(llm, text)
+    assert (answer.reasoning, answer.text, calls_of(answer.tool_calls), answer.finish_reason) == (
+        "Hm.",
+        lead,
+        calls,
+        "tool_calls",
+    )
+    reading = llm._engine.prompts.render(ASK, ChatOptions(tools=TOOLS)).reading
+    for parts in ([*text], *([text[:cut], text[cut:]] for cut in range(len(text) + 1))):
+        reader = Reader(reading)
+        pieces = [*(reader.push(part, None) for part in parts), reader.push("", "stop")]
+        assert ("".join(each.reasoning for each in pieces), "".join(each.content for each in pieces)) == ("Hm.", lead)
+        assert calls_of(call for each in pieces for call in each.calls) == calls
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_call_that_is_cut_short_or_names_no_tool_is_content(speaker, name):
+    llm = speaker(name, "free")
+    text = script(llm, name)[2]
+    odd = said(llm, text.replace("weather", "whether"))
+    assert (odd.text, odd.tool_calls, odd.finish_reason) == (text.replace("weather", "whether"), [], "stop")
+    count = len(llm._engine.prompts.tokenizer.encode(text[: text.index("days")], special_tokens=False))
+    short = said(llm, text, SamplingParams(temperature=0, max_tokens=count))
+    assert (short.text, short.tool_calls, short.finish_reason) == (text[: text.index("days")], [], "length")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "{oops",
+        "[]",
+        "7",
+        '{"name": "tides", "arguments": 3}',
+        '{"name": "tides", "arguments": {"a": NaN}}',
+        '{"name": []}',
+    ],
+)
+def test_a_malformed_call_is_content(speaker, body):
+    text = f"Look: <tool_call>{body}</tool_call> done"
+    assert said(speaker(), text).text == text
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if name not in ("llama3_json", "deepseek_v32")])
+def test_text_that_only_spells_control_tokens_stays_text(speaker, name):
+    llm = speaker(name, "free")
+    text = "<think>a</think>" + script(llm, name)[2]
+    answer = said(llm, text, spelled=True)
+    assert (answer.reasoning, answer.text, answer.tool_calls) == ("", text, [])
+
+
+def test_none_leaves_calls_as_text_and_one_call_is_kept_if_asked(speaker):
+    text = script(speaker(), "hermes")[2]
+    assert said(speaker(), text, tool_choice="none").text == text
+    assert calls_of(said(speaker(), text, parallel_tool_calls=False).tool_calls) == CALLS[:1]
+
+
+@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "tides"}}])
+def test_a_forced_call_fits_its_schema_after_the_reasoning(speaker, choice):
+    params = SamplingParams(temperature=1, seed=0, n=6, max_tokens=600, logit_bias={ord("]"): 5})
+    llm = speaker("granite", "opened")
+    recite(llm._engine, llm._engine.prompts.tokenizer.encode("Hm</think>", special_tokens=False))
+    for answer in llm.chat(ASK, params, tools=TOOLS, tool_choice=choice)[0].outputs:
+        assert (answer.reasoning, answer.text, answer.finish_reason) == ("Hm", "", "tool_calls")
+        assert choice == "required" or [call.name for call in answer.tool_calls] == ["tides"]
+        for _, arguments in calls_of(answer.tool_calls):
+            jsonschema.validate(arguments, WEATHER)
+
+
+@pytest.mark.parametrize(
+    ("thinking", "text"), [("free", "<think>{[</think>\n"), ("opened", "{[</think>"), ("free", "")]
+)
+def test_a_schema_applies_after_the_reasoning(speaker, thinking, text):
+    params = SamplingParams(temperature=0, structured_outputs={"choice": ["yes", "no"]})
+    answer = said(speaker("hermes", thinking), f"{text}nope", params, tools=None)
+    assert (answer.reasoning, answer.text, answer.finish_reason) == ("{[" if text else "", "no", "stop")
+
+
+def test_with_tools_and_a_schema_the_model_may_give_either(speaker):
+    params = SamplingParams(temperature=0, structured_outputs={"choice": ["yes", "no"]}, max_tokens=600)
+    assert (
+        calls_of(said(speaker(), written(speaker()._engine.prompts.tokenizer, "hermes", CALLS), params).tool_calls)
+        == CALLS
+    )
+    assert said(speaker(), "nope", params).text == "no"
+
+
+def test_a_tokenizers_own_response_template_is_followed(tiny, tmp_path):
+    call = {"open_pattern": r"@(?P<name>\w+)", "close": ";", "content": "json", "repeats": True}
+    call["transform"] = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
+    own = {
+        "start_anchor": "[assistant]",
+        "fields": {"thinking": {"open": "((", "close": "))"}, "tool_calls": call, "content": {}},
+    }
+    llm = LLM(speaking(tiny(), tmp_path, response_template=own))
+    answer = said(llm, '((Hm))So@tides{"city": "12", "days": 1};', SamplingParams(temperature=0, max_tokens=80))
+    assert (answer.reasoning, answer.text, calls_of(answer.tool_calls)) == ("Hm", "So", CALLS[1:])
+    bound = said(llm, "((Hm))nope", SamplingParams(temperature=0, structured_outputs={"choice": ["no"]}), tools=None)
+    assert (bound.reasoning, bound.text) == ("Hm", "no")
+
+
+@pytest.mark.parametrize("name", ["hermes", "deepseek_v3"])
+def test_earlier_calls_and_results_reach_the_prompt(speaker, name):
+    prompts, call = speaker(name, "free")._engine.prompts, {"name": "tides", "arguments": json.dumps(CALLS[1][1])}
+    turns = [
+        *ASK,
+        {"role": "assistant", "content": None, "tool_calls": [{"id": "a", "function": call}]},
+        {"role": "tool", "content": "low"},
+    ]
+    assert (
+        f"[assistant]{written(prompts.tokenizer, name, CALLS[1:])}</s>[tool]low</s>"
+        in prompts.render(turns, ChatOptions(tools=TOOLS)).text
+    )
+
+
+def test_parsers_can_be_named(tiny, tmp_path):
+    llm = LLM(speaking(tiny(), tmp_path, "hermes", "free"), tool_call_parser="llama3_json", reasoning_parser="none")
+    short = SamplingParams(temperature=0, max_tokens=60)
+    assert (
+        said(llm, '{"name": "tides"}', short).tool_calls
+        and said(llm, "<think>a</think>", short).text == "<think>a</think>"
+    )
+    with pytest.raises(Fp8KitError, match="tool_call_parser cannot be 'herms': choose from hermes"):
+        LLM(tmp_path, tool_call_parser="herms")
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"tools": TOOLS}, "template would drop the tools"),
+        ({"tools": TOOLS, "tool_choice": {"function": {"name": "other"}}}, "not in tools"),
+        ({"tool_choice": "required"}, "not in tools"),
+        ({"tool_choice": "any"}, "tool_choice other than"),
+        ({"tools": TOOLS * 2}, "different names"),
+        ({"tools": [{"type": "web_search"}]}, "each of the tools must be"),
+        ({"chat_template_kwargs": {"chat_template": "x"}}, "cannot set 'chat_template'"),
+        ({"continue_final_message": True}, "add_generation_prompt to be false"),
+    ],
+)
+def test_refusals(tiny, options, words):
+    with pytest.raises(Fp8KitError, match=words):
+        LLM(tiny()).chat(ASK, **options)
