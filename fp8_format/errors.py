@@ -21,10 +21,10 @@ class UnknownModel(Fp8KitError):
 
 
 class ContextOverflow(Fp8KitError):
-    """Clients such as LiteLLM recognise it by these words."""
+    """LiteLLM recognises it by its first words, and LangChain by its last."""
 
     def __init__(self, context: int, need: str) -> None:
-        super().__init__(f"This model's maximum context length is {context} tokens, and {need}")
+        super().__init__(f"This model's maximum context length is {context} tokens, and {need} (context_length_exceeded)")
 
 
 class FormatError(Fp8KitError):

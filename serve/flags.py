@@ -3,6 +3,7 @@
 import argparse
 import logging
 from dataclasses import fields
+from typing import Any
 
 from fp8_format.process.command import Parser
 
@@ -59,7 +60,7 @@ def add_engine_flags(parser: Parser) -> None:
     add("--trust-remote-code", action="store_true", help="no remote code runs, even so")
 
 
-def read_settings(args: argparse.Namespace, **defaults: int) -> Settings:
+def read_settings(args: argparse.Namespace, **defaults: Any) -> Settings:
     if args.trust_remote_code:
         logger.warning("--trust-remote-code has no effect: fp8kit never runs a model's own code")
     given = {field.name: value for field in fields(Settings) if (value := getattr(args, field.name)) is not None}

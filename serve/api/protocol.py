@@ -175,7 +175,8 @@ class Conversation(Parsed):
     def options(self) -> ChatOptions:
         options = {name: getattr(self, name) for name in ChatOptions.__dataclass_fields__}
         effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
-        return ChatOptions(**options | {"chat_template_kwargs": effort | self.chat_template_kwargs})
+        options["chat_template_kwargs"] = effort | self.chat_template_kwargs
+        return ChatOptions(**options)
 
     def turns(self) -> list[dict[str, Any]]:
         if not isinstance(self.messages, list) or not 0 < len(self.messages) <= MAX_MESSAGES:

@@ -114,7 +114,7 @@ class ResponsesAnswer(Answer):
             "parallel_tool_calls",
             "text",
         }
-        self._response = body.model_dump(include=echoed) | {
+        self._response: Json = body.model_dump(include=echoed) | {
             "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",
             "created_at": int(time.time()),

@@ -50,7 +50,7 @@ class ChatConventions:
 
     def _find_thinking(self) -> Thinking | None:
         if self.own:
-            field = next((self.own["fields"][name] for name in REASONING_FIELDS if name in self.own["fields"]), {})
+            field: Any = next((self.own["fields"][name] for name in REASONING_FIELDS if name in self.own["fields"]), {})
             markers = field.get("open"), field.get("close")
             return Thinking(*markers) if all(isinstance(each, str) for each in markers) else None
         template = str(self._tokenizer.backend.chat_template)

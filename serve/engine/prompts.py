@@ -82,10 +82,10 @@ class Prompts:
         return prepare_chat(self.tokenizer, self._chat, messages, options, structured)
 
     def encode(
-        self, prompt: Prompt, params: SamplingParams, special_tokens: bool = True
+        self, prompt: Prompt, params: SamplingParams | None = None, special_tokens: bool = True
     ) -> collections.abc.Sequence[int]:
-        keep = params.truncate_prompt_tokens
-        if keep is not None and not 0 < keep < self.max_length:
+        keep = params.truncate_prompt_tokens if params else None
+        if params and keep and not 0 < keep < self.max_length:
             keep = max(self.max_length - (params.max_tokens or 1), 1)
         if isinstance(prompt, str):
             if keep is None:

@@ -10,8 +10,8 @@ from fp8_format.checkpoint.validation import Checkpoint
 
 from ..settings import Settings
 
-_PER_NODE = ("model", "revision", "chat_template", "kv_cache_memory_bytes", "gpu_memory_utilization")
-_PER_NODE += ("tool_call_parser", "reasoning_parser", "seed")  # only the leader uses these
+_PER_NODE = {"model", "revision", "kv_cache_memory_bytes", "gpu_memory_utilization"}
+_PER_NODE |= {"chat_template", "tool_call_parser", "reasoning_parser", "seed"}  # only the leader uses these
 
 
 def fingerprint(checkpoint: Checkpoint, settings: Settings) -> bytes:

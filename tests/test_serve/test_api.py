@@ -145,7 +145,7 @@ def test_logit_bias_and_ignore_eos(live):
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]},
             "image_url",
         ),
-        ({"messages": [{"role": "tool", "content": "x"}]}, "tool"),
+        ({"messages": [{"role": "function", "content": "x"}]}, "function"),
         ({"messages": [{"role": "user"}]}, "content"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user", "content": "x" * 5000}]}, "maximum context length is 256"),

@@ -93,7 +93,7 @@ def test_a_body_of_many_values_is_refused_unparsed_but_brackets_in_text_are_text
 
 def test_a_short_request_does_not_wait_for_large_ones_to_be_prepared(live, monkeypatch):
     encode, release = live.engine.prompts.encode, threading.Event()
-    monkeypatch.setattr(live.engine.prompts, "encode", lambda text: (text == "a" or release.wait()) and encode("a"))
+    monkeypatch.setattr(live.engine.prompts, "encode", lambda text, _: (text == "a" or release.wait()) and encode("a"))
     with ThreadPoolExecutor(8) as pool:
         large = [pool.submit(live.events, prompt="b" * size, max_tokens=1) for size in [100_000, 2_000_000] * 4]
         time.sleep(0.5)
