@@ -84,7 +84,7 @@ class SamplingParams:
     def __post_init__(self) -> None:
         if not isinstance(structured := self.structured_outputs, StructuredOutputs | None):
             given = (
-                {key: value for key, value in structured.items() if value is not None}
+                {key: value for key, value in structured.items() if value is not None and value is not False}
                 if isinstance(structured, Mapping)
                 else {}
             )

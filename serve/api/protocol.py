@@ -20,6 +20,8 @@ _HARMLESS: dict[str, tuple[Any, ...]] = {
     "parallel_tool_calls": (True, False),
     "tool_choice": ("none", "auto"),
     "modalities": (["text"],),
+    "background": (False,),
+    "top_logprobs": (0,),
     "best_of": (1,),
     "suffix": ("",),
     "store": (False,),
@@ -174,7 +176,8 @@ class Conversation(Parsed):
     @property
     def options(self) -> ChatOptions:
         options = {name: getattr(self, name) for name in ChatOptions.__dataclass_fields__}
-        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        effort: dict[str, Any] = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        effort |= {"enable_thinking": False} if self.reasoning_effort == "none" else {}
         options["chat_template_kwargs"] = effort | self.chat_template_kwargs
         return ChatOptions(**options)
 

@@ -29,7 +29,7 @@ class ResponsesBody(Parsed):
     tools: list[Json] = Field(default_factory=list)
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
-    text: dict[Literal["format"], Json] = Field(default_factory=dict)
+    text: Json = Field(default_factory=dict)
     reasoning: dict[Literal["effort", "summary"], str | None] = Field(default_factory=dict)
     chat_template_kwargs: Json = Field(default_factory=dict)
     # Nothing is stored, so nothing can be included later.
@@ -43,7 +43,13 @@ class ResponsesBody(Parsed):
 
     @cached_property
     def chat(self) -> ChatBody:
-        form = self.text.get("format", {"type": "text"})
+        form = self.text.get("format") or {"type": "text"}
+        if (
+            not isinstance(form, dict)
+            or self.text.get("verbosity") not in (None, "medium")
+            or self.text.keys() - {"format", "verbosity"}
+        ):
+            raise ApiError(400, "text takes a format, and no verbosity but medium", "text", "unsupported_parameter")
         fields = self.model_dump(
             include={"model", "stream", "temperature", "top_p", "parallel_tool_calls", "chat_template_kwargs"}
         )

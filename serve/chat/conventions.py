@@ -35,12 +35,14 @@ class ChatConventions:
         self.shows_tools = "sample_tool" in prompt
         # Most templates take an earlier call's arguments as a dict, some only as JSON, and some show no call at all.
         self.arguments_as: type | None = None
-        written = ""
+        written, self.parallel = "", True
         for kind, arguments in ((dict, _ARGUMENTS), (str, json.dumps(_ARGUMENTS))):
             call = {"id": "abcde1234", "type": "function", "function": {"name": "sample_tool", "arguments": arguments}}
             text = self._render([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}], False) or ""
-            if "Sample town" in text and "{'place'" not in text:
+            if "Sample town" in text and str(_ARGUMENTS) not in text:
                 self.arguments_as, written = kind, _answer_in(text, prompt, tokenizer)
+                twice = {"role": "assistant", "content": "", "tool_calls": [call, call]}
+                self.parallel = self._render([_QUESTION, twice], False) is not None
                 break
         self.tools = TOOL_FORMATS[tool_parser] if tool_parser else None if self.own else _find_format(written, prompt)
 
@@ -65,7 +67,9 @@ class ChatConventions:
 def template_for(tools: ToolFormat | None, thinking: Thinking | None) -> Template:
     fields: dict[str, Any] = {"content": {}}
     if thinking:
-        fields["reasoning"] = {"open_pattern": rf"^\s{{0,8}}{re.escape(thinking.open)}", "close": thinking.close}
+        # Some models begin a call without closing their reasoning.
+        close = re.escape(thinking.close) + (f"|(?={re.escape(tools.marker)})" if tools and tools.marker else "")
+        fields["reasoning"] = {"open_pattern": rf"^\s{{0,8}}{re.escape(thinking.open)}", "close_pattern": close}
     start = f"(?:^|(?<={re.escape(thinking.close)}))" if thinking else "^"  # of the answer proper
     for index, field in enumerate(tools.fields if tools else ()):
         fields[f"calls {index}"] = field | {"open_pattern": field["open_pattern"].replace("^", start)}
@@ -82,11 +86,13 @@ def _answer_in(text: str, prompt: str, tokenizer: Tokenizer) -> str:
 
 
 def _find_format(written: str, prompt: str) -> ToolFormat | None:
-    """The one that reads the sample call back. If the template shows no calls, the one that its prompt asks for."""
-    for each in TOOL_FORMATS.values():
-        calls = read_whole(Reading(template_for(each, None), "", _TOOLS), written).calls
-        if [json.loads(call.arguments) for call in calls] == [_ARGUMENTS] or (
-            not written and each.written and each.marker in prompt
-        ):
-            return each
-    return None
+    """That which reads the sample call back, leaving least over. With no sample, that which the prompt asks for."""
+    if not written:
+        return next((each for each in TOOL_FORMATS.values() if each.written and each.marker in prompt), None)
+    read = [
+        (each, read_whole(Reading(template_for(each, None), "", _TOOLS), written)) for each in TOOL_FORMATS.values()
+    ]
+    right = [
+        (each, piece) for each, piece in read if [json.loads(call.arguments) for call in piece.calls] == [_ARGUMENTS]
+    ]
+    return min(right, key=lambda found: len(found[1].content), default=(None,))[0]

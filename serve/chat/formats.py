@@ -1,12 +1,13 @@
 """How models write tool calls and reasoning, as data for transformers' response parser. The names are vLLM's."""
 
+import re
 from typing import Any, NamedTuple
 
 Field = dict[str, Any]  # of a response template
 
+FORCED = "\ufdd3"  # a key that no model writes
 _GAP = r"\s{0,8}"
 _NAME = r"(?P<name>[\w.-]+)"
-_NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
 
 
 class ToolFormat(NamedTuple):
@@ -24,8 +25,15 @@ def _field(start: str, end: str | None, pair: str | None = None) -> Field:
     """Its body is JSON, or else `pair` finds each key and value."""
     field: Field = {"open_pattern": start, "content": "json", "repeats": True}
     field |= {"close_pattern": end} if end else {}
-    field |= {"content": "xml-inline", "content_args": {"tag_pattern": pair}} if pair else {}
-    return field | ({"transform": _NAMED} if _NAME in start else {})
+    if pair:
+        return field | {"content": "text", "transform": {"name": "{name}", "pairs": "{content}", "pattern": pair}}
+    return field | ({"transform": {"name": "{name}", "arguments": "{content}"}} if _NAME in start else {})
+
+
+def bound_after(marker: str) -> ToolFormat:
+    """Beside a schema, a model's own marker is followed by calls as the grammar forces them."""
+    field = {"open_pattern": f"^{_GAP}{re.escape(marker)}", "transform": {FORCED: "{content}"}}
+    return ToolFormat((field,), marker)
 
 
 def _deepseek(head: str, tail: str) -> ToolFormat:
@@ -36,11 +44,12 @@ def _deepseek(head: str, tail: str) -> ToolFormat:
 
 def _dsml(outer: str) -> ToolFormat:
     start = f'{_GAP}(?:<｜DSML｜{outer}>{_GAP})?<｜DSML｜invoke name="{_NAME}">'
-    pair = '<｜DSML｜parameter name="(?P<key>[^"]+)"[^>]*>(?P<value>.*?)</｜DSML｜parameter>'
+    pair = '<｜DSML｜parameter name="(?P<key>[^"]+)"(?: string="(?P<string>true|false)")?>(?P<value>.*?)'
+    pair += "</｜DSML｜parameter>"
     return ToolFormat((_field(start, f"</｜DSML｜invoke>(?:{_GAP}</｜DSML｜{outer}>)?", pair),), f"<｜DSML｜{outer}>")
 
 
-_QWEN_PAIR = r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
+_QWEN_PAIR = r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>(?:(?!\n<parameter=).)*?)\n?</parameter>"
 _GLM_PAIR = r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"
 _MISTRAL = rf"{_GAP}\[TOOL_CALLS\]"
 # In the order in which they are tried on a template's sample call.
@@ -79,3 +88,4 @@ _THINKING = {
 }
 TOOL_FORMATS = {name: value for names, value in _TOOLS.items() for name in names.split()}
 THINKING = {name: value for names, value in _THINKING.items() for name in names.split()}
+PAIRS = {field.get("transform", {}).get("pattern") for each in _TOOLS.values() for field in each.fields} - {None}

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 from ..engine.text import DEFUSED
 from ..outputs import ToolCall
+from .formats import FORCED, PAIRS
+from .pairs import read_pairs
 
 REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
 TEXT_FIELDS = ("content", *REASONING_FIELDS)
@@ -94,7 +96,7 @@ def read_whole(reading: Reading, text: str, cut: bool = False) -> Piece:
         if reading.forced:
             piece, found = piece._replace(content=""), _forced_calls(piece.content)
         else:
-            found = [_call(call, reading.tools) for call in calls]
+            found = [each for call in calls for each in _calls(call, reading.tools)]
         if found and not cut:
             return piece._replace(calls=tuple(found if reading.parallel else found[:1]))
     except _UNREADABLE:
@@ -102,14 +104,19 @@ def read_whole(reading: Reading, text: str, cut: bool = False) -> Piece:
     return Reader(reading.without_calls())._all(text)[0]
 
 
-def _call(call: dict[str, Any], tools: list[dict[str, Any]]) -> ToolCall:
+def _calls(call: dict[str, Any], tools: list[dict[str, Any]]) -> list[ToolCall]:
+    if FORCED in call:
+        return _forced_calls(call[FORCED].replace(DEFUSED, ""))
     function = call.get("function", call)
+    schema = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}[function["name"]]
     arguments = function.get("arguments", function.get("parameters", {}))
+    if function.get("pattern") in PAIRS:
+        arguments = read_pairs(function["pairs"], function["pattern"], schema)
     arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    if not isinstance(arguments, dict) or function["name"] not in [tool["function"]["name"] for tool in tools]:
-        raise ValueError("it is no call of one of the tools")
+    if not isinstance(arguments, dict):
+        raise ValueError("its arguments are no object")
     text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-    return ToolCall(_new_id(), function["name"], text.replace(DEFUSED, ""))
+    return [ToolCall(_new_id(), function["name"], text.replace(DEFUSED, ""))]
 
 
 def _forced_calls(text: str) -> list[ToolCall]:

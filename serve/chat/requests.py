@@ -1,5 +1,6 @@
 """From a conversation, its tools and its schema to a prompt, a grammar and a way to read the answers."""
 
+import hashlib
 import json
 import re
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from fp8_format.models.tokenizer import Tokenizer
 
 from ..engine.grammar import Shape
 from .conventions import ChatConventions, template_for
+from .formats import bound_after
 from .reader import Reading
 
 MAX_TOOLS = 256
@@ -61,9 +63,10 @@ def prepare_chat(
         reading = Reading(conventions.own, text, callable_tools)
         reading = reading if free else reading.without_calls()
     elif thinking or callable_tools:
-        reading = Reading(template_for(conventions.tools if free else None, thinking), prefix, callable_tools, forced)
-    parallel = options.parallel_tool_calls and not isinstance(options.tool_choice, dict)
-    shape = Shape(thinking, begun, callable_tools if forced else [], parallel, marker)
+        form = None if not free else bound_after(marker) if structured else conventions.tools
+        reading = Reading(template_for(form, thinking), prefix, callable_tools, forced)
+    parallel = options.parallel_tool_calls and conventions.parallel and not isinstance(options.tool_choice, dict)
+    shape = Shape(thinking, begun, callable_tools if forced or structured else [], parallel, marker)
     return Chat(text, shape, reading and reading._replace(parallel=parallel))
 
 
@@ -79,7 +82,25 @@ def _render(
     variables = options.chat_template_kwargs | ({"tools": tools} if tools else {})
     variables |= {"continue_final_message": True} if options.continue_final_message else {}
     turns = [_turn(message, conventions) for message in messages]
-    return tokenizer.render_chat(turns, options.add_generation_prompt, **variables)
+    try:
+        return tokenizer.render_chat(turns, options.add_generation_prompt, **variables)
+    except Fp8KitError:
+        return tokenizer.render_chat(_for_strict_templates(turns), options.add_generation_prompt, **variables)
+
+
+def _for_strict_templates(turns: list[Message]) -> list[Message]:
+    """Some take only one system message, and Mistral's only ids of nine letters and digits."""
+
+    def short(item: Message, key: str) -> Message:
+        return item | {key: hashlib.sha256(ascii(item[key]).encode()).hexdigest()[:9]} if key in item else item
+
+    count = next((index for index, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+    system = [{"role": "system", "content": "\n\n".join(turn["content"] for turn in turns[:count])}] * bool(count)
+    return system + [
+        short(turn, "tool_call_id")
+        | ({"tool_calls": [short(call, "id") for call in turn["tool_calls"]]} if turn.get("tool_calls") else {})
+        for turn in turns[count:]
+    ]
 
 
 def _checked_tools(tools: Any) -> list[dict[str, Any]]:
@@ -117,7 +138,8 @@ def _chosen(tools: list[dict[str, Any]], choice: Any) -> tuple[list[dict[str, An
 
 def _turn(message: Message, conventions: ChatConventions) -> Message:
     if not (calls := message.get("tool_calls")):
-        return message | {"content": _content(message.get("content"))}
+        silent = message.get("content") is None and message["role"] in ("assistant", "tool")
+        return message | {"content": "" if silent else _content(message.get("content"))}
     if not isinstance(calls, list):
         raise Fp8KitError("tool_calls must be a list")
     content, functions = _content(message.get("content") or ""), [_earlier_call(call) for call in calls]

@@ -22,9 +22,9 @@ class Shape(NamedTuple):
 
     thinking: tuple[str, str] | None = None  # the markers of reasoning, which may come first
     begun: bool = False  # the prompt has opened it
-    forced: Sequence[dict[str, Any]] = ()  # tools, of which the answer must call some
+    forced: Sequence[dict[str, Any]] = ()  # the tools of calls that must fit their schemas
     parallel: bool = True
-    marker: str = ""  # starts a free tool call, which may take the structured answer's place
+    marker: str = ""  # if given, such calls follow it, and the structured answer may take their place
 
 
 class Constraint:
@@ -80,7 +80,7 @@ class Grammars:
         )
         matcher.compute_bitmask()  # the first is the costliest, and its work is kept
         if matcher.is_error():
-            cause = re.split(r"\n +\d+ \|", re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error()))[0]
+            cause = re.split(r"\n +\d+ \||\. Enable ", re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error()))[0]
             raise Fp8KitError(f"the schema or regex cannot be used: {' '.join(cause.split())[:300]}")
         return matcher
 
@@ -94,8 +94,11 @@ class Grammars:
             raise Fp8KitError(f"structured output does not work with this tokenizer: {first_line(error)}") from None
 
     def _lark(self, structured: StructuredOutputs | None, shape: Shape) -> str:
-        answer = forced_calls(shape.forced, shape.parallel) if shape.forced else _structured(structured)
-        rules = [f"either: answer | {self._spelled(shape.marker)} <[*]>*" if shape.marker else "either: answer", answer]
+        if shape.marker:
+            rules = [f"either: answer | {self._spelled(shape.marker)} calls", _structured(structured)]
+        else:
+            rules = ["either: calls"] if shape.forced else ["either: answer", _structured(structured)]
+        rules += [forced_calls(shape.forced, shape.parallel)] if shape.forced else []
         if not shape.thinking:
             return "\n".join(["start: either", *rules])
         opening, closing = map(self._spelled, shape.thinking)
@@ -119,7 +122,7 @@ class Grammars:
 
 def forced_calls(tools: Sequence[dict[str, Any]], parallel: bool) -> str:
     """A JSON list of calls, whatever the model's own format. Each schema stands alone, and so keeps its references."""
-    rules = ['answer: "[" call ' + '(", " call)* ' * parallel + '"]"']
+    rules = ['calls: "[" call ' + '(", " call)* ' * parallel + '"]"']
     rules.append("call: " + " | ".join(f"call{index}" for index in range(len(tools))))
     for index, function in enumerate(tool["function"] for tool in tools):
         head = json.dumps(f'{{"name": "{function["name"]}", "arguments": ')

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fp8_format.checkpoint.validation import open_checkpoint
 from fp8_format.errors import Fp8KitError
+from fp8_format.models.choice import why_not_native
 from fp8_format.process.command import Parser
 from fp8_kernels.operands import PAGE, Attention, Batch, KVCache, ceil_div
 
@@ -36,6 +37,8 @@ def tune_model(settings: Settings, timer: "Timer", most_rows: int = 2048) -> Non
     from fp8_kernels.gpu.backend import TritonBackend
 
     checkpoint = open_checkpoint(settings.model, settings.revision)
+    if why := why_not_native(checkpoint.source.config):
+        raise Fp8KitError(f"only native families can be tuned, and {why}: serve it with the default tiles")
     a, ops = checkpoint.architecture, choose_backend(checkpoint, settings)
     assert isinstance(ops, TritonBackend)
     partition = Partition(a, 0, settings.tensor_parallel_size)

@@ -61,6 +61,9 @@ FORMATS = {
         "</｜DSML｜function_calls>",
     ),
 }
+FORMATS["deepseek_v4"] = FORMATS["deepseek_v32"]._replace(
+    before="<｜DSML｜tool_calls>\n", after="</｜DSML｜tool_calls>"
+)
 
 
 def speaking(source, folder, name="hermes", thinking="", **config):

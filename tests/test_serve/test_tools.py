@@ -90,7 +90,9 @@ def test_a_malformed_call_is_content(speaker, body):
     assert said(speaker(), text).text == text
 
 
-@pytest.mark.parametrize("name", [name for name in FORMATS if name not in ("llama3_json", "deepseek_v32")])
+@pytest.mark.parametrize(
+    "name", [name for name in FORMATS if name not in ("llama3_json", "deepseek_v32", "deepseek_v4")]
+)
 def test_text_that_only_spells_control_tokens_stays_text(speaker, name):
     llm = speaker(name, "free")
     text = "<think>a</think>" + script(llm, name)[2]
@@ -127,10 +129,8 @@ def test_a_schema_applies_after_the_reasoning(speaker, thinking, text):
 
 def test_with_tools_and_a_schema_the_model_may_give_either(speaker):
     params = SamplingParams(temperature=0, structured_outputs={"choice": ["yes", "no"]}, max_tokens=600)
-    assert (
-        calls_of(said(speaker(), written(speaker()._engine.prompts.tokenizer, "hermes", CALLS), params).tool_calls)
-        == CALLS
-    )
+    calls = json.dumps([{"name": name, "arguments": arguments} for name, arguments in CALLS], ensure_ascii=False)
+    assert calls_of(said(speaker(), f"<tool_call>{calls}", params).tool_calls) == CALLS
     assert said(speaker(), "nope", params).text == "no"
 
 
@@ -189,3 +189,56 @@ def test_parsers_can_be_named(tiny, tmp_path):
 def test_refusals(tiny, options, words):
     with pytest.raises(Fp8KitError, match=words):
         LLM(tiny()).chat(ASK, **options)
+
+
+SHIP = {"properties": {"to": {"$ref": "#/$defs/To"}, "rank": {"enum": [1, 2]}, "code": {"type": ["string", "integer"]}}}
+SHIP = [{"function": {"name": "ship", "parameters": SHIP | {"$defs": {"To": {"type": "object"}}}}}]
+
+
+def test_tagged_arguments_get_their_types_through_references_and_enums(speaker):
+    pairs = {"to": '{"city": "Oslo"}', "rank": "2", "code": "007"}
+    body = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in pairs.items())
+    answer = said(
+        speaker("qwen3_coder", "free"), f"<tool_call>\n<function=ship>\n{body}</function>\n</tool_call>", tools=SHIP
+    )
+    assert calls_of(answer.tool_calls) == [("ship", {"to": {"city": "Oslo"}, "rank": 2, "code": "007"})]
+    llm, calls = speaker("deepseek_v32", "free"), [("ship", {"code": "7"}), ("ship", {"code": 7})]
+    assert (
+        calls_of(said(llm, written(llm._engine.prompts.tokenizer, "deepseek_v32", calls), tools=SHIP).tool_calls)
+        == calls
+    )
+
+
+@pytest.mark.parametrize(
+    "body", ["<parameter=to>\nabc\n", '{"rank": 1}', "<parameter=to>\na\n<parameter=rank>\n1\n</parameter>"]
+)
+def test_tagged_arguments_are_never_lost_in_silence(speaker, body):
+    text = f"<tool_call>\n<function=ship>\n{body}</function>\n</tool_call>"
+    assert said(speaker("qwen3_coder", "free"), text, tools=SHIP).text == text
+
+
+def test_a_call_ends_reasoning_that_was_left_open(speaker):
+    llm = speaker("hermes", "opened")
+    answer = said(llm, "Hm" + written(llm._engine.prompts.tokenizer, "hermes", CALLS))
+    assert (answer.reasoning, calls_of(answer.tool_calls)) == ("Hm", CALLS)
+
+
+def test_a_strict_template_gets_one_system_message_short_ids_and_one_call(tiny):
+    template = (
+        "{{ tools }}{% for m in messages %}{% if m.role == 'system' and not loop.first %}{{ raise_exception('late') }}"
+        "{% elif m.tool_calls %}{% if m.tool_calls | length > 1 or m.tool_calls[0].id | length != 9 %}"
+        "{{ raise_exception('odd') }}{% endif %}|{{ m.tool_calls[0].id }}|{{ m.tool_calls[0].function | tojson }}"
+        "{% else %}|{{ m.tool_call_id }}|{{ m.content }}{% endif %}{% endfor %}"
+    )
+    call = {"role": "assistant", "content": "Wait.", "tool_calls": [{"id": "call_1", "function": {"name": "tides"}}]}
+    turns = [
+        *({"role": "system", "content": each} for each in "ab"),
+        *ASK,
+        call,
+        {"role": "tool", "tool_call_id": "call_1"},
+    ]
+    chat = LLM(tiny(), chat_template=template)._engine.prompts.render(
+        turns, ChatOptions(tools=TOOLS, tool_choice="required")
+    )
+    parts = chat.text.split("|")
+    assert parts[2] == "a\n\nb" and parts[5] == parts[7] and not chat.shape.parallel
