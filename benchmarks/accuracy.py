@@ -2,17 +2,22 @@
 
 import argparse
 import itertools
+import json
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from quantize.calibration.rows import text_pieces
+from fp8_format.data.rows import text_pieces
 from quantize.recipe import built_in_recipes, load_recipe
 
 from .processes import measured
 
 
-def score(model: str, folders: dict[str, Path], text: Path, count: int) -> dict[str, dict[str, float]]:
+def score(
+    model: str, folders: dict[str, Path], text: Path, count: int, gguf: Path | None
+) -> dict[str, dict[str, float]]:
     """As serve.evaluate, but with each window of the original computed once for all."""
     import torch
 
@@ -37,7 +42,25 @@ def score(model: str, folders: dict[str, Path], text: Path, count: int) -> dict[
             for window, logits in zip(windows, originals, strict=True)
         ]
         scores[name] = summarise(torch.stack(sums).sum(dim=0), windows)
+    if gguf:
+        pairs = zip(map(q8_logits(gguf), windows), originals, windows, strict=True)
+        scores["llama.cpp Q8_0"] = summarise(torch.stack([window_sums(*each) for each in pairs]).sum(dim=0), windows)
     return scores
+
+
+def q8_logits(gguf: Path) -> Callable[[list[int]], Any]:
+    """llama.cpp's own, through llama-cpp-python."""
+    import torch
+    from llama_cpp import Llama
+
+    model = Llama(str(gguf), n_ctx=512, n_threads=torch.get_num_threads(), logits_all=True, verbose=False)
+
+    def logits(window: list[int]) -> Any:
+        model.reset()
+        model.eval(window)
+        return torch.tensor(model.scores[: len(window)])
+
+    return logits
 
 
 def main() -> None:
@@ -50,6 +73,8 @@ def main() -> None:
     parser.add_argument(
         "--built-in", nargs="*", default=[], metavar="RECIPE", help="also calibrate these on the built-in corpus"
     )
+    parser.add_argument("--budgets", nargs="*", default=[], metavar="NATS", help="also run `accurate` with each")
+    parser.add_argument("--gguf", type=Path, help="the same model in Q8_0; it needs llama-cpp-python")
     parser.add_argument("--peer-python", help="of an environment with llmcompressor")
     parser.add_argument("--peer-recipes", nargs="+", default=["dynamic", "static", "gptq"])
     args = parser.parse_args()
@@ -61,8 +86,10 @@ def main() -> None:
         commands: dict[str, list[object]] = {name: [*ours, name] for name in args.recipes}
         for name in args.recipes:
             if load_recipe(name).calibrates:
-                commands[name] += [*data, "--samples", 32, "--max-length", 256]
-        commands |= {f"{name}, built-in corpus": [*ours, name] for name in args.built_in}
+                commands[name] += [*data, "--samples", 32, "--max-length", 256, "--no-verify"]
+        budgeted = [*ours, "accurate", *data, "--samples", 32, "--max-length", 256, "--max-kl"]
+        commands |= {f"accurate, --max-kl {limit}": [*budgeted, limit] for limit in args.budgets}
+        commands |= {f"{name}, built-in corpus": [*ours, name, "--no-verify"] for name in args.built_in}
         peer_recipes = args.peer_recipes if args.peer_python else []
         for name in peer_recipes:
             commands[f"llm-compressor {name}"] = [
@@ -77,10 +104,14 @@ def main() -> None:
             costs[name] = "{:.1f} s, {:.2f} GB".format(
                 *measured(*command, "--model", args.model, "--out", folders[name])
             )
+            if "--max-kl" in command:
+                report = json.loads((folders[name] / "fp8kit-report.json").read_text())
+                shares = "FP8 activations {fp8_activations:.0%}, weights {fp8_weights:.0%}; verdict {kl:.4f}"
+                costs[name] += "; " + shares.format(**report["budget"]["chosen"])
             print(f"{name}: {costs[name]}", file=sys.stderr, flush=True)
         if "accurate" in folders:
             folders["accurate, served --weight-only"] = folders["accurate"]
-        scores = score(args.model, folders, args.text, args.windows)
+        scores = score(args.model, folders, args.text, args.windows, args.gguf)
 
     from .harness import machine, print_table
 

@@ -1,5 +1,6 @@
 """Quantize a Hugging Face language model to FP8. Flags override the recipe."""
 
+import argparse
 import os
 import shlex
 import shutil
@@ -13,7 +14,7 @@ from fp8_format.process.command import Parser
 from .compat.engines import ENGINES, findings
 from .job import prepare
 from .recipe import built_in_recipes, load_recipe
-from .report.summary import describe_measurements, describe_plan, describe_verdicts
+from .report.summary import describe_measurements, describe_outcome, describe_plan, describe_verdicts
 
 
 def serve_command(parser: Parser) -> str:
@@ -27,7 +28,8 @@ def serve_command(parser: Parser) -> str:
 def main() -> None:
     parser = Parser("quantize", __doc__)
     add = parser.add_argument
-    add("--model", required=True, metavar="ID_OR_DIR", help="a hub id or a folder")
+    add("--model", required=True, metavar="ID_OR_DIR", help="a hub id or a folder, of a model or a LoRA adapter")
+    add("--adapter", metavar="ID_OR_DIR", help="a LoRA adapter to merge into the model")
     add("--out", default="out", metavar="DIR", help="the output folder (default: out)")
     add("--config", default="dynamic", metavar="NAME_OR_FILE", help=f"{', '.join(built_in_recipes())}, or a YAML file")
     add("--ignore", nargs="+", action="extend", metavar="PATTERN", help="names, globs or re:REGEX to leave unquantized")
@@ -38,6 +40,8 @@ def main() -> None:
     add("--max-length", type=int, metavar="N", help="tokens in a sample, at most (default: 512)")
     add("--text-column", metavar="NAME", help="the column to calibrate on")
     add("--keep-worst", type=int, metavar="N", help="leave the N most damaging fused groups in 16 bits")
+    add("--max-kl", metavar="NATS", help="spare the worst groups until the KL from the original is at most this")
+    add("--verify", action=argparse.BooleanOptionalAction, help="measure the result (default: if the recipe uses data)")
     add("--kv-cache", action="store_true", default=None, help="calibrate scales for an FP8 KV cache")
     add("--format", metavar="compressed-tensors|fp8", help="default: compressed-tensors, or fp8 for blocks")
     add("--revision", help="of a hub model")
@@ -46,7 +50,7 @@ def main() -> None:
     add("--overwrite", action="store_true", help="replace fp8kit's output for another model")
     options = vars(parser.parse_args())
     out = options.pop("out")
-    request = {key: options.pop(key) for key in ("model", "revision", "device", "overwrite", "dry_run")}
+    request = {key: options.pop(key) for key in ("model", "adapter", "revision", "device", "overwrite", "dry_run")}
 
     started = time.monotonic()
     job = prepare(out=resolve_destination(out), recipe=load_recipe(**options), **request)
@@ -55,10 +59,15 @@ def main() -> None:
         return
     from .pipeline import run
 
-    job, measurements = run(job)
+    job, measurements, outcome = run(job)
     try:
-        print(describe_plan(job, whole=False), f"Done in {time.monotonic() - started:.0f} s.", sep="\n")
-        print(describe_measurements(job, measurements))
+        print(
+            describe_outcome(job, outcome),
+            describe_plan(job, whole=False),
+            f"Done in {time.monotonic() - started:.0f} s.",
+            sep="\n",
+        )
+        print(describe_measurements(job, measurements, outcome))
         print(describe_verdicts(findings(open_checkpoint(job.out)), [*ENGINES]))
         print("\nServe it with:\n ", serve_command(parser), shlex.quote(os.path.join(out, "")))
     except BaseException as error:

@@ -6,12 +6,13 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from fp8_format.adapters.merge import merge, open_fine_tune
 from fp8_format.checkpoint.dialects import find_quant_config
 from fp8_format.checkpoint.plan import Plan
 from fp8_format.checkpoint.validation import Checkpoint
 from fp8_format.errors import Fp8KitError
 from fp8_format.files.hub import HubError
-from fp8_format.files.source import open_source
+from fp8_format.files.source import Source, open_source
 from fp8_format.files.staging import check_destination, resolve_destination
 from fp8_format.files.text_files import read_json_object
 from fp8_format.models.choice import read_limits
@@ -20,6 +21,7 @@ from fp8_format.models.tokenizer import Tokenizer, check_tokenizer, find_vocabul
 from .calibration.samples import load_samples
 from .compat.quirks import respellings
 from .ignore import resolve_ignore
+from .quality.texts import Texts, choose_texts
 from .recipe import Recipe
 
 logger = logging.getLogger(__name__)
@@ -36,6 +38,7 @@ class Job:
     notes: list[str]
     first_sample: str  # as text. It is no note, since those are published and the data may be private
     kept: tuple[str, ...] = ()  # the units that --keep-worst chose
+    texts: Texts | None = None  # if the result is to be measured
 
     @property
     def ignored_units(self) -> list[str]:
@@ -43,37 +46,47 @@ class Job:
 
 
 def prepare(
-    model: str | os.PathLike[str],
+    model: str | os.PathLike[str] | Source,
     out: str | os.PathLike[str],
     recipe: Recipe,
     revision: str | None = None,
     device: str = "auto",
     overwrite: bool = False,
     dry_run: bool = False,
+    adapter: str | os.PathLike[str] | None = None,
 ) -> Job:
-    source = open_source(model, revision, headers_only=dry_run)
+    source, lora = open_fine_tune(model, adapter, revision, headers_only=dry_run)
     if found := find_quant_config(source):
-        raise Fp8KitError(f"{model} is already quantized (see its {found[0]}): start from the 16-bit model")
+        if lora:
+            cause = f"cannot be merged into {source.name}, which is already quantized"
+            raise lora.refusal(cause, "give the 16-bit base as the model, and the adapter as --adapter")
+        raise Fp8KitError(f"{source.name} is already quantized (see its {found[0]}): start from the 16-bit model")
     limits = read_limits(source.config)
     destination = resolve_destination(out)
     check_destination(destination, source, overwrite)
+    if recipe.ignore and source.on_hub and not dry_run:  # a typo should not cost the download
+        headers = open_source(source.name, source.revision, headers_only=True)
+        with contextlib.suppress(HubError):
+            resolve_ignore(recipe.ignore, Checkpoint(headers).inventory, [*headers.entries])
+    if lora:
+        source = merge(source, lora)
+        limits = read_limits(source.config)
     samples: list[list[int]] = []
     notes: list[str] = []
     first_sample = ""
-    if recipe.calibrates:
+    texts = None
+    if recipe.calibrates or recipe.verifies:
         tokenizer = Tokenizer(source)
-        samples, notes = load_samples(recipe, tokenizer, limits)
-        first_sample = tokenizer.decode(samples[0], skip_special=False)
+        if recipe.calibrates:
+            samples, notes = load_samples(recipe, tokenizer, limits)
+            first_sample = tokenizer.decode(samples[0], skip_special=False)
+        texts = choose_texts(recipe, tokenizer, limits) if recipe.verifies else None
     elif find_vocabulary(source):
         check_tokenizer(source)  # one that cannot be loaded would make the output impossible to serve
     else:
-        logger.warning("%s has no tokenizer, so the output cannot be served until one is copied into it", model)
+        logger.warning("%s has no tokenizer, so the output cannot be served until one is copied into it", source.name)
     if defaults := source.find("generation_config.json"):
         read_json_object(defaults)  # the server reads it too
-    if recipe.ignore and source.on_hub and not dry_run:  # a typo should not cost the download
-        headers = open_source(model, source.revision, headers_only=True)
-        with contextlib.suppress(HubError):
-            resolve_ignore(recipe.ignore, Checkpoint(headers).inventory, [*headers.entries])
     checkpoint = Checkpoint(source)
     if recipe.calibrates and checkpoint.inventory.repeats:
         raise Fp8KitError(
@@ -81,6 +94,7 @@ def prepare(
             "calibrated one layer at a time: use the dynamic, block or weight-only recipe"
         )
     ignored, widened = resolve_ignore(recipe.ignore, checkpoint.inventory, [*source.entries])
+    spared = resolve_ignore(recipe.keep_activations, checkpoint.inventory, [*source.entries])[0]
     plan = Plan(
         checkpoint,
         recipe.scheme,
@@ -88,5 +102,6 @@ def prepare(
         ignored,
         recipe.kv_cache,
         respellings(checkpoint.inventory.model_type),
+        spared,
     )
-    return Job(plan, recipe, samples, destination, device, overwrite, notes + widened, first_sample)
+    return Job(plan, recipe, samples, destination, device, overwrite, notes + widened, first_sample, texts=texts)

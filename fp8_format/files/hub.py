@@ -10,6 +10,7 @@ from pathlib import Path
 from ..errors import Fp8KitError, first_line, some
 from .storage import Entry
 
+ADAPTER = "adapter_config.json"
 # By name, since the client's HTTP library differs between its versions.
 _OFFLINE = ("OfflineModeIsEnabled", "ConnectionError", "ConnectError", "ConnectTimeout")
 
@@ -75,8 +76,8 @@ def open_snapshot(model: str, revision: str | None, wanted: Callable[[str], bool
 def _cached(model: str, revision: str | None, reason: str) -> Snapshot:
     import huggingface_hub as hub
 
-    config = hub.try_to_load_from_cache(model, "config.json", revision=revision)
-    if not isinstance(config, str):
+    found = (hub.try_to_load_from_cache(model, name, revision=revision) for name in ("config.json", ADAPTER))
+    if not (config := next((path for path in found if isinstance(path, str)), None)):
         raise HubError(f"{model} is not a folder or in the cache, and could not be fetched from the hub: {reason}")
     folder = Path(config).parent
     try:

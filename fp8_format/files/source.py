@@ -4,14 +4,14 @@ import fnmatch
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ..errors import Fp8KitError, file_errors, some
-from .hub import Snapshot, open_snapshot
-from .storage import Entry, choose_weights, read_entries, weight_files
+from .hub import ADAPTER, Snapshot, open_snapshot
+from .storage import Entry, choose_weights, holds_weights, read_entries, weight_files
 from .text_files import read_json_object
 
 logger = logging.getLogger(__name__)
@@ -23,7 +23,6 @@ _TOKENIZER_FILES = (*VOCABULARIES, "merges.txt", "tokenizer_config", "special_to
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py", "LICENSE*", "NOTICE*", "USE_POLICY*"]
 _TEMPLATES = "additional_chat_templates"
 _TEMPLATE_FILES = ("chat_template.", f"{_TEMPLATES}/")
-_ADAPTER = "adapter_config.json"
 _WEIGHT_SUFFIXES = {
     ".safetensors",
     ".bin",
@@ -37,7 +36,7 @@ _WEIGHT_SUFFIXES = {
     ".ot",
     ".tflite",
 }
-_NOT_COPIED = ("config.json", "hf_quant_config.json", "recipe.yaml", _ADAPTER)
+_NOT_COPIED = ("config.json", "hf_quant_config.json", "recipe.yaml", ADAPTER)
 
 
 @dataclass
@@ -51,6 +50,7 @@ class Source:
     config: dict[str, Any]
     named_weights: object = None  # the config's transformers_weights, which is untrue of any copy
     text_model: "Source | None" = None  # Ultravox keeps its language model elsewhere
+    adapter: str | None = None  # the folder's name or the hub id of the LoRA that is merged into it
 
     @property
     def on_hub(self) -> bool:
@@ -58,14 +58,23 @@ class Source:
 
     @property
     def revision(self) -> str | None:
-        return self.folder.name if self.on_hub else None  # the hub cache names a snapshot by its commit
+        return self.snapshot.folder.name if self.snapshot else None  # the hub cache names a snapshot by its commit
+
+    @property
+    def names(self) -> list[str]:
+        return self.snapshot.names if self.snapshot else os.listdir(self.folder)
 
     @cached_property
     def entries(self) -> dict[str, Entry]:
-        entries = self._own_entries()
+        entries = self.read_weights(choose_weights(self.name, self.names, self.named_weights))
         if self.text_model:
             entries |= {f"language_model.{name}": entry for name, entry in self.text_model.entries.items()}
         return entries
+
+    @property
+    def files(self) -> list[Path]:
+        """Those that the tensors' values depend on."""
+        return sorted({entry.path for entry in self.entries.values() if entry.path})
 
     @property
     def nbytes(self) -> int:
@@ -84,11 +93,9 @@ class Source:
             described = path.name in _NOT_COPIED or path.name.startswith((".", "fp8kit"))
             if path.is_file() and not weights and not described:
                 files[str(path.relative_to(self.folder))] = path
-        return _inherited(self.text_model.companion_files(), files) | files if self.text_model else files
+        return inherited(self.text_model.companion_files(), files) | files if self.text_model else files
 
-    def _own_entries(self) -> dict[str, Entry]:
-        names = self.snapshot.names if self.snapshot else os.listdir(self.folder)
-        chosen = choose_weights(self.name, names, self.named_weights)
+    def read_weights(self, chosen: str) -> dict[str, Entry]:
         if self.snapshot:
             if chosen.endswith(".json"):
                 self.snapshot.fetch([chosen])
@@ -104,8 +111,8 @@ def template_in(path: Path | None) -> Any:
     return read_json_object(path).get("chat_template") if path else None
 
 
-def _inherited(inner: dict[str, Path], outer: dict[str, Path]) -> dict[str, Path]:
-    """What a wrapper takes from its text model. A tokenizer or template comes whole from one: a mix is neither's."""
+def inherited(inner: dict[str, Path], outer: dict[str, Path]) -> dict[str, Path]:
+    """What a wrapper or an adapter takes from its model. A tokenizer or template comes whole from one of them."""
 
     def has_template_file(files: dict[str, Path]) -> bool:
         return any(name.startswith(_TEMPLATE_FILES) for name in files)
@@ -121,16 +128,11 @@ def _inherited(inner: dict[str, Path], outer: dict[str, Path]) -> dict[str, Path
 
 @file_errors()
 def open_source(model: str | os.PathLike[str], revision: str | None = None, headers_only: bool = False) -> Source:
-    source = _locate(os.fspath(model), revision, headers_only)
-    elsewhere = source.config.get("text_model_id")
-    if source.config.get("model_type") == "ultravox" and elsewhere:
-        beside = source.folder / str(elsewhere)
-        source.text_model = _locate(str(beside if beside.is_dir() else elsewhere), None, headers_only)
-        source.config = source.config | {"text_config": source.text_model.config, "text_model_id": None}
-    return source
+    return open_located(locate(os.fspath(model), revision, headers_only))
 
 
-def _locate(model: str, revision: str | None, headers_only: bool) -> Source:
+def locate(model: str, revision: str | None, headers_only: bool) -> Source:
+    """A model's or an adapter's small files. Its config is not read yet."""
     path = Path(os.path.expanduser(model))
     on_hub = not path.is_dir()
     if on_hub and path.exists():
@@ -141,32 +143,48 @@ def _locate(model: str, revision: str | None, headers_only: bool) -> Source:
         raise Fp8KitError(f"a revision applies to hub models, and {model} is a folder")
     snapshot = open_snapshot(model, revision, _is_small_file) if on_hub else None
     folder = snapshot.folder if snapshot else path.resolve()
-    names = snapshot.names if snapshot else os.listdir(folder)
-    if broken := [name for name in names if _is_small_file(name) and not (folder / name).exists()]:
+    found = Source(model if on_hub else str(folder), folder, snapshot, headers_only, {})
+    if broken := [name for name in found.names if _is_small_file(name) and not (folder / name).exists()]:
         raise Fp8KitError(f"{model} has a broken link in place of {some(broken)}: copy the files themselves (cp -L)")
-    ours = read_json_object(folder / MANIFEST).get("files", ()) if MANIFEST in names else ()
-    if _ADAPTER in names:
-        _refuse_adapter(model, names, copied=_ADAPTER in ours)
-    if not (folder / "config.json").is_file():
-        raise Fp8KitError(f"{model} has no config.json, so it is not a Hugging Face model")
-    config = read_json_object(folder / "config.json")
+    return found
+
+
+def open_located(found: Source, beside_adapter: bool = False) -> Source:
+    """`beside_adapter`: the caller applies the adapter that lies in the same folder."""
+    source = _as_model(found, beside_adapter)
+    elsewhere = source.config.get("text_model_id")
+    if source.config.get("model_type") == "ultravox" and elsewhere:
+        beside = source.folder / str(elsewhere)
+        source.text_model = _as_model(locate(str(beside if beside.is_dir() else elsewhere), None, source.headers_only))
+        source.config = source.config | {"text_config": source.text_model.config, "text_model_id": None}
+    return source
+
+
+def _as_model(found: Source, beside_adapter: bool = False) -> Source:
+    ours = read_json_object(found.folder / MANIFEST).get("files", ()) if MANIFEST in found.names else ()
+    if ADAPTER in found.names and not beside_adapter:
+        _refuse_adapter(found.name, found.names, copied=ADAPTER in ours)
+    if not (found.folder / "config.json").is_file():
+        raise Fp8KitError(f"{found.name} has no config.json, so it is not a Hugging Face model")
+    config = read_json_object(found.folder / "config.json")
     named = config.pop("transformers_weights", None)
     # Earlier releases copied that key from the source, though they wrote the usual file names.
-    return Source(model if on_hub else str(folder), folder, snapshot, headers_only, config, None if ours else named)
+    return replace(found, config=config, named_weights=None if ours else named)
 
 
 def _refuse_adapter(model: str, names: Sequence[str], copied: bool) -> None:
     """`copied`: an earlier release put the adapter's config, though not its weights, in this checkpoint."""
     if copied and not any(name.startswith("adapter_model.") for name in names):
         logger.warning(
-            "%s holds a stray %s: unless its source had that adapter merged, this is the base model", model, _ADAPTER
+            "%s holds a stray %s: unless its source had that adapter merged, this is the base model", model, ADAPTER
         )
-        return
-    other = f"; to use the full weights beside it as they are, remove {_ADAPTER}" if "config.json" in names else ""
-    raise Fp8KitError(
-        f"{model} holds an adapter ({_ADAPTER}), which fp8kit does not apply: "
-        f"merge it with peft's merge_and_unload() and save the result in a new folder{other}"
-    )
+    elif holds_weights(names):
+        raise Fp8KitError(
+            f"{model} holds an adapter beside full weights: if they have it merged already, remove {ADAPTER}; "
+            "if not, quantize with this folder as both the model and --adapter"
+        )
+    else:
+        raise Fp8KitError(f"{model} is an adapter, not a whole model: `fp8kit quantize` merges it with its base")
 
 
 def _is_small_file(name: str) -> bool:

@@ -116,6 +116,10 @@ class Entry:
         return (raw.astype(np.uint32) << 23).view(np.float32)
 
 
+def holds_weights(names: Sequence[str]) -> bool:
+    return any(name in names for name in _WEIGHT_FILES)
+
+
 def choose_weights(model: str, names: Sequence[str], named: object) -> str:
     """The file or index that transformers would load, of a folder's `names`. `named` is the config's own choice."""
     if named is not None:

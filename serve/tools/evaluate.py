@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 import math
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from fp8_format.checkpoint.dialects import find_quant_config
 from fp8_format.checkpoint.validation import open_checkpoint
+from fp8_format.data.reader import Reader
+from fp8_format.data.rows import READERS
 from fp8_format.errors import Fp8KitError, first_line
 from fp8_format.files.source import Source, open_source
 from fp8_format.files.text_files import open_text
@@ -23,9 +26,31 @@ from ..runtime.runner import Runner
 from ..runtime.sequence import Chunk
 from ..settings import CHOICES, Settings
 
+logger = logging.getLogger(__name__)
+
 
 def read_windows(path: Path, tokenizer: Tokenizer, count: int, length: int) -> list[list[int]]:
-    """The first `count` windows of the text, with no special tokens."""
+    """The first `count` windows of plain text, with no special tokens; or of other data, a row in each."""
+    return _windows(Reader("text", str(path)), tokenizer, count, length)
+
+
+def _windows(reader: Reader, tokenizer: Tokenizer, count: int, length: int) -> list[list[int]]:
+    path = Path(reader.name).expanduser()
+    if path.exists() and not path.is_dir() and path.suffix.lower() not in READERS:
+        if reader.column:
+            raise Fp8KitError(f"--text-column does not apply to {path}, which is plain text")
+        return _text_windows(path, tokenizer, count, length)
+    rows = reader.samples(tokenizer, count, length)
+    for note in reader.notes:
+        logger.warning(note)
+    if len(rows) < count:
+        raise Fp8KitError(f"{reader.name} has {len(rows)} usable rows, short of {count} windows: lower --windows")
+    if max(map(len, rows)) < 2:
+        raise Fp8KitError(f"{reader.name} has only one token in each row, so there is nothing to predict")
+    return [row for row in rows if len(row) > 1]
+
+
+def _text_windows(path: Path, tokenizer: Tokenizer, count: int, length: int) -> list[list[int]]:
     with open_text(path) as file:
         ids = tokenizer.encode_start(iter(lambda: file.read(1 << 16), ""), count * length)
     if len(ids) < count * length:
@@ -59,13 +84,13 @@ def summarise(sums: Tensor, windows: list[list[int]]) -> dict[str, float]:
 
 def load_reference(source: Source) -> torch.nn.Module:
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
-    from transformers.utils import logging
+    from transformers.utils.logging import disable_progress_bar
 
     if find_quant_config(source):
         raise Fp8KitError(f"{source.name} is quantized: give the original model as --reference")
     source = source.text_model or source
     assert source.entries  # fetches the weights, and refuses damaged files
-    logging.disable_progress_bar()
+    disable_progress_bar()
     kind = AutoModelForImageTextToText if "text_config" in source.config else AutoModelForCausalLM
     try:
         raw = copy.deepcopy(with_whole_rope(source.config))  # transformers fills in nested dicts
@@ -82,7 +107,10 @@ def main() -> None:
     add = parser.add_argument
     add("--model", required=True, metavar="DIR")
     add("--reference", required=True, metavar="ID_OR_DIR", help="the original model")
-    add("--text", required=True, type=Path, metavar="FILE")
+    add("--text", required=True, metavar="FILE_OR_DATASET", help="in any format that calibration reads")
+    add("--text-column", metavar="NAME", help="the column to read")
+    add("--text-split", metavar="NAME", help="of a dataset (default: train)")
+    add("--text-config", metavar="NAME", help="of a dataset that has several")
     add("--windows", type=int, default=8)
     add("--window-length", type=int, default=512)
     add("--backend", choices=CHOICES["backend"], default="auto")
@@ -100,7 +128,10 @@ def main() -> None:
         raise Fp8KitError(f"{args.reference} has another vocabulary, so it is not the original of {args.model}")
     if args.window_length > limits.context:
         raise Fp8KitError(f"--window-length is beyond the model's context of {limits.context} tokens")
-    windows = read_windows(args.text, Tokenizer(checkpoint.source), args.windows, args.window_length)
+    reader = Reader("text", args.text, args.text_column, args.text_split, args.text_config)
+    windows = _windows(reader, Tokenizer(checkpoint.source), args.windows, args.window_length)
+    if max(map(max, windows)) >= limits.vocab:
+        raise Fp8KitError(f"the tokenizer gives ids beyond the model's vocabulary of {limits.vocab}")
     reference = load_reference(original)
     options = {
         key: getattr(args, key) for key in ("model", "backend", "weight_only", "kv_cache_dtype", "tensor_parallel_size")

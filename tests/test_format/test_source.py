@@ -93,8 +93,19 @@ def test_an_adapter_is_never_left_out_in_silence(folder, hub, tmp_path, alone, o
     for name in ("config.json", "model.safetensors") if alone else ():
         (folder / name).unlink()
     for use in (open_checkpoint, lambda model: quantize(model, tmp_path / "out")):
-        with pytest.raises(Fp8KitError, match="merge_and_unload"):
+        with pytest.raises(Fp8KitError, match="adapter"):
             use(MODEL if on_hub else folder)
+
+
+def test_an_adapter_on_the_hub_is_merged_then_and_later_offline(tiny, folder, hub, tmp_path):
+    for path in [*folder.iterdir()]:
+        path.unlink()
+    config = {"peft_type": "LORA", "base_model_name_or_path": str(tiny())}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    save_file({f"base_model.model.{NORM}": torch.full((64,), 7.0)}, folder / "adapter_model.safetensors")
+    for name in ("online", "offline"):
+        assert tensors_of(quantize(MODEL, tmp_path / name))[NORM].tolist() == [7.0] * 64
+        go_offline()
 
 
 def test_what_the_last_release_copied_does_not_lock_its_checkpoint(tiny, quantized, tmp_path):

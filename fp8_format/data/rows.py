@@ -1,4 +1,4 @@
-"""Reads calibration rows lazily, with the library for a file's suffix. A row that cannot be read comes as an error."""
+"""Reads rows lazily, with the library for a file's suffix. A row that cannot be read comes as an error."""
 
 import contextlib
 import csv
@@ -11,8 +11,8 @@ from typing import Any
 
 import ijson
 
-from fp8_format.errors import Fp8KitError, first_line
-from fp8_format.files.text_files import open_text
+from ..errors import Fp8KitError, first_line
+from ..files.text_files import open_text
 
 HALF_CHARACTER = "\uffff"  # stands for a lone surrogate, which ijson would turn into another character
 _SURROGATES = re.compile(r"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f]..", re.IGNORECASE)
@@ -40,14 +40,14 @@ def file_rows(path: Path, known: set[str]) -> Iterator[Any]:
         yield from READERS[suffix](path, known)
 
 
-def dataset_rows(name: str, config: str | None, split: str | None, known: set[str]) -> Iterator[Any]:
+def dataset_rows(name: str, config: str | None, split: str | None, known: set[str], flag: str) -> Iterator[Any]:
     """`datasets` finds the split. A folder's tables and JSON are then read as files, which forgives more."""
     import datasets
 
     def chosen(splits: Mapping[str, Any]) -> Any:
         wanted = split or (next(iter(splits)) if len(splits) == 1 else "train")
         if wanted not in splits:
-            raise Fp8KitError(f"{name} has no split {wanted!r}: give --calibration-split one of {', '.join(splits)}")
+            raise Fp8KitError(f"{name} has no split {wanted!r}: give {flag} one of {', '.join(splits)}")
         return splits[wanted]
 
     with _library_errors(f"{name} is not a file, and cannot be loaded as a dataset"):
@@ -122,7 +122,7 @@ def _json(path: Path, known: set[str]) -> Iterator[Any]:
         raise Fp8KitError(f"{path}: either {wanted[0]!r} or {wrapper!r} may hold the text: give --text-column")
     if kinds == {"start_map"} and not wanted and all(map(str.isdecimal, shapes)):  # pandas' index
         return (row for _, row in stream(ijson.kvitems, ""))
-    names = [key for key in shapes if key in wanted or key.lower() == "context" or not wanted]
+    names = [key for key in shapes if key in wanted or key.lower() in ("context", "tools") or not wanted]
     if kinds == {"start_map"}:  # pandas' columns
         columns: list[Any] = [(cell for _, cell in stream(ijson.kvitems, name)) for name in names]
     elif all(kind[0] == "[" for kind in kinds) and "[start_map" not in map(shapes.get, names):

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from numbers import Number
 from typing import Any
 
-from fp8_format.errors import Fp8KitError, some
-
+from ..errors import Fp8KitError, some
+from .calls import read_calls, read_tools
 from .rows import HALF_CHARACTER
 
 _CHATS = ("messages", "conversations", "conversation")
@@ -21,7 +21,7 @@ _RESPONSES = ("response", "completion", "output", "answer")
 KNOWN = {*_CHATS, *_TEXTS, *_PROMPTS, *_RESPONSES}
 _CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
 _STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<=\})\s+(?=\{)""")
-_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "observation": "tool"}
 
 Chat = list[dict[str, Any]]
 
@@ -80,6 +80,11 @@ def content(row: Any, column: str | None) -> str | Chat:
     return _cell(filled.get(candidates[0]))
 
 
+def tools_of(row: Any) -> list[dict[str, Any]]:
+    tools = row.get("tools") if isinstance(row, dict) else None
+    return [] if _empty(tools) else read_tools(_python_or_json(tools) or [])
+
+
 def _is_chat(value: Any) -> bool:
     return isinstance(value, list) and any(isinstance(part, dict) and "type" not in part for part in value)
 
@@ -88,12 +93,18 @@ def _restored(value: Any, chat: bool = False) -> Any:
     """A table holds a conversation as JSON, as Python prints it, or as NumPy does, without commas."""
     if not isinstance(value, str) or not (chat or _CHAT_AS_TEXT.match(value)):
         return value
+    return _python_or_json(value, "the conversation")
+
+
+def _python_or_json(value: Any, what: str = "the list of tools") -> Any:
+    if not isinstance(value, str):
+        return value
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(value, strict=False)
     try:
         return ast.literal_eval(_STRING_OR_GAP.sub(lambda found: found[1] or ",", value.strip()))
     except (ValueError, SyntaxError, TypeError, RecursionError):
-        raise Fp8KitError("the conversation is neither JSON nor a Python list") from None
+        raise Fp8KitError(f"{what} is neither JSON nor a Python list") from None
 
 
 def _cell(value: Any, chat: bool = False) -> str | Chat:
@@ -105,16 +116,24 @@ def _cell(value: Any, chat: bool = False) -> str | Chat:
         raise Fp8KitError(
             "expected text or a conversation, but found a list: token ids and lists of lines are not read"
         )
-    turns = []
-    for turn in value if isinstance(value, list) else [value]:
-        turn = {str(key).strip().lower(): part for key, part in turn.items()} if isinstance(turn, dict) else {}
-        role = str(turn.get("role") or turn.get("from") or "").strip().lower()
-        if not role:
-            raise Fp8KitError("each message needs a role and content, or from and value")
-        turns.append(
-            {"role": _ROLES.get(role, role), "content": _text(turn.get("content")) or _text(turn.get("value"))}
-        )
-    return turns if any(turn["content"] for turn in turns) else ""
+    turns = [*map(_turn, value if isinstance(value, list) else [value])]
+    return turns if any(turn["content"] or "tool_calls" in turn for turn in turns) else ""
+
+
+def _turn(given: Any) -> dict[str, Any]:
+    given = {str(key).strip().lower(): part for key, part in given.items()} if isinstance(given, dict) else {}
+    role = str(given.get("role") or given.get("from") or "").strip().lower()
+    if not role:
+        raise Fp8KitError("each message needs a role and content, or from and value")
+    role, said, calls = _ROLES.get(role, role), given.get("content"), given.get("tool_calls")
+    if role == "tool" and isinstance(said, dict):
+        said = json.dumps(said, ensure_ascii=False, default=str)
+    text = _text(said) or _text(given.get("value"))
+    if role == "function_call":  # as ShareGPT files have it
+        role, text, calls = "assistant", "", text
+    turn: dict[str, Any] = {"role": role, "content": text}
+    turn |= {key: given[key] for key in ("name", "tool_call_id") if isinstance(given.get(key), str)}
+    return turn if _empty(calls) or not (calls := read_calls(calls)) else turn | {"tool_calls": calls}
 
 
 def _text(value: Any) -> str:

@@ -1,0 +1,46 @@
+"""Gives a model in memory a folder, so that it is read as any other is."""
+
+import contextlib
+import copy
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from ..errors import Fp8KitError, first_line
+from ..files.source import Source, locate
+
+
+@contextlib.contextmanager
+def saved_beside(out: Path, model: Any, tokenizer: Any) -> Iterator[Source]:
+    """Its folder lies where the output will, since /tmp is often small."""
+    from transformers import PreTrainedModel
+
+    model = getattr(model, "_orig_mod", model)  # from torch.compile
+    if hasattr(model, "modules") and any(type(each).__module__.startswith("peft.") for each in model.modules()):
+        raise Fp8KitError(
+            "the model is a PeftModel, or has peft's layers: give the folder that its save_pretrained writes, "
+            "or the result of merge_and_unload()"
+        )
+    if not isinstance(model, PreTrainedModel):
+        raise Fp8KitError(f"the model must be a hub id, a folder or a transformers model, not a {type(model).__name__}")
+    if not hasattr(tokenizer, "save_pretrained"):
+        raise Fp8KitError(
+            "a loaded model needs its loaded tokenizer: pass tokenizer=AutoTokenizer.from_pretrained(...)"
+        )
+    name = Path(model.name_or_path).name.strip(".") or model.config.model_type
+    parent = next(parent for parent in out.parents if parent.exists())
+    with tempfile.TemporaryDirectory(prefix=".fp8kit-source-", dir=parent) as scratch:
+        twin = copy.copy(model)  # shares the weights. Saving edits the configs
+        for key in ("config", "generation_config"):
+            if hasattr(model, key):
+                setattr(twin, key, copy.deepcopy(getattr(model, key)))
+        try:
+            twin.save_pretrained(scratch, max_shard_size="2GB")
+            tokenizer.save_pretrained(scratch)
+        except (ValueError, RuntimeError, SafetensorError) as error:
+            raise Fp8KitError(f"transformers cannot save the model in {parent}: {first_line(error)}") from None
+        yield replace(locate(scratch, None, False), name=name)

@@ -1,0 +1,1 @@
+"""Sample text and conversations, as calibration and evaluation read them."""

@@ -1,0 +1,152 @@
+"""Tools and their calls reach the chat template, from files and from Python, in calibration and in evaluation."""
+
+import json
+
+import pandas as pd
+import pytest
+from datasets import Dataset, DatasetDict
+
+from conftest import ROOT, run
+from fp8_format import Fp8KitError
+from fp8_format.files.source import open_source
+from fp8_format.models.choice import Limits
+from fp8_format.models.tokenizer import Tokenizer
+from models import BOS, TEMPLATE
+from quantize import quantize
+from quantize.calibration.samples import CORPUS, load_samples
+from quantize.recipe import Recipe
+from serve.tools.evaluate import read_windows
+
+WITH_TOOLS = (
+    "{% for t in tools or [] %}<tool>{{ t | tojson }}{% endfor %}{% for m in messages %}[{{ m.role }}]{{ m.content }}"
+    "{% for c in m.tool_calls or [] %}<call>{{ c.function.name }}ARGUMENTS{% endfor %}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+AS_DICT = WITH_TOOLS.replace("ARGUMENTS", "{{ c.function.arguments | tojson }}")
+
+
+def row(name="rain", arguments=None):
+    arguments = arguments or {"mm": 1.5}
+    call = {"id": "1", "type": "function", "function": {"name": name, "arguments": arguments}}
+    messages = [
+        {"role": "user", "content": "Wet?"},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": "yes", "tool_call_id": "1"},
+    ]
+    return {"messages": messages, "tools": [{"type": "function", "function": {"name": name}}]}
+
+
+EXPECTED = (
+    '<tool>{"type": "function", "function": {"name": "rain"}}'
+    '[user]Wet?[assistant]<call>rain{"mm": 1.5}[tool]yes[assistant]'
+)
+
+
+@pytest.fixture(scope="module")
+def read(tiny):
+    def read(template=AS_DICT, **options):
+        tokenizer = Tokenizer(open_source(tiny()), template)
+        samples, notes = load_samples(Recipe(**options), tokenizer, Limits(512, 256))
+        return [*map(tokenizer.decode, samples)], [note for note in notes if "asked for" not in note]
+
+    return read
+
+
+@pytest.mark.parametrize("written", ["| tojson", "", "+ ''"])
+@pytest.mark.parametrize("arguments", [{"mm": 1.5}, '{"mm": 1.5}'])
+def test_arguments_take_the_form_that_the_template_wants(read, written, arguments):
+    template = WITH_TOOLS.replace("ARGUMENTS", f"{{{{ c.function.arguments {written} }}}}")
+    assert read(template, rows=[row(arguments=arguments)]) == ([EXPECTED], [])
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "records.json", "columns.json", "a.csv", "a.parquet"])
+def test_every_file_keeps_tools_and_calls(read, tmp_path, name):
+    rows, path = [row(), row("sun", {"hours": "3"})], tmp_path / name
+    if name == "a.parquet":  # which gives each call the other's arguments, as nulls
+        Dataset.from_list(rows).to_parquet(path)
+    elif name == "a.csv":
+        pd.DataFrame(rows).to_csv(path)
+    else:
+        pd.DataFrame(rows).to_json(path, orient="columns" if "columns" in name else "records", lines=name[-1] == "l")
+    texts, notes = read(calibration=str(path))
+    assert (texts[0], len(texts), notes) == (EXPECTED, 2, [])
+
+
+def test_sharegpt_calls_are_read(read):
+    turns = [("human", "Wet?"), ("function_call", '{"name": "rain", "arguments": {"mm": 1.5}}'), ("observation", "yes")]
+    rows = [{"conversations": [{"from": who, "value": said} for who, said in turns], "tools": '[{"name": "rain"}]'}]
+    assert read(rows=rows) == ([EXPECTED], [])
+
+
+def test_a_template_without_tools_keeps_the_calls_as_text_and_says_so(read):
+    (text,), (note,) = read(TEMPLATE, rows=[row()])
+    assert '[assistant]{"name": "rain", "arguments": {"mm": 1.5}}\n[tool]yes' in text and "tools" in note
+
+
+@pytest.mark.parametrize("bad", [row(arguments="{oops"), row() | {"tools": [{"type": "web"}]}, row() | {"tools": 3}])
+def test_a_damaged_call_or_tool_skips_its_row_with_a_note(read, bad):
+    texts, (note,) = read(rows=[bad, row()])
+    assert texts == [EXPECTED] and "row 1" in note and "tool" in note
+
+
+def test_a_system_prompt_that_fills_the_samples_is_noted(read):
+    system = {"role": "system", "content": "Be brief. " * 8}
+    rows = [[system, {"role": "user", "content": f"{index}?"}] for index in range(8)]
+    (note,) = read(rows=rows, max_length=64)[1]
+    assert "7 of the 8" in note and "--max-length" in note and "system prompt" in note
+    assert read(rows=rows, max_length=128)[1] == []
+
+
+def test_pythons_rows_give_the_same_checkpoint_as_their_file(tiny, tmp_path):
+    texts = [f"Sample number {index}." for index in range(3)]
+    (tmp_path / "a.json").write_text(json.dumps(texts))
+    dataset, made = Dataset.from_dict({"text": texts}), set()
+    for index, data in enumerate([tmp_path / "a.json", texts, dataset, dataset.to_iterable_dataset()]):
+        out = quantize(tiny(), tmp_path / str(index), "static", calibration=data, verify=False)
+        made.add(next(out.glob("*.safetensors")).read_bytes())
+    assert len(made) == 1
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "words"),
+    [
+        ("dynamic", {"calibration": ["a"]}, "would not be used"),
+        ("static", {"calibration": []}, "holds no text"),
+        ("static", {"calibration": [[1, 2, 3]]}, "row 1"),
+        ("static", {"calibration": iter(["a"])}, "list of rows"),
+        ("static", {"calibration": pd.DataFrame({"text": ["a"]})}, "DataFrame"),
+        ("static", {"calibration": DatasetDict()}, "one split"),
+        ("static", {"calibration": ["a"], "calibration_split": "test"}, "calibration-split"),
+    ],
+)
+def test_rows_that_cannot_be_used_are_refused(tiny, tmp_path, config, options, words):
+    with pytest.raises(Fp8KitError, match=words):
+        quantize(tiny(), tmp_path / "out", config, **options)
+
+
+def test_evaluation_reads_a_row_into_each_window_and_plain_text_as_it_is(tiny, tmp_path):
+    tokenizer = Tokenizer(open_source(tiny()), AS_DICT)
+    (tmp_path / "a.jsonl").write_text(json.dumps(row()) + '\n{"text": "Hi"}\n')
+    assert read_windows(tmp_path / "a.jsonl", tokenizer, 2, 100) == [[*EXPECTED[:100].encode()], [BOS, *b"Hi"]]
+    with pytest.raises(Fp8KitError, match=r"2 usable rows.*--windows"):
+        read_windows(tmp_path / "a.jsonl", tokenizer, 3, 100)
+    for name in ("a.txt", "a.tokens"):
+        (tmp_path / name).write_text("a \n\nbcd")
+        assert read_windows(tmp_path / name, tokenizer, 2, 3) == [[*b"a \n"], [*b"\nbc"]]
+
+
+def test_the_command_evaluates_a_split_of_a_dataset(tiny, quantized, tmp_path):
+    rows = Dataset.from_dict({"body": ["A short one.", "And a rather longer one."], "id": ["a", "b"]})
+    DatasetDict(train=rows.select([0]), test=rows).save_to_disk(tmp_path / "data")
+    options = "--text", tmp_path / "data", "--text-split", "test", "--text-column", "body", "--windows", 2, "--json"
+    result = run("serve.evaluate", "--model", quantized(tiny()), "--reference", tiny(), "--window-length", 64, *options)
+    assert result.returncode == 0, result.stderr
+    assert 0 < json.loads(result.stdout)["kl"] < 0.05
+
+
+def test_the_held_out_text_shares_no_phrase_with_the_corpus():
+    def phrases(path):
+        words = path.read_text().split()
+        return {phrase for at in range(len(words)) if '":' not in (phrase := " ".join(words[at : at + 7]))}
+
+    assert not phrases(ROOT / "quantize/quality/held_out.jsonl") & phrases(CORPUS)
