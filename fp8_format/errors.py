@@ -24,7 +24,9 @@ class ContextOverflow(Fp8KitError):
     """LiteLLM recognises it by its first words, and LangChain by its last."""
 
     def __init__(self, context: int, need: str) -> None:
-        super().__init__(f"This model's maximum context length is {context} tokens, and {need} (context_length_exceeded)")
+        super().__init__(
+            f"This model's maximum context length is {context} tokens, and {need} (context_length_exceeded)"
+        )
 
 
 class FormatError(Fp8KitError):

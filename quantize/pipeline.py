@@ -5,14 +5,15 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 from rich.console import Console
 from rich.progress import track
 
-from fp8_format.checkpoint.writer import write_checkpoint
-from fp8_format.errors import Fp8KitError, first_line, some
+from fp8_format.checkpoint.writer import Writer, write_checkpoint
+from fp8_format.errors import Fp8KitError, UnknownModel, first_line, some
 from fp8_format.files.staging import check_room
 from fp8_format.models.inventory import Layer
 from fp8_format.process.heap import release_heap
@@ -20,29 +21,55 @@ from fp8_format.process.heap import release_heap
 from .algorithms.layers import LayerQuantizer, empty_statistics
 from .job import Job
 from .progress import Progress, work_key
+from .quality.budget import Budget
+from .quality.outcome import Outcome
 from .recipe import Recipe
-from .report.pages import Measurement, write_report
+from .report.card import write_card
+from .report.pages import Measurement, saved_recipe, write_report
 
 if TYPE_CHECKING:
     from .calibration.calibrator import Calibrator
+    from .quality.verdict import Judge
 
 _MOST_WORKERS = 8  # each holds one fused group
 
 logger = logging.getLogger(__name__)
 
 
-def run(job: Job) -> tuple[Job, list[Measurement]]:
-    """Returns the job as it was carried out, which may ignore more than was asked, and what was measured."""
+class _Rewrite(Exception):
+    """A budget needs other tensors than those written, so this job is to be carried out instead."""
+
+
+def run(job: Job) -> tuple[Job, list[Measurement], Outcome]:
+    """Returns the job as it was carried out, which may spare more than was asked, and what was measured."""
     device = _device(job.device)
     if job.recipe.keep_worst:
         job = _keeping_worst(job, device)
-    layers = job.plan.inventory.layers
-    with (
-        write_checkpoint(job.plan, job.out, job.overwrite, work_key(job, device)) as writer,
-        _workers() as pool,
-        _calibrator(job, device) if job.samples else contextlib.nullcontext() as calibrator,
-    ):
-        progress = Progress(writer)
+    judge = budget = None
+    if job.texts:
+        from .quality.ranking import predict_effects  # these import transformers' models, which takes seconds
+        from .quality.verdict import Judge
+
+        judge = Judge(job.plan.checkpoint, job.texts.held_out, device)
+        if job.recipe.max_kl:
+            check_room(job.out, job.plan.nbytes)
+            budget = Budget(job, predict_effects(job.plan, job.texts.ranking, device))
+    while True:
+        try:
+            with write_checkpoint(job.plan, job.out, job.overwrite, work_key(job, device)) as writer:
+                measurements = _write_layers(job, writer, device)
+                job, outcome = _judged(job, writer, judge, budget) if judge else (job, Outcome())
+                writer.manifest["recipe"] = saved_recipe(job)
+                write_report(writer.folder, job, measurements, outcome)
+                writer.card = write_card(job, outcome).encode()
+            return job, measurements, outcome
+        except _Rewrite as rewrite:
+            (job,) = rewrite.args
+
+
+def _write_layers(job: Job, writer: Writer, device: torch.device) -> list[Measurement]:
+    layers, progress = job.plan.inventory.layers, Progress(writer)
+    with _workers() as pool, _calibrator(job, device) if job.samples else contextlib.nullcontext() as calibrator:
         hidden = progress.restore(calibrator.hidden if calibrator else [])
         if progress.layers_done:
             logger.info("resuming after layer %d of %d", progress.layers_done, len(layers))
@@ -55,9 +82,22 @@ def run(job: Job) -> tuple[Job, list[Measurement]]:
             del observed  # before the next layer's statistics are allocated
             progress.finish_layer(measurements, calibrator.hidden if calibrator else [])
             release_heap()
-        writer.manifest["recipe"] = job.recipe.as_file()
-        write_report(writer.folder, job, progress.measurements)
-    return job, progress.measurements
+    return progress.measurements
+
+
+def _judged(job: Job, writer: Writer, judge: "Judge", budget: Budget | None) -> tuple[Job, Outcome]:
+    console = _Console(stderr=True)
+    with console.status("Measuring the result") if console.is_terminal else contextlib.nullcontext():
+        if budget is None:
+            try:
+                return job, Outcome(judge.measure(writer.finish()))
+            except UnknownModel as error:  # the checkpoint itself is sound
+                return job, Outcome(failure=str(error))
+        while revised := budget.revise(partial(judge.measure, writer.finish())):
+            if revised.plan.tensors != job.plan.tensors:
+                raise _Rewrite(revised)
+            job, writer.plan = revised, revised.plan
+        return job, budget.outcome()
 
 
 def _keeping_worst(job: Job, device: torch.device) -> Job:

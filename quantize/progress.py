@@ -23,13 +23,12 @@ from .report.pages import Measurement
 def work_key(job: Job, device: torch.device) -> str:
     """Changes with the source's files, the recipe, the tokens and the kind of device."""
     source = job.plan.checkpoint.source
-    files = sorted({entry.path for entry in source.entries.values() if entry.path})
-    stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in source.files]
     work = [
         FORMAT_VERSION,
         source.config,
         stamps,
-        asdict(job.recipe),
+        job.recipe.as_file(),
         sorted(job.plan.ignored),
         job.samples,
         device.type,

@@ -1,14 +1,16 @@
 """A recipe: a YAML file's values, overridden by flags, and checked."""
 
+import contextlib
 import difflib
+import math
 import os
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from fp8_format.checkpoint.dialects import WRITABLE, choose_dialect
+from fp8_format.checkpoint.dialects import COMPRESSED_TENSORS, WRITABLE, choose_dialect
 from fp8_format.errors import Fp8KitError
 from fp8_format.files.text_files import read_text
 from fp8_format.numerics.scheme import ACTIVATIONS, BLOCK, WEIGHTS, Scheme
@@ -20,7 +22,7 @@ _CHOICES = {
     "format": WRITABLE,
 }
 _COUNTS = {"samples": 1, "max_length": 2, "keep_worst": 0}  # the least of each
-_SWITCHES = ("kv_cache", "equalise")
+_SWITCHES = ("kv_cache", "equalise", "verify")
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _DATA_KEYS = ("calibration", "calibration_split", "calibration_config", "samples", "max_length", "text_column")
 _MAX_BYTES = 1 << 20
@@ -42,6 +44,10 @@ class Recipe:
     samples: int = 64
     max_length: int = 512
     text_column: str | None = None
+    keep_activations: tuple[str, ...] = ()  # patterns, as `ignore`: their weights alone become FP8
+    max_kl: float | None = None
+    verify: bool | None = None  # None: if the recipe needs data anyway
+    rows: Any = field(default=None, compare=False, repr=False)  # data that Python gave in place of `calibration`
 
     @property
     def scheme(self) -> Scheme:
@@ -50,22 +56,32 @@ class Recipe:
 
     @property
     def dialect(self) -> str:
-        return choose_dialect(self.scheme, self.format)
+        mixed = self.max_kl or self.keep_activations  # only one format has groups
+        return choose_dialect(self.scheme, self.format or (COMPRESSED_TENSORS if mixed else None))
 
     @property
     def calibrates(self) -> bool:
         needs_inputs = self.activations == "static" or self.rounding != "nearest" or self.equalise
         return needs_inputs or self.kv_cache or self.keep_worst > 0
 
+    @property
+    def verifies(self) -> bool:
+        return bool(self.max_kl) or (self.calibrates if self.verify is None else self.verify)
+
+    @property
+    def data_name(self) -> str:
+        """Fit to publish: a file's name without its folder."""
+        if self.calibration and os.path.exists(path := os.path.expanduser(self.calibration)):
+            return os.path.basename(os.path.abspath(path))
+        return self.calibration or ("the built-in corpus" if self.rows is None else "the data given from Python")
+
     def as_file(self) -> dict[str, Any]:
-        """The keys of a recipe file that gives this recipe from any folder."""
-        values = asdict(self) | {"ignore": list(self.ignore)}
-        if self.calibration and os.path.exists(self.calibration):
-            values["calibration"] = os.path.abspath(self.calibration)
+        """The keys of a recipe file that gives this recipe, if its data lies beside it or in the working directory."""
+        values = vars(self) | {"ignore": [*self.ignore], "keep_activations": [*self.keep_activations] or None}
+        values |= {"calibration": self.data_name if self.calibration or self.rows is not None else None, "rows": None}
+        uses_data = self.calibrates or self.verifies
         return {
-            key: value
-            for key, value in values.items()
-            if value is not None and (self.calibrates or key not in _DATA_KEYS)
+            key: value for key, value in values.items() if value is not None and (uses_data or key not in _DATA_KEYS)
         }
 
 
@@ -92,7 +108,13 @@ def load_recipe(config: str | os.PathLike[str], **overrides: Any) -> Recipe:
     recipe = Recipe(**values)
     if (recipe.weights, recipe.activations) == ("block", "static"):
         raise Fp8KitError("no engine runs block weights with static activations: use dynamic activations")
-    if not recipe.calibrates and (unused := next((key for key in _DATA_KEYS if key in values), None)):
+    if recipe.max_kl and recipe.verify is False:
+        raise Fp8KitError("--max-kl has to measure the result: drop --no-verify")
+    if (recipe.max_kl or recipe.keep_activations) and recipe.dialect != COMPRESSED_TENSORS:
+        raise Fp8KitError("only compressed-tensors can leave some activations in 16 bits: drop --format fp8")
+    if not (recipe.calibrates or recipe.verifies) and (
+        unused := next((key for key in _DATA_KEYS if key in values), None)
+    ):
         raise Fp8KitError(
             f"--{unused.replace('_', '-')} would not be used, because the recipe {path.stem} needs no data: "
             "drop it, or use --config static or accurate"
@@ -115,7 +137,7 @@ def _read(path: Path) -> dict[str, Any]:
     keys = [_key(node.value) for node, _ in root.value]
     if repeated := next((key for key in keys if keys.count(key) > 1), None):
         raise Fp8KitError(f"{path} sets {repeated} twice: keep one")
-    names = [field.name for field in fields(Recipe)]
+    names = [each.name for each in fields(Recipe) if each.compare]
     if unknown := next((key for key in keys if key not in names), None):
         raise Fp8KitError(f"{path}: unknown key {unknown!r}{_hint(unknown, names)}")
     return {_key(key.value): None if node.tag.endswith(":null") else document[key.value] for key, node in root.value}
@@ -138,12 +160,19 @@ def _checked(key: str, value: Any, where: str) -> Any:
         if str(value).lower() not in _TRUTH:
             raise Fp8KitError(f"{where}{key} must be true or false, not {value!r}")
         return _TRUTH[str(value).lower()]
-    if key == "ignore":
+    if key == "rows":
+        return value
+    if key == "max_kl":
+        with contextlib.suppress(ValueError):
+            if 0 < float(str(value)) < math.inf:
+                return float(value)
+        raise Fp8KitError(f"{where}max_kl must be a number of nats above 0, such as 0.01, not {value!r}")
+    if key in ("ignore", "keep_activations"):
         patterns = [value] if isinstance(value, str) else value
         if not isinstance(patterns, list | tuple) or not all(
             isinstance(pattern, str) and pattern.strip() for pattern in patterns
         ):
-            raise Fp8KitError(f"{where}ignore must be a list of module names or patterns, not {value!r}")
+            raise Fp8KitError(f"{where}{key} must be a list of module names or patterns, not {value!r}")
         return tuple(pattern.strip() for pattern in patterns)
     if not isinstance(value, str | os.PathLike) or not value:
         raise Fp8KitError(f"{where}{key} must be a name, not {value!r}")

@@ -224,8 +224,10 @@ def choose_dialect(scheme: Scheme, requested: str | None) -> str:
     return requested
 
 
-def spell_config(dialect: str, scheme: Scheme, ignore: list[str], kv_cache: bool) -> dict[str, Any]:
-    """The quantization_config that we write."""
+def spell_config(
+    dialect: str, scheme: Scheme, ignore: list[str], kv_cache: bool, spared: Sequence[str] = ()
+) -> dict[str, Any]:
+    """The quantization_config that we write. The `spared` modules' activations are not quantized."""
     if dialect == FP8_DIALECT:
         config = {"quant_method": dialect, "activation_scheme": scheme.activations}
         block = {"weight_block_size": list(scheme.block)} if scheme.weights == "block" else {}
@@ -241,11 +243,14 @@ def spell_config(dialect: str, scheme: Scheme, ignore: list[str], kv_cache: bool
     inputs = {"none": None, "static": arguments("tensor"), "dynamic": arguments("token", True)}[scheme.activations]
     if scheme.activation_group:
         inputs = arguments("group", True, group_size=scheme.activation_group)
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights, "input_activations": inputs}}
+    if spared and inputs:  # engines match a name before a class
+        groups["group_1"] = {"targets": [*spared], "weights": weights, "input_activations": None}
     return {
         "quant_method": dialect,
         "format": "float-quantized",
         "quantization_status": "compressed",
-        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights, "input_activations": inputs}},
+        "config_groups": groups,
         "kv_cache_scheme": arguments("tensor") if kv_cache else None,
         "ignore": ignore,
     }

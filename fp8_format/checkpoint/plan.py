@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from ..errors import Fp8KitError
+from ..files.companions import without_paths
 from ..files.storage import DTYPE_NAMES, DTYPES, E4M3, FLOATS, Entry
 from ..models.inventory import COMPRESSED_ONLY, UNLOADED, Gemm, Inventory, Matrix
 from ..models.rope import with_whole_rope
@@ -22,6 +23,7 @@ class Plan:
     ignored: frozenset[str]  # projections, in whole units
     kv_cache: bool = False
     respellings: tuple[tuple[str, str], ...] = ()  # re.sub's arguments, for more names that engines look up
+    spared: frozenset[str] = frozenset()  # projections whose activations stay in 16 bits, in whole units
 
     def __post_init__(self) -> None:
         if not self.quantized:
@@ -36,6 +38,9 @@ class Plan:
 
     def quantizes(self, gemm: Gemm) -> bool:
         return gemm.matrices[0].name not in self.ignored
+
+    def has_input_scale(self, matrix: Matrix) -> bool:
+        return self.scheme.activations == "static" and matrix.name not in self.spared
 
     @cached_property
     def quantized(self) -> list[Matrix]:
@@ -70,7 +75,7 @@ class Plan:
             grid = scalar if self.scheme.weights == "tensor" else self.scheme.grid(matrix.rows, matrix.columns)
             entries.append(Entry(f"{matrix.name}.weight", E4M3, matrix.disk_shape))
             entries.append(Entry(f"{matrix.name}.{self.scale_suffix}", self.scale_dtype, grid))
-            if self.scheme.activations == "static":
+            if self.has_input_scale(matrix):
                 entries.append(Entry(f"{matrix.name}.input_scale", self.scale_dtype, scalar))
         if self.kv_cache:
             for attention in self.inventory.attentions:
@@ -127,8 +132,11 @@ class Plan:
         config = portable(self.checkpoint.source.config)
         if isinstance(config.get("text_config"), dict):
             config["text_config"] = portable(config["text_config"])
-        ours = dialects.spell_config(self.dialect, self.scheme, self._ignore_list(), self.kv_cache)
-        return config | {"quantization_config": ours}
+        spared = [
+            name for each in self.quantized if each.name in self.spared for name in self.inventory.spellings(each.name)
+        ]
+        ours = dialects.spell_config(self.dialect, self.scheme, self._ignore_list(), self.kv_cache, spared)
+        return without_paths(config) | {"quantization_config": ours}
 
     def _ignore_list(self) -> list[str]:
         """Full, unfused names: only those mean the same to every engine."""

@@ -1,13 +1,14 @@
 """Fills a plan's list of tensors, and lets the reader judge the result before it is published."""
 
 import contextlib
+import logging
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from torch import Tensor
 
-from ..files import staging
+from ..files import companions, staging
 from ..files.source import open_source
 from ..files.text_files import write_json
 from ..models.inventory import Matrix
@@ -18,6 +19,8 @@ from .validation import FORMAT_VERSION, MANIFEST, Checkpoint
 
 _COPY_BYTES = 32 << 20  # an embedding can be gigabytes, so it passes through in pieces
 
+logger = logging.getLogger(__name__)
+
 
 class Writer:
     def __init__(self, plan: Plan, folder: Path) -> None:
@@ -25,6 +28,7 @@ class Writer:
         self.folder = folder
         self.shards = Shards(folder, plan.tensors)
         self.manifest: dict[str, object] = {}  # how the checkpoint was made
+        self.card: bytes | None = None
         self.record = folder / staging.RECORD
         self.record.parent.mkdir(exist_ok=True)
         # Whatever else an interrupted run left may be out of date, and its record is void without its shards.
@@ -46,7 +50,16 @@ class Writer:
         self.shards.write(f"{attention}.k_scale", k)
         self.shards.write(f"{attention}.v_scale", v)
 
-    def pass_through(self) -> None:
+    def finish(self) -> Checkpoint:
+        """Completes the tensors and the config, and opens them as a reader would. The config may change again."""
+        self._pass_through()
+        assert not any(self.shards.unwritten.values()), "the plan lists tensors that were never written"
+        write_json(self.folder / "config.json", self.plan.config())
+        written = Checkpoint(open_source(self.folder), self.plan.checkpoint.take_inventory)
+        assert not written.warnings, f"the reader disagrees with the writer: {written.warnings}"
+        return written
+
+    def _pass_through(self) -> None:
         """Write whatever is not quantized and has not been written in a changed form."""
         for name, entry in self.plan.copied.items():
             if not self.shards.unwritten[name]:
@@ -57,7 +70,7 @@ class Writer:
             step = max(_COPY_BYTES * entry.shape[0] // entry.nbytes, 1)
             for start in range(0, entry.shape[0], step):
                 self.shards.write(name, read_finite(entry.rows(start, start + step)), start)
-        for projection in self.plan.dequantized:
+        for projection in (each for each in self.plan.dequantized if self.shards.unwritten[f"{each.name}.weight"]):
             matrix = read_matrix(self.plan.checkpoint, projection)
             self.shards.write(f"{projection.name}.weight", matrix.T if projection.transposed else matrix)
 
@@ -67,21 +80,33 @@ def write_checkpoint(plan: Plan, out: Path, overwrite: bool, key: str) -> Iterat
     """The body writes the quantized tensors. `key` is 16 hex digits that identify the work."""
     source = plan.checkpoint.source
     staging.check_destination(out, source, overwrite)
-    companions = source.companion_files()
-    with staging.staged(out, key, plan.nbytes + sum(path.stat().st_size for path in companions.values())) as folder:
+    files = companions.needed_files(source)
+    with staging.staged(out, key, plan.nbytes + sum(path.stat().st_size for path in files.values())) as folder:
         writer = Writer(plan, folder)
         yield writer
-        writer.pass_through()
-        assert not any(writer.shards.unwritten.values()), "the plan lists tensors that were never written"
-        for name, path in companions.items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, folder / name)
-        write_json(folder / "config.json", plan.config())
-        paths = (path for path in folder.rglob("*") if path.is_file() and path != writer.record)
-        files = sorted(str(path.relative_to(folder)) for path in paths)
-        origin = {"format_version": FORMAT_VERSION, "source": source.name, "revision": source.revision}
-        write_json(folder / MANIFEST, origin | writer.manifest | {"files": files})
-        warnings = Checkpoint(open_source(folder), plan.checkpoint.take_inventory).warnings
-        assert not warnings, f"the reader disagrees with the writer: {warnings}"
+        for name, path in files.items():
+            companions.copy(path, folder / name)
+        writer.finish()
         staging.check_destination(out, source, overwrite)  # hours may have passed
+        origin = {"format_version": FORMAT_VERSION, "source": companions.public_name(source)}
+        origin |= {
+            "source_key": staging.source_key(source),
+            "revision": source.revision,
+            "card": _write_card(writer, out),
+        }
+        paths = (path for path in folder.rglob("*") if path.is_file() and path != writer.record)
+        listed = sorted(str(path.relative_to(folder)) for path in paths)
+        write_json(folder / MANIFEST, origin | writer.manifest | {"files": listed})
         staging.publish(folder, out)
+
+
+def _write_card(writer: Writer, out: Path) -> str | None:
+    """Returns its digest. One that the user has edited keeps its place, and ours goes beside it."""
+    if edited := companions.edited_card(out, writer.plan.checkpoint.source):
+        shutil.copyfile(edited, writer.folder / companions.CARD)
+        logger.warning(
+            "kept your edited %s%s", edited, f"; the new card is {companions.SPARE_CARD}" * bool(writer.card)
+        )
+    if writer.card:
+        (writer.folder / (companions.SPARE_CARD if edited else companions.CARD)).write_bytes(writer.card)
+    return companions.digest(writer.card or b"")

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -85,6 +85,24 @@ def cache_argument(module: Any) -> str | None:
     """What a module's forward calls its cache. That differs between models, and between versions of transformers."""
     taken = inspect.signature(module.forward).parameters
     return next((name for name in _CACHES if name in taken), None)
+
+
+def fast_attention(raw: Mapping[str, Any]) -> str | None:
+    """transformers' own choice, except that SDPA would drop soft-capping."""
+    return "eager" if (raw.get("text_config") or raw).get("attn_logit_softcapping") else None
+
+
+def lending_cache(model: Any, path: str, update: Callable[[Any, Any], tuple[Any, Any]]) -> Any:
+    """Until this hook is removed, an attention module's keys and values pass through `update`, as through a cache."""
+
+    def lend(module: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        cache = transformers.DynamicCache(config=model.config)
+        cache.update = lambda keys, values, *_args, **_kwargs: update(keys, values)
+        bound = inspect.signature(module.forward).bind(*args, **kwargs)
+        bound.arguments[str(cache_argument(module))] = cache
+        return bound.args, bound.kwargs
+
+    return model.get_submodule(path).register_forward_pre_hook(lend, with_kwargs=True)
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import Fp8KitError, os_reason, printable
+from .companions import CARD, digest
 from .source import MANIFEST, Source
 from .text_files import read_json_object
 
@@ -50,15 +51,29 @@ def check_destination(out: Path, source: Source, overwrite: bool) -> None:
         raise Fp8KitError(f"{out} is a file: choose another output folder")
     manifest = read_json_object(out / MANIFEST) if (out / MANIFEST).is_file() else {}
     listed = manifest.get("files")
-    ours = [*(listed if isinstance(listed, list) else ()), MANIFEST, ".DS_Store"]
+    ours = [
+        *(listed if isinstance(listed, list) else ()),
+        MANIFEST,
+        ".DS_Store",
+        *[CARD] * bool(manifest),
+    ]  # an edited card is carried over
     if foreign := next((name for name in _files(out) if name not in ours), None):
         raise Fp8KitError(
             f"{out} holds files that fp8kit did not write, such as {foreign}: choose another output folder"
         )
-    if manifest and manifest.get("source") != source.name and not overwrite:
+    same = manifest.get("source_key", manifest.get("source")) in (
+        source_key(source),
+        not source.adapter and source.name,
+    )
+    if manifest and not same and not overwrite:
         raise Fp8KitError(
             f"{out} holds another model, {manifest.get('source')}: --overwrite (make: OVERWRITE=1) replaces it"
         )
+
+
+def source_key(source: Source) -> str:
+    """Tells two folders of one name apart, without publishing where they are."""
+    return digest(os.fsencode(f"{source.name}\n{source.adapter or ''}"))[:16]
 
 
 def check_room(out: Path, needed_bytes: int) -> None:

@@ -201,6 +201,10 @@ class Inventory:
     def module(self, name: str) -> str:
         return self._matrices[name].module if name in self._matrices else self.modules.get(name, name)
 
+    def path(self, layer: Layer) -> str:
+        """Its module in the model that `config` describes."""
+        return self.nested(self.module(layer.name))
+
     def spellings(self, name: str) -> list[str]:
         """The name on disk, then those in memory that differ."""
         aliases = self._matrices[name].aliases if name in self._matrices else ()

@@ -23,7 +23,7 @@ from .rounding import Rounded, output_error, round_groups_compensated, round_nea
 if TYPE_CHECKING:
     from ..calibration.calibrator import Observed
 
-_SIDE_BY_SIDE = 1 << 25  # weights of several experts that are compensated together, at most
+_SIDE_BY_SIDE = 1 << 23  # weights of several experts that are compensated together, at most
 
 
 def empty_statistics(recipe: Recipe, layer: Layer, device: torch.device) -> dict[str, InputStatistics]:
@@ -56,8 +56,8 @@ class LayerQuantizer:
                 scales = cast.scale_for(self.observed.kv_amax[attention.module], self.dtype)
                 self.writer.write_kv_scales(attention.name, *scales)
         gemms = list(filter(self.plan.quantizes, self.layer.gemms))
-        if self.plan.scheme.activations == "static":
-            for gemm in gemms:
+        for gemm in gemms:
+            if self.plan.has_input_scale(gemm.matrices[0]):
                 # Experts share the largest, which is also sound for one that no token reached.
                 amax = torch.stack([seen.amax for seen in self._seen(gemm.groups)]).max()
                 self.writer.write_input_scale(gemm.matrices, cast.scale_for(amax, self.dtype))
@@ -69,7 +69,7 @@ class LayerQuantizer:
 
     def _compensates(self, gemm: Gemm) -> bool:
         seen = self.inputs.get(gemm.groups[0].name)
-        if seen is None or seen.gram is None:
+        if seen is None or not seen.correlations:
             return False
         return self.recipe.rounding == "compensated" or has_outliers(seen.energy)
 

@@ -36,7 +36,7 @@ def round_groups_compensated(
     groups: list[list[Tensor]], scheme: Scheme, dtype: torch.dtype, inputs: list[InputStatistics]
 ) -> list[list[Rounded]]:
     """Groups of one shape, such as experts, are rounded side by side: a column's step is mostly overhead."""
-    gram = torch.stack([seen.gram for seen in inputs if seen.gram is not None])
+    gram = torch.stack([gram for seen in inputs if (gram := seen.gram) is not None])
     feedback = factorise(gram, gram.new_tensor([seen.tokens for seen in inputs]))
     scales = [
         choose_scales(weights, scheme, dtype, cost.cpu()) for weights, cost in zip(groups, feedback.cost, strict=True)

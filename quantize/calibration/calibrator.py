@@ -61,7 +61,10 @@ class Calibrator(contextlib.ExitStack):
 
     def __enter__(self) -> "Calibrator":
         with contextlib.ExitStack() as started, self._running():
-            for ids in (*_batches(self._samples), torch.tensor([max(self._samples, key=len)[:_PROBE_TOKENS]])):
+            for ids in (
+                *batches(self._samples, _BATCH_TOKENS),
+                torch.tensor([max(self._samples, key=len)[:_PROBE_TOKENS]]),
+            ):
                 self._passes.append(self._skeleton.start(ids))
                 started.callback(self._passes[-1].abandon)
             self.push(started.pop_all())
@@ -82,14 +85,14 @@ class Calibrator(contextlib.ExitStack):
 
     def observe(self, layer: Layer, inputs: dict[str, InputStatistics]) -> Observed:
         """Advance every batch through the next layer, filling `inputs`."""
-        skeleton, (*batches, probe) = self._skeleton, self._passes
+        skeleton, (*passes, probe) = self._skeleton, self._passes
         attentions = {attention.module for attention in layer.attentions if self._plan.kv_cache}
         with self._running(), skeleton.loaded(layer):
             # The members of a group read the same input, so the first speaks for all.
             firsts = [(skeleton.parameter(gemm.in_memory[0].name), gemm) for gemm in layer.gemms]
             watch = Taps(firsts, lambda group, product: inputs[group.name].observe(product.x))
             with skeleton.watching_cache(attentions) as kv_amax:
-                for batch in batches:
+                for batch in passes:
                     self._go_on(layer, batch, self._output(layer, batch.call, watch))
             exact = self._trial(layer)
             candidates = foldable(self._plan, layer) if self._equalise else []
@@ -151,12 +154,9 @@ def _magnified(factors: Tensor, _group: Group, product: Product) -> Tensor:
     return torch.nn.functional.linear(product.x * factors.to(product.x), product.weight, product.bias)
 
 
-def _batches(samples: list[list[int]]) -> list[Tensor]:
+def batches(samples: list[list[int]], tokens: int) -> list[Tensor]:
     """Only samples of equal length share a batch, so there is no padding to leave out."""
     by_length = defaultdict(list)
     for sample in samples:
         by_length[len(sample)].append(sample)
-    batches: list[Tensor] = []
-    for length, group in by_length.items():
-        batches += torch.tensor(group).split(max(_BATCH_TOKENS // length, 1))
-    return batches
+    return [part for length, group in by_length.items() for part in torch.tensor(group).split(max(tokens // length, 1))]

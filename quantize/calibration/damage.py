@@ -26,8 +26,8 @@ def rounded_linear(x: Tensor, weight: Tensor, bias: Tensor | None, scheme: Schem
     if scheme.activations == "static":
         flat = _rounded(flat, static_scale)
     elif scheme.activations == "dynamic":
-        flat = _fitted(flat, (1, scheme.activation_group or flat.shape[1]))
-    y = torch.cat([F.linear(flat, _fitted(part, scheme.tile(*part.shape))) for part in weight.split(_ROWS)], dim=1)
+        flat = fitted(flat, (1, scheme.activation_group or flat.shape[1]))
+    y = torch.cat([F.linear(flat, fitted(part, scheme.tile(*part.shape))) for part in weight.split(_ROWS)], dim=1)
     return (y if bias is None else y + bias).view(*x.shape[:-1], -1)
 
 
@@ -37,7 +37,7 @@ def relative_change(changed: Tensor, exact: Tensor) -> float:
     return float(((changed - exact).square().sum(dim=-1) / exact.square().sum(dim=-1).clamp(min=1e-30)).mean().sqrt())
 
 
-def _fitted(x: Tensor, tile: cast.Tile) -> Tensor:
+def fitted(x: Tensor, tile: cast.Tile) -> Tensor:
     return _rounded(x, cast.spread(cast.scale_for(cast.absmax(x, tile)), tile, x.shape))
 
 

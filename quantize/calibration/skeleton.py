@@ -1,8 +1,7 @@
 """transformers' model with no weights in its layers, and one layer at a time brought to life."""
 
 import contextlib
-import inspect
-from collections.abc import Collection, Iterator, MutableMapping
+from collections.abc import Callable, Collection, Iterator, MutableMapping
 from functools import partial
 from typing import Any
 
@@ -10,11 +9,10 @@ import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
-from transformers import DynamicCache
 
 from fp8_format.checkpoint.reader import read_finite
 from fp8_format.checkpoint.validation import Checkpoint
-from fp8_format.discovery.blank import blank_model, cache_argument
+from fp8_format.discovery.blank import blank_model, fast_attention, lending_cache
 from fp8_format.discovery.names import below
 from fp8_format.discovery.parameters import Maker, Parameters, Read
 from fp8_format.models.inventory import Layer
@@ -27,12 +25,12 @@ _CPU = torch.device("cpu")
 class Skeleton:
     def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
         self._entries, self._inventory, self._device = checkpoint.entries, checkpoint.inventory, device
-        self._model = model = blank_model(self._inventory.config, dtype, _attention(self._inventory.config))
+        self._model = model = blank_model(self._inventory.config, dtype, fast_attention(self._inventory.config))
         self._parameters = Parameters(model, self._inventory, self._entries, dtype)
         self._parameters.hollow([name for name, _ in model.named_parameters(remove_duplicate=False)])
-        self._forwards = {}
+        self._head, self._forwards = checkpoint.stored[self._inventory.head.name].weight, {}
         for layer in self._inventory.layers:
-            module = model.get_submodule(self._path(layer))
+            module = model.get_submodule(self._inventory.path(layer))
             self._forwards[layer.name], module.forward = module.forward, hand_over
         self._load_entrance(dtype)
 
@@ -40,11 +38,23 @@ class Skeleton:
         """For [samples, tokens]. All but the layers runs on the CPU."""
         return Pass(partial(self._model, input_ids=ids, use_cache=False))
 
+    def whole(self, step: Callable[[Layer, Call], Any]) -> Callable[[Tensor], Tensor]:
+        """From ids to logits in one thread, with `step` in each layer's place. No pass can be started afterwards."""
+
+        def forward(layer: Layer, *args: Any, **kwargs: Any) -> Any:
+            return step(layer, Call(args, kwargs))
+
+        for layer in self._inventory.layers:
+            self._model.get_submodule(self._inventory.path(layer)).forward = partial(forward, layer)
+        head = self._model.get_output_embeddings()
+        head.weight = nn.Parameter(self._head.tensor().to(head.weight.dtype), False)
+        return lambda ids: self._model(input_ids=ids, use_cache=False).logits
+
     @contextlib.contextmanager
     def loaded(self, layer: Layer) -> Iterator[None]:
         """Gives one layer its weights for a while."""
         filled = self._parameters.load(self._makers(layer), self._read, self._device)
-        for module in self._model.get_submodule(self._path(layer)).modules():
+        for module in self._model.get_submodule(self._inventory.path(layer)).modules():
             for name, buffer in [*module.named_buffers(recurse=False)]:
                 setattr(module, name, buffer.to(self._device))
         yield
@@ -64,9 +74,8 @@ class Skeleton:
         largest = {path: torch.zeros(2, dtype=torch.float32, device=self._device) for path in modules}
         with contextlib.ExitStack() as hooks:
             for path in modules:
-                module = self._model.get_submodule(self._inventory.nested(path))
-                lend = partial(_lend_cache, self._model.config, largest[path])
-                hooks.enter_context(module.register_forward_pre_hook(lend, with_kwargs=True))
+                note = partial(_note_largest, largest[path])
+                hooks.enter_context(lending_cache(self._model, self._inventory.nested(path), note))
             yield largest
 
     def parameter(self, name: str) -> Tensor:
@@ -80,7 +89,7 @@ class Skeleton:
     def _load_entrance(self, dtype: torch.dtype) -> None:
         """Embeddings can be gigabytes, so they stay mapped, and only the rows that are looked up are converted."""
         inventory = self._inventory
-        layers, head = below(map(self._path, inventory.layers)), f"{inventory.head.name}.weight"
+        layers, head = below(map(self._inventory.path, inventory.layers)), f"{inventory.head.name}.weight"
 
         def in_dtype(rows: Tensor) -> Tensor:
             return rows.to(dtype) if rows.is_floating_point() else rows
@@ -97,19 +106,11 @@ class Skeleton:
                 self._parameters.load([maker], self._read, _CPU)
 
     def _makers(self, layer: Layer) -> list[Maker]:
-        inside = f"{self._path(layer)}."
+        inside = f"{self._inventory.path(layer)}."
         return [maker for maker in self._parameters.makers if any(name.startswith(inside) for name in maker.targets)]
-
-    def _path(self, layer: Layer) -> str:
-        return self._inventory.nested(self._inventory.module(layer.name))
 
     def _read(self, name: str) -> Tensor:
         return read_finite(self._entries[name])
-
-
-def _attention(config: Any) -> str | None:
-    """transformers' own choice, except that SDPA would drop soft-capping."""
-    return "eager" if (config.get("text_config") or config).get("attn_logit_softcapping") else None
 
 
 def _moved(value: Any, device: torch.device) -> Any:
@@ -122,14 +123,6 @@ def _moved(value: Any, device: torch.device) -> Any:
     return send_to_device(value, device)
 
 
-def _lend_cache(config: Any, largest: Tensor, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    cache = DynamicCache(config=config)
-
-    def update(keys: Tensor, values: Tensor, *_args: Any, **_kwargs: Any) -> tuple[Tensor, Tensor]:
-        largest.copy_(torch.maximum(largest, torch.stack([keys.abs().amax(), values.abs().amax()]).float()))
-        return keys, values
-
-    cache.update = update
-    bound = inspect.signature(module.forward).bind(*args, **kwargs)
-    bound.arguments[str(cache_argument(module))] = cache
-    return bound.args, bound.kwargs
+def _note_largest(largest: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    largest.copy_(torch.maximum(largest, torch.stack([keys.abs().amax(), values.abs().amax()]).float()))
+    return keys, values

@@ -19,7 +19,10 @@ class InputStatistics:
         self.tokens = 0
         self.amax = torch.zeros(columns, dtype=torch.float32, device=device)  # per column
         self.energy = torch.zeros_like(self.amax)  # per column: the sum of squares
-        self.gram = self.amax.new_zeros(columns, columns) if correlations else None  # X^T X
+        self.correlations = correlations
+        # An expert sees few tokens, so its inputs themselves are kept for as long as they take less room than X^T X.
+        self._rows: list[Tensor] = []
+        self._gram: Tensor | None = None
         # Each column's energy by mantissa. On the CPU, since a GPU would sum it in no fixed order.
         self.mantissas = torch.zeros(columns, MANTISSAS, dtype=torch.float32) if mantissas else None
 
@@ -31,11 +34,13 @@ class InputStatistics:
             cost = counted.square()
             cost[..., 0] *= _FIRST_TOKEN_SHARE * cost.shape[2]
             self.mantissas += mantissa_histogram(counted.flatten(1), cost.flatten(1))
-        x = x.flatten(0, -2).float()
+        x = x.flatten(0, -2)
         self.tokens += len(x)
-        if self.gram is not None:
-            self.gram.addmm_(x.T, x)
-        squares = x.square()
+        if self.correlations:
+            self._rows.append(x.clone())
+            if self.tokens * x.itemsize > 4 * x.shape[1]:
+                self._gram, self._rows = self._product(), []
+        squares = x.float().square()
         self.amax = torch.maximum(self.amax, squares.amax(dim=0).sqrt())
         self.energy += squares.sum(dim=0)
 
@@ -43,5 +48,17 @@ class InputStatistics:
         """As if each column had been divided by its factor. `amax` is left to the caller."""
         factors = factors.to(self.energy)
         self.energy /= factors.square()
-        if self.gram is not None:
-            self.gram /= factors[:, None] * factors
+        self._rows = [rows / factors for rows in self._rows]
+        if self._gram is not None:
+            self._gram /= factors[:, None] * factors
+
+    @property
+    def gram(self) -> Tensor | None:
+        """X^T X, which may be made anew on each call."""
+        return self._product() if self.correlations else None
+
+    def _product(self) -> Tensor:
+        gram = self.amax.new_zeros(len(self.amax), len(self.amax)) if self._gram is None else self._gram
+        for rows in map(Tensor.float, self._rows):
+            gram.addmm_(rows.T, rows)
+        return gram

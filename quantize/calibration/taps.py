@@ -30,8 +30,8 @@ class Taps(TorchFunctionMode):
     def _every_expert(self, gemm: Gemm, x: Tensor, weights: Tensor) -> Tensor:
         """Some models give each expert all the tokens, with zeros for those that did not choose it."""
         y = x.new_zeros(*x.shape[:2], weights.shape[1])
-        for group, rows, weight, out in zip(gemm.groups, x, weights, y, strict=True):
+        for index, (group, rows, weight) in enumerate(zip(gemm.groups, x, weights, strict=True)):
             if (chosen := rows.any(dim=1)).any():
                 result = self._tap(group, Product(rows[chosen], weight, None))
-                out[chosen] = rows[chosen] @ weight.T if result is None else result
+                y[index, chosen] = rows[chosen] @ weight.T if result is None else result
         return y

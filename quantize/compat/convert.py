@@ -2,16 +2,18 @@
 
 import hashlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from fp8_format.checkpoint.dialects import choose_dialect
+from fp8_format.checkpoint.dialects import COMPRESSED_TENSORS, choose_dialect
 from fp8_format.checkpoint.plan import Plan
 from fp8_format.checkpoint.reader import read_finite, read_kv_scales, read_matrix, row_scales
 from fp8_format.checkpoint.validation import Checkpoint, open_checkpoint
 from fp8_format.checkpoint.writer import Writer, write_checkpoint
 from fp8_format.errors import Fp8KitError, some
+from fp8_format.files.companions import CARD
 from fp8_format.files.staging import resolve_destination
 from fp8_format.models.inventory import Matrix
 from fp8_format.numerics import cast
@@ -37,15 +39,24 @@ def portable_plan(checkpoint: Checkpoint) -> tuple[Plan, list[str]]:
     schemes = {scheme for matrix in fp8 if (scheme := stored[matrix.name].scheme)}
     if not schemes:
         raise Fp8KitError(f"{checkpoint.source.name} is not an FP8 checkpoint: python -m quantize makes one")
+    rounding = {scheme for scheme in schemes if scheme.activations != "none"}
+    spared = {matrix.name for matrix in fp8 if rounding and stored[matrix.name].scheme not in rounding}
+    schemes = {
+        replace(scheme, activations=min(each.activations for each in rounding))
+        if rounding and scheme not in rounding
+        else scheme
+        for scheme in schemes
+    }
     scheme = _portable_scheme(checkpoint, fp8, schemes)
     kv_cache = 0 < len(checkpoint.kv_scales) == len(inventory.attentions)
     plan = Plan(
         checkpoint,
         scheme,
-        choose_dialect(scheme, None),
+        choose_dialect(scheme, COMPRESSED_TENSORS if spared else None),
         frozenset(ignored),
         kv_cache,
         respellings(inventory.model_type),
+        frozenset(spared),
     )
     return plan, list(_changes(plan, schemes))
 
@@ -96,10 +107,11 @@ def convert(plan: Plan, out: Path, overwrite: bool) -> None:
     key = hashlib.sha256(checkpoint.source.name.encode()).hexdigest()[:16]
     with write_checkpoint(plan, out, overwrite, key) as writer:
         writer.manifest["converted_from"] = checkpoint.quant and checkpoint.quant.dialect
+        writer.card = card.read_bytes() if (card := checkpoint.source.find(CARD)) else None
         for projection in plan.quantized:
             _convert_projection(writer, projection)
-        if plan.scheme.activations == "static":
-            for gemm in filter(plan.quantizes, plan.inventory.gemms):
+        for gemm in filter(plan.quantizes, plan.inventory.gemms):
+            if plan.has_input_scale(gemm.matrices[0]):
                 scales = [checkpoint.stored[matrix.name].input_scale for matrix in gemm.matrices]
                 writer.write_input_scale(
                     gemm.matrices, torch.tensor(max(scale.scales()[0] for scale in scales if scale))

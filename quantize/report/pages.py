@@ -3,8 +3,9 @@
 import importlib.metadata
 import math
 import shlex
+import statistics
 from collections import defaultdict
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +13,36 @@ import yaml
 from jinja2 import Environment
 
 from fp8_format.errors import printable
+from fp8_format.files.companions import public_name
 from fp8_format.files.text_files import write_json
 
 from ..job import Job
+from ..quality.outcome import Outcome, Point, advice
 
 REPORT = "fp8kit-report"
 RECIPE = "fp8kit-recipe.yaml"
+# The title, the meaning, and the values at which a cell starts to be coloured and is fully so.
 _MAPS = {
-    "damage": ("Damage", "How much rounding this GEMM alone, weights and inputs, changes the layer's output."),
-    "weight_error": ("Weight error", "The relative error that the rounded weights cause in the GEMM's own output."),
-    "outlier_ratio": ("Activation outliers", "The largest input, over the typical channel's root mean square."),
+    "damage": (
+        "Damage",
+        "How much rounding this GEMM alone, weights and inputs, changes the layer's output.",
+        0.01,
+        0.1,
+    ),
+    "weight_error": (
+        "Weight error",
+        "The relative error that the rounded weights cause in the GEMM's own output.",
+        0.025,
+        0.1,
+    ),
+    "outlier_ratio": (
+        "Activation outliers",
+        "The largest input, over the typical channel's root mean square.",
+        100,
+        10_000,
+    ),
 }
+_STANDS_OUT = 2  # times the median group
 
 
 @dataclass(frozen=True)
@@ -47,12 +67,53 @@ def worst_units(measurements: list[Measurement], count: int = 5) -> dict[str, fl
     return dict(sorted(totals.items(), key=lambda item: -item[1])[:count])
 
 
-def write_report(folder: Path, job: Job, measurements: list[Measurement]) -> None:
-    source, recipe = job.plan.checkpoint.source, job.recipe.as_file()
+def worth_ignoring(job: Job, measurements: list[Measurement], outcome: Outcome) -> dict[str, float]:
+    """The worst groups, if they stand out and the result is not good enough already."""
+    if outcome.verdict and not advice(job.recipe, outcome.verdict):
+        return {}
+    typical = statistics.median(worst_units(measurements, len(measurements)).values())
+    return {unit: value for unit, value in worst_units(measurements).items() if value > _STANDS_OUT * typical}
+
+
+def outcome_rows(job: Job, outcome: Outcome, advise: bool = True) -> list[tuple[str, str]]:
+    """For the terminal, the report and the card."""
+    if not (job.texts and (verdict := outcome.verdict)):
+        return [
+            (
+                "Verdict",
+                f"not measured: {outcome.failure}" if outcome.failure else "not measured" + "; add --verify" * advise,
+            )
+        ]
+    rows = [
+        ("Verdict", verdict.reading),
+        ("Measured", f"{verdict}, on {verdict.tokens:,} unseen tokens of {job.texts.origin}"),
+    ]
+    if chosen := outcome.chosen:
+        shares = f"{chosen.fp8_activations:.0%} has FP8 activations and {chosen.fp8_weights:.0%} FP8 weights"
+        rows.append(("Budget", f"KL {job.recipe.max_kl:g} is met. Of the arithmetic, {shares}"))
+    return rows + [("Try next", words) for words in [advice(job.recipe, verdict)] if words and advise]
+
+
+def saved_recipe(job: Job) -> dict[str, Any]:
+    """A budget's choice is named in it, so that it needs no second search."""
+    recipe = job.recipe
+    return (replace(recipe, max_kl=None, verify=True, format=job.plan.dialect) if recipe.max_kl else recipe).as_file()
+
+
+def write_report(folder: Path, job: Job, measurements: list[Measurement], outcome: Outcome) -> None:
+    source, recipe = job.plan.checkpoint.source, saved_recipe(job)
     (folder / RECIPE).write_text(yaml.safe_dump(recipe, sort_keys=False), encoding="utf-8")
-    revision = ["--revision", source.revision] if source.revision else []
+    name, adapter = public_name(source), source.adapter
+    origin = [
+        name,
+        *["--revision", source.revision or ""] * bool(source.revision),
+        *["--adapter", adapter or ""] * bool(adapter),
+    ]
+    curve = {key: [point._asdict() for point in getattr(outcome, key)] for key in ("measured", "predicted")}
     report = {
-        "model": source.name,
+        "model": name,
+        "verdict": outcome.verdict and asdict(outcome.verdict),
+        "budget": outcome.chosen and {"max_kl": job.recipe.max_kl, "chosen": outcome.chosen._asdict()} | curve,
         "scheme": str(job.plan.scheme),
         "format": job.plan.dialect,
         "source_bytes": source.nbytes,
@@ -61,9 +122,7 @@ def write_report(folder: Path, job: Job, measurements: list[Measurement]) -> Non
         "ignored": job.ignored_units,
         "notes": job.notes,
         "recipe": recipe,
-        "command": shlex.join(
-            ["python", "-m", "quantize", "--model", source.name, *revision, "--config", RECIPE, "--out", "DIR"]
-        ),
+        "command": shlex.join(["python", "-m", "quantize", "--model", *origin, "--config", RECIPE, "--out", "DIR"]),
         "versions": {name: importlib.metadata.version(name) for name in ("torch", "transformers")},
         "worst": worst_units(measurements),
         "measurements": [asdict(measured) for measured in measurements],
@@ -75,26 +134,52 @@ def write_report(folder: Path, job: Job, measurements: list[Measurement]) -> Non
     layers = [layer.name for layer in job.plan.inventory.layers]
     titles = {gemm.label: gemm.title for gemm in job.plan.inventory.gemms}
     maps = list(filter(None, (_heat_map(field, layers, [*titles], measurements) for field in _MAPS)))
-    page = template.render(report, maps=maps, titles=titles.values())
+    page = template.render(
+        report,
+        maps=maps,
+        titles=titles.values(),
+        rows=outcome_rows(job, outcome),
+        plot=_plot(job, outcome),
+        advised=worth_ignoring(job, measurements, outcome),
+    )
     (folder / f"{REPORT}.html").write_text(page, encoding="utf-8")
+
+
+def _plot(job: Job, outcome: Outcome) -> dict[str, Any] | None:
+    """KL against cost, in a box of 400 by 160. The left half spares activations, and the right half weights."""
+    if not outcome.chosen:
+        return None
+    top = max(job.recipe.max_kl or 0, *(point.kl for point in outcome.measured))
+
+    def place(point: Point) -> tuple[float, float]:
+        return round(200 * (2 - point.fp8_activations - point.fp8_weights), 1), round(160 * (1 - point.kl / top), 1)
+
+    points = {"predicted": [*map(place, outcome.predicted)], "measured": [*map(place, outcome.measured)]}
+    return points | {
+        "chosen": place(outcome.chosen),
+        "limit": place(Point(1, 1, job.recipe.max_kl or 0))[1],
+        "top": f"{top:.2g}",
+    }
 
 
 def _heat_map(
     field: str, layers: list[str], labels: list[str], measurements: list[Measurement]
 ) -> dict[str, Any] | None:
-    """Shades run from the least value to the greatest, on a log scale."""
+    """Shades are on a log scale that is the same for every model, so a good result looks pale."""
     cells = {(measured.layer, measured.role): (measured.unit, getattr(measured, field)) for measured in measurements}
-    logs = [math.log(value) for _, value in cells.values() if value]
-    if not logs:
+    if not any(value for _, value in cells.values()):
         return None
-    least, span = min(logs), max(max(logs) - min(logs), math.log(2))
+    title, meaning, pale, full = _MAPS[field]
 
     def cell(layer: str, label: str) -> dict[str, Any]:
         if (layer, label) not in cells:
             return {"text": "16-bit", "name": layer, "heat": 0}
         unit, value = cells[layer, label]
         text = "-" if value is None else f"{value:,.0f}x" if field == "outlier_ratio" else f"{value:.2%}"
-        return {"text": text, "name": unit, "heat": round((math.log(value) - least) / span, 2) if value else 0}
+        return {
+            "text": text,
+            "name": unit,
+            "heat": round(min(math.log(max(value or 0, pale) / pale, full / pale), 1), 2),
+        }
 
-    title, meaning = _MAPS[field]
     return {"title": title, "meaning": meaning, "rows": [[cell(layer, label) for label in labels] for layer in layers]}

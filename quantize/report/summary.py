@@ -5,11 +5,13 @@ import shlex
 from collections import defaultdict
 
 from fp8_format.errors import printable, some
+from fp8_format.files.companions import left_behind
 from fp8_format.models.inventory import REASONS, UNLOADED, in_any
 
 from ..compat.engines import ENGINES, Finding
 from ..job import Job
-from .pages import REPORT, Measurement, worst_units
+from ..quality.outcome import Outcome
+from .pages import REPORT, Measurement, outcome_rows, worth_ignoring
 
 _SHOWN = 300  # characters of the first sample: enough to get past a chat template's own system prompt
 
@@ -35,10 +37,12 @@ def describe_plan(job: Job, whole: bool) -> str:
         *_kept_rows(job, whole),
     ]
     if job.samples:
-        data = job.recipe.calibration or "the built-in corpus"
+        data = job.recipe.calibration or job.recipe.data_name
         rows.append(("Calibration", f"{len(job.samples)} samples, {sum(map(len, job.samples)):,} tokens, from {data}"))
         rows.append(("First sample", repr(job.first_sample[:_SHOWN]) + "..." * (len(job.first_sample) > _SHOWN)))
     rows += [("Size", f"{size(checkpoint.source.nbytes)} -> {size(plan.nbytes)}"), ("Output", str(job.out))]
+    if behind := left_behind(checkpoint.source):
+        rows.append(("Left behind", f"{some(behind, len(behind) if whole else 8)}: the model does not need them"))
     return table(rows + [("Note", note) for note in job.notes])
 
 
@@ -71,11 +75,18 @@ def patterns(names: list[str], shown: int | None = None) -> str:
     return some(merged, shown or len(merged))
 
 
-def describe_measurements(job: Job, measurements: list[Measurement]) -> str:
-    worst = worst_units(measurements)
-    lines = ["", f"The worst groups, by {'the change in their layer output' if job.samples else 'weight error'}:"]
-    lines += [f"  {value:6.2%}  {unit}" for unit, value in worst.items()]
-    lines += ["To leave them in 16 bits:", f"  --ignore {shlex.join([*job.recipe.ignore, *job.kept, *worst])}"]
+def describe_outcome(job: Job, outcome: Outcome) -> str:
+    return table(outcome_rows(job, outcome)) + "\n"
+
+
+def describe_measurements(job: Job, measurements: list[Measurement], outcome: Outcome) -> str:
+    lines = [""]
+    if worst := worth_ignoring(job, measurements, outcome):
+        lines.append(
+            f"Groups that stand out, by {'the change in their layer output' if job.samples else 'weight error'}:"
+        )
+        lines += [f"  {value:6.2%}  {unit}" for unit, value in worst.items()]
+        lines += ["To leave them in 16 bits:", f"  --ignore {shlex.join([*job.recipe.ignore, *job.kept, *worst])}"]
     by_unit = {measurement.unit: measurement.unreached_experts for measurement in measurements}
     unreached = [f"{unit}.{expert}" for unit, experts in by_unit.items() for expert in experts]
     if unreached:

@@ -20,6 +20,7 @@ ALLOWED = {
     "fp8_format": set(),
     "fp8_kernels": set(),
 }
+MEASURES = "quantize.quality.verdict"  # the one module that may also import serve
 # Nothing lies above the front door, and the launcher is handed a module that its caller has imported.
 MAY_COMPUTE_NAMES = {"fp8kit.packages", "serve.parallel.launch"}
 MOST_MODULES = 13  # in a folder, not counting __init__.py and __main__.py
@@ -77,6 +78,8 @@ def wrong_way(sources):
         for name in (*imported(module, text), *started(text)):
             if name is None and module not in MAY_COMPUTE_NAMES:
                 faults.add(f"{module} -> a computed name")
+            elif module == MEASURES and name.startswith("serve."):
+                continue
             elif name and name.partition(".")[0] in ALLOWED.keys() - ALLOWED[package] - {package}:
                 faults.add(f"{module} -> {name.partition('.')[0]}")
     return faults

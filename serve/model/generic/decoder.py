@@ -32,7 +32,8 @@ class GenericDecoder:
     ) -> None:
         """`least` is over the ranks, which must all choose alike."""
         inventory, self.ops = checkpoint.inventory, arithmetic.ops
-        self.model = model = Loader(checkpoint, arithmetic, rank, size, weight_only).load()
+        spared = {matrix.name for matrix in inventory.projections if weight_only}
+        self.model = model = Loader(checkpoint, arithmetic, rank, size, spared).load()
         scales = {inventory.nested(each.module): read_kv_scales(checkpoint, each.name) for each in inventory.attentions}
         ways = (
             partial(Packed, model, self.ops, {path: pair for path, pair in scales.items() if pair}),

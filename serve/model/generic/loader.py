@@ -1,5 +1,7 @@
 """Fills transformers' blank model from a checkpoint. Matrices go straight into the backend's packed form."""
 
+import contextlib
+from collections.abc import Container, Iterator
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -12,7 +14,7 @@ from fp8_format.checkpoint.validation import Checkpoint
 from fp8_format.discovery.blank import blank_model
 from fp8_format.discovery.parameters import Maker, Parameters
 from fp8_format.discovery.structure import structure_of
-from fp8_format.models.inventory import Gemm, Stacked
+from fp8_format.models.inventory import Gemm, Layer, Stacked
 
 from ..decoder import Linear
 from ..loader import quantizer_for
@@ -21,16 +23,26 @@ from .sharding import Sharding
 
 
 class Loader:
-    def __init__(self, checkpoint: Checkpoint, arithmetic: Arithmetic, rank: int, size: int, weight_only: bool) -> None:
-        self._checkpoint, self._arithmetic, self._weight_only = checkpoint, arithmetic, weight_only
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        arithmetic: Arithmetic,
+        rank: int,
+        size: int,
+        spared: Container[str],
+        attention: str | None = "eager",
+    ) -> None:
+        """The `spared` projections' activations are not quantized."""
+        self._checkpoint, self._arithmetic, self._spared = checkpoint, arithmetic, spared
         self._inventory, self._ops = inventory, ops = checkpoint.inventory, arithmetic.ops
-        self._model = blank_model(inventory.config, ops.dtype)
+        self._model = blank_model(inventory.config, ops.dtype, attention)
         self._parameters = Parameters(self._model, inventory, checkpoint.entries, ops.dtype)
         self._sharding = Sharding(self._model.config, (matrix.module for matrix in inventory.projections), rank, size)
         self._matrices = {f"{matrix.name}.weight": matrix for matrix in inventory.unquantized}
         self._direct = structure_of({**inventory.config}).seen.read_directly
+        self._makers = {name: maker for maker in self._parameters.makers for name in maker.sources}
 
-    def load(self) -> Any:
+    def load(self, with_layers: bool = True) -> Any:
         model, inventory, parameters = self._model, self._inventory, self._parameters
         # Whatever is not loaded below must never be read, and would show if it were.
         parameters.hollow(
@@ -47,18 +59,31 @@ class Loader:
         parameters.load(others, lambda name: self._read(name).clone(), self._ops.device)
         for maker in tables:
             self._table_and_head(maker)
-        makers = {name: maker for maker in parameters.makers for name in maker.sources}
+        for layer in inventory.layers if with_layers else ():
+            self._layer(layer)
+        model.config._experts_implementation = EXPERTS
+        return model
+
+    @contextlib.contextmanager
+    def loaded(self, layer: Layer) -> Iterator[None]:
+        """Gives one layer its matrices for a while."""
+        modules = [self._model.get_submodule(self._path(held)) for gemm in layer.gemms for held in gemm.in_memory]
+        self._layer(layer)
+        yield
+        for module in modules:
+            for name in ("forward", "fp8kit"):
+                vars(module).pop(name, None)
+
+    def _layer(self, layer: Layer) -> None:
         experts: dict[str, list[tuple[Gemm, Stacked]]] = {}
-        for gemm in inventory.gemms:
+        for gemm in layer.gemms:
             if gemm.routed:
                 for held in gemm.in_memory:
                     experts.setdefault(self._path(held), []).append((gemm, held))
             else:
-                self._linears(gemm, [makers[f"{member.name}.weight"] for member in gemm.matrices])
+                self._linears(gemm, [self._makers[f"{member.name}.weight"] for member in gemm.matrices])
         for path, stacks in experts.items():
-            self._experts(model.get_submodule(path), stacks)
-        model.config._experts_implementation = EXPERTS
-        return model
+            self._experts(self._model.get_submodule(path), stacks)
 
     def _is_table_or_head(self, parameter: str) -> bool:
         path, _, leaf = parameter.rpartition(".")
@@ -140,7 +165,7 @@ class Loader:
         weight, scale = stored.weight, stored.scale
         if not torch.equal(rows, order):
             weight, scale = weight.view(torch.uint8)[:, places].view(weight.dtype), scale[:, places]
-        quantizer = None if self._weight_only else quantizer_for(stored, self._ops.device)
+        quantizer = None if gemm.matrices[0].name in self._spared else quantizer_for(stored, self._ops.device)
         return Linear(self._ops.pack(weight, scale, bias, stored.group), quantizer)
 
     def _read(self, name: str) -> Tensor:

@@ -1,0 +1,137 @@
+"""Meets --max-kl at the least cost: it spares the worst groups' activations first, and then their weights."""
+
+from collections.abc import Callable, Container
+from dataclasses import replace
+from itertools import accumulate
+from typing import NamedTuple
+
+from fp8_format.checkpoint.plan import Plan
+from fp8_format.errors import Fp8KitError
+
+from ..job import Job
+from .outcome import Outcome, Point, Verdict
+
+_MARGIN = 1.5  # standard errors, so that other text of the kind meets the budget too
+_NEAR_ENOUGH = 0.95  # of the budget: measuring is noisier than what a further search would gain
+_MOST_TRIALS, _MOST_REWRITES = 6, 4
+
+
+class Step(NamedTuple):
+    unit: str
+    weights: bool  # otherwise its activations alone
+    effect: float  # the KL that it is predicted to remove
+    share: float  # of the arithmetic
+
+
+class Budget:
+    """A choice is a number of steps."""
+
+    def __init__(self, job: Job, effects: dict[tuple[str, str], float]) -> None:
+        self._job, self._limit = job, job.recipe.max_kl or 0.0
+        self._steps = _steps(job.plan, effects)
+        self._cheap = sum(not step.weights for step in self._steps)  # these can be tried without writing again
+        self._left = [
+            *accumulate(
+                (step.effect for step in self._steps), float.__sub__, initial=sum(step.effect for step in self._steps)
+            )
+        ]
+        self._steps.pop()  # something must stay in FP8
+        self._tried: dict[int, Verdict] = {}
+        self._chosen, self._rewrites = 0, 0
+
+    def revise(self, measure: Callable[[Container[str]], Verdict]) -> Job | None:
+        """What to write next, or None. `measure` judges what was last written, with more projections spared."""
+        written = self._chosen
+        self._tried[written] = measure(())
+        if self._passes(written) and (self._rewrites or not written):
+            return None
+        while (count := self._next()) is not None and count <= self._cheap:
+            self._tried[count] = measure(self._job_for(count).plan.spared)
+        self._chosen = min(filter(self._passes, self._tried)) if count is None else count
+        self._rewrites += 1
+        return self._job_for(self._chosen)
+
+    def outcome(self) -> Outcome:
+        verdict, counts = self._tried[self._chosen], sorted(self._tried)
+        predicted = [self._point(count, self._predict(count)) for count in range(len(self._steps) + 1)]
+        measured = [self._point(count, self._tried[count].kl) for count in counts]
+        return Outcome(verdict, "", self._point(self._chosen, verdict.kl), measured, predicted)
+
+    def _bound(self, count: int) -> float:
+        verdict = self._tried[count]
+        return verdict.kl + _MARGIN * (verdict.kl_error or 0)
+
+    def _passes(self, count: int) -> bool:
+        return self._bound(count) <= self._limit
+
+    def _next(self) -> int | None:
+        """The choice to try, between the nearest that failed and passed. None if the best so far is good enough."""
+        last = len(self._steps)
+        high = min(filter(self._passes, self._tried), default=last + 1)
+        low = max(count for count in self._tried if count < high)
+        if high <= last and (
+            high == low + 1 or self._bound(high) > _NEAR_ENOUGH * self._limit or len(self._tried) >= _MOST_TRIALS
+        ):
+            return None
+        if low == last:
+            raise Fp8KitError(self._refusal())
+        floor = self._bound(high) if high <= last else 0.0
+        part = ((1 + _NEAR_ENOUGH) / 2 * self._limit - floor) / (self._bound(low) - floor)
+        wanted = self._left[high] + part * (self._left[low] - self._left[high])
+        count = next((count for count in range(low + 1, high) if self._left[count] <= wanted), high - 1)
+        return min(count, self._cheap) if low < self._cheap else last if self._rewrites >= _MOST_REWRITES else count
+
+    def _predict(self, count: int) -> float:
+        """The ranking's own figures, scaled to the first measurement."""
+        return max(self._left[count], 0) / (self._left[0] or 1) * self._tried[0].kl
+
+    def _point(self, count: int, kl: float) -> Point:
+        plan, taken = self._job.plan, {(step.unit, step.weights) for step in self._steps[:count]}
+        shares = {unit: share for unit, share in _shares(plan).items() if (unit, True) not in taken}
+        rounded = (
+            share for unit, share in shares.items() if (unit, False) not in taken and _rounds_activations(plan, unit)
+        )
+        return Point(sum(rounded), sum(shares.values()), kl)
+
+    def _job_for(self, count: int) -> Job:
+        """Its recipe names the groups, and so gives the same checkpoint with no search."""
+        job, units = self._job, self._job.plan.inventory.units
+        whole = [step.unit for step in self._steps[:count] if step.weights]
+        spared = [step.unit for step in self._steps[:count] if step.unit not in whole]
+        ignored, unrounded = ({matrix.name for unit in names for matrix in units[unit]} for names in (whole, spared))
+        plan = replace(job.plan, ignored=job.plan.ignored | ignored, spared=job.plan.spared | unrounded)
+        recipe = replace(
+            job.recipe, ignore=(*job.recipe.ignore, *whole), keep_activations=(*job.recipe.keep_activations, *spared)
+        )
+        return replace(job, plan=plan, recipe=recipe)
+
+    def _refusal(self) -> str:
+        reachable = [f"{self._bound(len(self._steps)):.2g} with nearly all in 16 bits"]
+        reachable += [f"{self._bound(self._cheap):.2g} with every weight in FP8"] if self._cheap in self._tried else []
+        remedy = "raise it" + ", or drop --kv-cache" * self._job.plan.kv_cache
+        failed = f"--max-kl {self._limit:g} cannot be met, and nothing was written"
+        return f"{failed}. It could meet {', or '.join(reachable)}: {remedy}"
+
+
+def _shares(plan: Plan) -> dict[str, float]:
+    """Each quantized unit's share of the arithmetic of all projections."""
+    inventory, work = plan.inventory, dict.fromkeys(plan.inventory.units, 0)
+    for gemm in inventory.gemms:
+        work[gemm.unit] += gemm.groups[0].rows * gemm.groups[0].columns * (inventory.top_k if gemm.routed else 1)
+    total = sum(work.values())
+    return {unit: count / total for unit, count in work.items() if inventory.units[unit][0].name not in plan.ignored}
+
+
+def _rounds_activations(plan: Plan, unit: str) -> bool:
+    return plan.scheme.activations != "none" and plan.inventory.units[unit][0].name not in plan.spared
+
+
+def _steps(plan: Plan, effects: dict[tuple[str, str], float]) -> list[Step]:
+    """Experts are spared whole or not at all, since vLLM refuses them with FP8 weights alone."""
+    steps = []
+    for unit, share in _shares(plan).items():
+        rounding = effects.get((unit, "activations"), 0.0) * _rounds_activations(plan, unit)
+        apart = _rounds_activations(plan, unit) and plan.inventory.units[unit][0].kind != "expert"
+        steps += [Step(unit, False, rounding, share)] * apart
+        steps.append(Step(unit, True, effects.get((unit, "weights"), 0.0) + rounding * (not apart), share))
+    return sorted(steps, key=lambda step: (step.weights, -step.effect / step.share))

@@ -1,0 +1,73 @@
+"""Measures a written checkpoint against its original. It is the one module of the quantizer that uses the server."""
+
+import gc
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8_format.checkpoint.validation import Checkpoint
+from fp8_format.discovery.blank import refusing
+from serve.model.generic.layerwise import Layerwise, measuring_backend
+from serve.tools.evaluate import summarise, window_sums
+
+from .outcome import Verdict
+
+_BATCH_TOKENS = 2048  # each batch reads the whole model once
+_ROWS = 64  # of logits at a time
+
+
+@dataclass
+class Judge:
+    """The original runs once, however many checkpoints are measured."""
+
+    original: Checkpoint
+    windows: list[list[int]]
+    device: torch.device
+    _states: list[Any] | None = None
+
+    def measure(self, written: Checkpoint, spared: Container[str] = ()) -> Verdict:
+        batches, sums = self._batches(), []
+        with refusing(written.inventory.model_type, "cannot run it layer by layer"):
+            if self._states is None:
+                self._states = [
+                    *map(Layerwise(self.original, measuring_backend(self.device)).states, map(_padded, batches))
+                ]
+            gc.collect()  # a model is a cycle, and the last one's embedding and head are large
+            model = Layerwise(written, measuring_backend(self.device), spared)
+            for batch, theirs in zip(batches, self._states, strict=True):
+                ours = model.states(ids := _padded(batch))
+                for index, window in enumerate(batch):
+                    sums.append(torch.zeros(4, dtype=torch.float64))
+                    for start in range(0, len(window) - 1, _ROWS):
+                        rows = slice(start, min(start + _ROWS, len(window) - 1))
+                        logits, reference = (model.logits(ids, states, index, rows) for states in (ours, theirs))
+                        sums[-1] += window_sums(logits, reference, window[start : rows.stop + 1])
+        return _verdict(torch.stack(sums), [window for batch in batches for window in batch])
+
+    def _batches(self) -> list[list[list[int]]]:
+        batches: list[list[list[int]]] = []
+        for window in sorted(self.windows, key=len, reverse=True):
+            if not batches or (len(batches[-1]) + 1) * len(batches[-1][0]) > _BATCH_TOKENS:
+                batches.append([])
+            batches[-1].append(window)
+        return batches
+
+
+def _padded(batch: list[list[int]]) -> Tensor:
+    """At the end, where no earlier token can see it."""
+    return torch.tensor([window + window[-1:] * (len(batch[0]) - len(window)) for window in batch])
+
+
+def _verdict(sums: Tensor, windows: list[list[int]]) -> Verdict:
+    """The standard error is taken over windows, since the tokens of one are alike."""
+    means, counts = summarise(sums.sum(dim=0), windows), torch.tensor([len(window) - 1 for window in windows])
+    residuals = sums[:, 2] - means["kl"] * counts
+    error = (
+        float((residuals.square().sum() * len(counts) / (len(counts) - 1)).sqrt() / counts.sum())
+        if len(counts) > 1
+        else None
+    )
+    return Verdict(**means | {"kl": max(means["kl"], 0.0)}, kl_error=error, tokens=int(counts.sum()))
