@@ -148,8 +148,8 @@ class Plan:
             each for each in inventory.others if each.kind not in ("tower", "embedding") and each.name not in unused
         ]
         names = [matrix.name for matrix in (inventory.head, *others)] + [*inventory.linears]
-        stacks = (name for name in sorted(inventory.unloaded) if len(self.checkpoint.entries[name].shape) == 3)
-        names += [block[0] for name in stacks if (block := re.match(r".*\.experts(?=\.)", name))]
+        carried = (name for name in sorted(inventory.unloaded) if len(self.checkpoint.entries[name].shape) == 3)
+        names += [block[0] for name in carried if (block := re.match(r".*\.experts(?=\.)", name))]
         for unit, matrices in inventory.units.items():
             if matrices[0].name in self.ignored:
                 if matrices[0].kind == "expert":

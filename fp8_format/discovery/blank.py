@@ -35,7 +35,7 @@ def resolve(raw: Mapping[str, Any]) -> tuple[Any, Any]:
     if model_type in transformers.CONFIG_MAPPING:
         nested = isinstance(raw.get("text_config"), dict)  # then only the wrapper reads this config
         borrowed = [name for name in borrowed if name in listed[: 1 if nested else None]]
-    elif not borrowed:
+    elif not (borrowed and "auto_map" in raw and isinstance(raw.get("model_type"), str)):
         raise UnknownModel(_unknown(raw, model_type))
     if not (name := next(iter(borrowed + listed), None)):
         kind = "an encoder" if model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES else "no language model"

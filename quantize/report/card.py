@@ -38,7 +38,8 @@ def write_card(job: Job, outcome: Outcome) -> str:
     table = "\n".join(f"| {label} | {_plain(text)} |" for label, text in rows)
     return (
         f"---\n{yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)}---\n\n# {_plain(name)} in FP8\n\n"
-        f"| | |\n|---|---|\n{table}\n\nTo serve it over the OpenAI API:\n\n```sh\nfp8kit serve FOLDER_OR_HUB_ID\n```\n\n"
+        f"| | |\n|---|---|\n{table}\n\nTo serve it over the OpenAI API:\n\n"
+        "```sh\nfp8kit serve FOLDER_OR_HUB_ID\n```\n\n"
         f"`fp8kit check FOLDER_OR_HUB_ID` says which other engines can load it. [The report]({REPORT}.html) has\n"
         f"each layer's error, and [the recipe]({RECIPE}) makes this checkpoint again.\n"
     )

@@ -24,6 +24,7 @@ class Step(NamedTuple):
     wanted: np.ndarray  # the tokens that need logits
     cells: np.ndarray  # the cells of the table that change,
     values: np.ndarray  # and what they become
+    held: np.ndarray = np.empty(0, np.int32)  # the rows whose own states are still needed
 
     @property
     def shape(self) -> Shape:

@@ -6,6 +6,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -111,10 +112,11 @@ class RankRunner:
         if self.ranks is None:
             return self._compute(step)
         with self.ranks.together():
+            states = self.decoder.states
             if self.ranks.rank == 0:
-                self.ranks.announce(step)
-            elif self.decoder.states:  # a step has every sequence that is still running
-                self.decoder.states.retain(step.rows.tolist())
+                self.ranks.announce(step._replace(held=np.array([*states.caches], np.int32)) if states else step)
+            elif states:
+                states.retain(step.held.tolist())
             logits = self._compute(step)
             return self.ranks.join_columns(logits, self._shares) if self._shares else logits
 
