@@ -96,7 +96,7 @@ def quantized(tmp_path_factory):
         if key not in made:
             data_free = config in ("dynamic", "block", "weight-only") and not options.get("kv_cache")
             small = {} if data_free or not isinstance(source, Path) else SMALL
-            chosen = {"verify": False} | small | options
+            chosen = ({} if data_free else {"verify": False}) | small | options
             made[key] = quantize(source, tmp_path_factory.mktemp("fp8") / "out", config, **chosen)
         return made[key]
 

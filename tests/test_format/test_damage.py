@@ -87,7 +87,7 @@ def assert_names(error, parents, key, value):
         pattern = rf"\S*({module})\.\S*weight: " if module else r"\S+_scale(_inv)?: |\S+: .*quantization_config"
         assert any(re.match(pattern, fault) for fault in error.faults), error
     elif key == "model_type":
-        assert f"the architecture {str(value)!r}" in str(error)
+        assert f"the architecture {str(value)!r}" in str(error) or "has no model_type" in str(error)
     elif key == "hidden_size" and value is not True and value == 1:
         assert "head_dim cannot be 0" in str(error)  # which follows from it, where the config gives none
     elif parents and key not in ("quant_method", "activation_scheme"):

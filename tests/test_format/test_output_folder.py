@@ -21,7 +21,7 @@ def snapshot(folder):
 
 def test_it_holds_every_companion_file_and_serves_with_the_source_gone(tiny, tmp_path):
     source = shutil.copytree(tiny(), tmp_path / "source")
-    extras = {"preprocessor_config.json": b'{"a":  1}', "unknown.json": b"\xff not even JSON", "LICENSE": b"terms"}
+    extras = {"preprocessor_config.json": b'{"a":  1}', "NOTICE": b"\xff not even JSON", "LICENSE": b"terms"}
     for name, content in (extras | {"stale.bin": b"weights in another format"}).items():
         (source / name).write_bytes(content)
     extras["chat_template.jinja"] = (source / "chat_template.jinja").read_bytes()

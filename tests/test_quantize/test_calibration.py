@@ -234,7 +234,7 @@ def test_other_source_dtypes(tiny, quantized, dtype):
 
 @pytest.mark.parametrize("recipe", ["dynamic", "accurate-static"])
 def test_a_killed_run_resumes_to_the_same_bytes(tiny, quantized, tmp_path, caplog, recipe):
-    source, options = tiny(num_hidden_layers=4), {} if recipe == "dynamic" else SMALL
+    source, options = tiny(num_hidden_layers=4), {} if recipe == "dynamic" else SMALL | {"verify": False}
     code = f"""
 import os, signal
 from fp8_format.checkpoint.shards import Shards
@@ -269,7 +269,7 @@ def test_keep_worst_finds_a_planted_weak_spot_and_the_report_reproduces_the_run(
         *(f"model.layers.1.self_attn.{part}_proj" for part in "qkv"),
     ]
     assert sum(tensor.dtype == FP8 for tensor in tensors_of(kept).values()) == 11
-    renamed = {"DIR": tmp_path / "again", "fp8kit-recipe.yaml": kept / "fp8kit-recipe.yaml"}
+    renamed = {"DIR": tmp_path / "again", source.name: source, "fp8kit-recipe.yaml": kept / "fp8kit-recipe.yaml"}
     again = run(*(renamed.get(word, word) for word in shlex.split(report_of(kept)["command"])[2:]))
     assert shard_bytes(tmp_path / "again") == shard_bytes(kept)
     assert "--ignore model.layers.1.self_attn.qkv_proj model.layers." in again.stdout

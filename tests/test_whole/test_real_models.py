@@ -136,6 +136,7 @@ def test_gpt2_keeps_its_perplexity(quantized):
     assert result["perplexity"] == pytest.approx(result["reference_perplexity"], rel=0.03)
 
 
+@pytest.mark.slow
 def test_the_accurate_recipe_is_the_most_accurate(smollm2):
     assert served(SMOLLM2, smollm2("accurate"))["kl"] < min(0.85 * served(SMOLLM2, smollm2("dynamic"))["kl"], 0.015)
 

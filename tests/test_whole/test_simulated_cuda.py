@@ -1,5 +1,6 @@
 """The simulated device catches planted faults, and the quantizer and the server's GPU branch are right on it."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -159,7 +160,9 @@ def test_the_quantizer_writes_the_same_checkpoint_on_the_device(tiny, quantized,
     source = tiny(family, dtype=torch.float32)  # a GPU calibrates in the stored type, and a CPU in float32
     expected = quantized(source, recipe, **{key: options[key] for key in options.keys() - SMALL})
     with simulated_cuda() as gpu:
-        actual = quantize(source, tmp_path / "out", recipe, device="cuda", **options)
+        actual = quantize(
+            source, tmp_path / "out", recipe, device="cuda", **options | ({"verify": False} if options else {})
+        )
     assert gpu.uploads or recipe == "dynamic"
     assert config_of(actual) == config_of(expected)
     actual, expected = tensors_of(actual), tensors_of(expected)
@@ -184,3 +187,15 @@ def test_the_gpu_branch_generates_what_the_cpu_does(tiny, quantized, caplog):
     _, expected_tokens, expected = generate()
     assert tokens == expected_tokens
     assert_tight(logprobs, expected)
+
+
+@pytest.mark.slow
+def test_the_verdict_is_the_same_on_the_device(tiny, tmp_path):
+    def verdict(name, device):
+        options = {"verify": True, "calibration": ["the quick brown fox " * 2 + str(index) for index in range(12)]}
+        out = quantize(tiny(dtype=torch.float32), tmp_path / name, device=device, **options)
+        return json.loads((out / "fp8kit-report.json").read_text())["verdict"]["kl"]
+
+    with simulated_cuda() as gpu:
+        actual = verdict("gpu", "cuda")
+    assert gpu.launches and actual == pytest.approx(verdict("cpu", "cpu"), rel=0.2)
