@@ -54,6 +54,11 @@ def add_engine_flags(parser: Parser) -> None:
     add("--reasoning-parser", metavar="NAME", help="the same, or none")
     add("--seed", type=int, help="for requests that have none")
     add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="default: on")
+    add(
+        "--speculative-config",
+        metavar="JSON",
+        help='{"method": "ngram"} guesses tokens from the text so far, and null does not (default: on with a CPU)',
+    )
     add = parser.add_argument_group("accepted for vLLM's sake").add_argument
     add("--quantization", "-q", choices=CHOICES["quantization"], help="only checks that the checkpoint is FP8")
     add("--enable-auto-tool-choice", action="store_true", help="it is always on")

@@ -1,6 +1,8 @@
 """How the engine is set up: the flags of `python -m serve`, and the keywords of `LLM`."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from fp8_format.errors import Fp8KitError
 
@@ -18,6 +20,16 @@ CHOICES = {
 ALIASES = {"half": "float16", "float": "float32", "fp8_e4m3": "fp8"}  # vLLM's
 _UNSET = ("quantization", "tool_call_parser", "reasoning_parser")  # these may be None
 _COUNTS = ("kv_cache_memory_bytes", "tensor_parallel_size", "max_model_len", "max_num_seqs", "max_num_batched_tokens")
+_MOST_SPECULATED = 64
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """The keys of `speculative_config`, named as in vLLM."""
+
+    num_speculative_tokens: int = 15  # at most, for one sequence in one step
+    prompt_lookup_min: int = 1  # the shortest and the longest run of last tokens that is looked up
+    prompt_lookup_max: int = 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +54,7 @@ class Settings:
     seed: int | None = None
     enable_prefix_caching: bool = True
     quantization: str | None = None
+    speculative_config: dict[str, Any] | str | None = "auto"
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -56,3 +69,28 @@ class Settings:
             raise Fp8KitError(
                 f"gpu_memory_utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}"
             )
+        self.speculation()
+
+    def speculation(self) -> Speculation | None:
+        """None if it is turned off. With "auto", the engine decides whether to use it."""
+        config = self.speculative_config
+        try:
+            config = (
+                {"method": "ngram"} if config == "auto" else json.loads(config) if isinstance(config, str) else config
+            )
+        except (ValueError, RecursionError) as error:
+            raise Fp8KitError(f"speculative_config is not JSON: {error}") from None
+        if config is None:
+            return None
+        if not isinstance(config, dict) or config.get("method") != "ngram":
+            raise Fp8KitError('speculative_config must be null or have "method": "ngram": there are no draft models')
+        given = {key: value for key, value in config.items() if key != "method" and value is not None}
+        for key, value in given.items():
+            if key not in (keys := asdict(Speculation())):
+                raise Fp8KitError(f"speculative_config has no key {key!r}: choose from method, {', '.join(keys)}")
+            if type(value) is not int or not 1 <= value <= _MOST_SPECULATED:
+                raise Fp8KitError(f"{key} must be a whole number from 1 to {_MOST_SPECULATED}, not {value!r}")
+        given.setdefault("prompt_lookup_max", max(given.get("prompt_lookup_min", 1), Speculation.prompt_lookup_max))
+        if given.get("prompt_lookup_min", 1) > given["prompt_lookup_max"]:
+            raise Fp8KitError("prompt_lookup_min cannot be above prompt_lookup_max")
+        return Speculation(**given)

@@ -20,6 +20,7 @@ class Backend(ABC):
     fp8 = FP8  # the FP8 type in memory
     fp8_arithmetic = True  # False where activations must stay unquantized
     graphs = False  # whether `capture` saves any work
+    replays_runs = False  # whether a step that was captured with a token a sequence also replays longer runs
 
     def __init__(self, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         self.device = device

@@ -10,8 +10,6 @@ from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
 from ..engine.core import Engine
-from ..engine.generation import Generation
-from ..engine.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +34,7 @@ class Metrics:
         )
         self._scheduler = scheduler = engine.scheduler
         self._reported = time.monotonic(), 0.0, 0.0
-        registry.register(_Totals(scheduler))
+        registry.register(_Totals(engine))
         for name, meaning, read in (
             ("num_requests_running", "Sequences in the batch", lambda: len(scheduler.running)),
             ("num_requests_waiting", "Sequences in the queue", lambda: len(scheduler.waiting)),
@@ -68,10 +66,10 @@ class Metrics:
 
 
 class _Totals(Collector):
-    """The scheduler's counts. Two of them share their names' stems with gauges, which a Counter would not allow."""
+    """The engine's counts. Two of them share their names' stems with gauges, which a Counter would not allow."""
 
-    def __init__(self, scheduler: Scheduler[Generation]) -> None:
-        self._scheduler = scheduler
+    def __init__(self, engine: Engine) -> None:
+        self._scheduler, self._speculator = engine.scheduler, engine.speculator
 
     def collect(self) -> Iterator[CounterMetricFamily]:
         scheduler = self._scheduler
@@ -80,3 +78,10 @@ class _Totals(Collector):
             "fp8kit_prefix_cache_queries", "Tokens looked up in the prefix cache", scheduler.admitted_tokens
         )
         yield CounterMetricFamily("fp8kit_prefix_cache_hits", "Tokens that it supplied", scheduler.reused_tokens)
+        if speculator := self._speculator:
+            for name, meaning, count in (
+                ("drafts", "Times that a sequence's next tokens were guessed", speculator.drafts),
+                ("draft_tokens", "Tokens guessed", speculator.guessed),
+                ("accepted_tokens", "Guessed tokens that were right", speculator.accepted),
+            ):
+                yield CounterMetricFamily(f"fp8kit_spec_decode_num_{name}", meaning, count)

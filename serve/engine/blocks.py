@@ -45,8 +45,9 @@ class BlockManager:
         sequence.blocks, sequence.offered, sequence.computed = prefix, len(prefix), len(prefix) * self.block_tokens
         return self.grow(sequence)
 
-    def grow(self, sequence: Sequence) -> bool:
-        missing = self._needed(sequence) - len(sequence.blocks)
+    def grow(self, sequence: Sequence, ahead: int = 0) -> bool:
+        """Make room for its tokens, and for so many more."""
+        missing = self._needed(sequence, ahead) - len(sequence.blocks)
         if missing > self.total - self.used:
             return False
         sequence.blocks.extend(self._take() for _ in range(missing))
@@ -55,7 +56,7 @@ class BlockManager:
     def advance(self, sequence: Sequence, count: int) -> None:
         """A step has been launched with `count` more tokens. Full blocks of known tokens can now be shared."""
         sequence.computed += count
-        sequence.sent = len(sequence.blocks)
+        sequence.sent, sequence.rewound = len(sequence.blocks), False
         if not self._share:
             return
         while sequence.computed >= (end := (sequence.offered + 1) * self.block_tokens) and end <= len(sequence.tokens):
@@ -75,8 +76,8 @@ class BlockManager:
                     self._blank.append(block)
         sequence.blocks, sequence.hashes, sequence.computed, sequence.sent = [], [], 0, 0
 
-    def _needed(self, sequence: Sequence) -> int:
-        return -(-(len(sequence.tokens) + sequence.pending) // self.block_tokens)
+    def _needed(self, sequence: Sequence, ahead: int = 0) -> int:
+        return -(-(len(sequence.tokens) + sequence.pending + ahead) // self.block_tokens)
 
     def _take(self) -> int:
         if self._blank:

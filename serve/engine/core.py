@@ -4,10 +4,12 @@ On a GPU a step is collected only after the next has been launched, so that the 
 detokenizes while the device computes. An answer that stops therefore costs one token that nobody sees.
 """
 
+import itertools
 import logging
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 
 from fp8_format.checkpoint.validation import open_checkpoint
@@ -18,6 +20,7 @@ from fp8_kernels.operands import PAGE, Attention
 from ..parallel.ranks import RankError, Ranks
 from ..runtime.runner import Runner
 from ..runtime.sequence import Chunk
+from ..runtime.transfers import upload
 from ..settings import Settings
 from .blocks import BlockManager
 from .generation import NOT_FINITE, Generation, Update
@@ -25,13 +28,18 @@ from .prompts import Prompts, read_conventions
 from .readout import Readout
 from .sampler import Sampler
 from .scheduler import Scheduler
+from .speculation import Speculator
 
 logger = logging.getLogger(__name__)
 
 # After these the device is in no state to go on.
 _FATAL = (torch.AcceleratorError, RankError)
 
+# Rows that take as long to multiply as the weights take to read, by (on a CPU, with experts): each row reads its own.
+_FREE_ROWS = {(True, False): 3.0, (True, True): 1.2, (False, False): 64.0, (False, True): 4.0}
+
 Collector = Callable[[], list[Update]]
+Work = list[tuple[Generation, Chunk]]
 
 
 class Engine:
@@ -52,9 +60,11 @@ class Engine:
         # On a CPU, a whole step's tokens deep in a context would hold the other sequences up for many seconds.
         depth = _attention_depth(checkpoint.inventory, runner.decoder.attentions) if on_cpu else runner.max_length
         self.scheduler: Scheduler[Generation] = Scheduler(blocks, runner.max_sequences, runner.step_tokens, depth)
-        self.overlap = not (on_cpu or self._states)  # those have finished a step by the time that it is launched
-        self._in_flight: list[Collector] = []
         self._short_context = runner.choice.short_context or runner.max_length
+        self.speculator = self._speculator(settings, checkpoint.inventory)
+        # The first two have finished a step by the time that it is launched, and a guess needs the last token.
+        self.overlap = not (on_cpu or self._states or self.speculator)
+        self._in_flight: list[Collector] = []
         why = runner.choice.why_generic
         self.description = f"transformers' forward ({why}), {runner.decoder.mode}" if why else "the native decoder"
 
@@ -74,15 +84,69 @@ class Engine:
     def step(self) -> list[Update]:
         work = self.scheduler.schedule()
         self._free_states()
+        if work and self.speculator and (guesses := self.speculator.guess(work)):
+            if (updates := self._speculate(work, guesses)) is not None:
+                return updates
+            work = [self._afresh(*each) for each in work]
         collectors = self._launch_isolated(work) if work else []
         if self.overlap:
             collectors, self._in_flight = self._in_flight, collectors
         return [update for collect in collectors for update in collect()]
 
-    def _launch_isolated(self, work: list[tuple[Generation, Chunk]]) -> list[Collector]:
+    def _speculator(self, settings: Settings, inventory: Inventory) -> Speculator | None:
+        """By default only where a token's logits are the same bits in any step, so that no answer can change."""
+        speculation, ops = settings.speculation(), self.runner.ops
+        exact = ops.name == "cpu" and not self.runner.choice.why_generic and not self.runner.ranks
+        if not speculation or (settings.speculative_config == "auto" and not exact):
+            return None
+        if self._states:
+            logger.warning("speculation is off: this model keeps a state, which a wrong guess would spoil")
+            return None
+        free_rows = _FREE_ROWS[ops.device.type == "cpu", any(gemm.routed for gemm in inventory.gemms)]
+        return Speculator(speculation, self.scheduler, free_rows, self._short_context)
+
+    def _speculate(self, work: Work, guesses: dict[Generation, list[int]]) -> list[Update] | None:
+        """One forward pass, then an ordinary draw for each token in turn, while the guess before it was right.
+
+        What fails here is left to an ordinary step, which finds the culprit. None if nothing at all was drawn.
+        """
+        assert self.speculator
+        chunks = [
+            chunk._replace(tokens=chunk.tokens + more, logits=chunk.logits + len(more))
+            for generation, chunk in work
+            for more in [guesses.get(generation, [])]
+        ]
+        starts = itertools.accumulate((chunk.logits for chunk in chunks), initial=0)
+        first_row = {generation: start for (generation, _), start in zip(work, starts, strict=False)}
+        updates = None
+        for depth in itertools.count():
+            try:
+                if not depth:
+                    logits = self._forward(work, chunks)
+                rows = [first_row[each] + depth + row for each, chunk in work for row in range(chunk.logits)]
+                readout = Readout(self.sampler, work, _rows_of(logits, rows))
+            except _FATAL:
+                raise
+            except Exception:
+                break
+            self._advance(work, readout)
+            updates = (updates or []) + self._collect(readout)
+            self.speculator.accepted += len(work) * (depth > 0)
+            work = [
+                (generation, chunk._replace(tokens=generation.tokens[-1:], start=generation.computed))
+                for generation, chunk in work
+                if not generation.ended and guesses.get(generation, [])[depth : depth + 1] == generation.tokens[-1:]
+            ]
+            if not work:
+                break
+        for generation in guesses:
+            generation.rewound = True
+        return updates
+
+    def _launch_isolated(self, work: Work) -> list[Collector]:
         """If the step fails, each sequence is tried alone, where only the culprit can."""
         try:
-            readout = self._launch(work)
+            readout = Readout(self.sampler, work, self._forward(work, [chunk for _, chunk in work]))
         except _FATAL:
             raise
         except Exception as error:
@@ -103,14 +167,14 @@ class Engine:
         if self._states:
             self._states.retain(generation.row for generation in self.scheduler.running)
 
-    def _launch(self, work: list[tuple[Generation, Chunk]]) -> Readout:
+    def _forward(self, work: Work, chunks: list[Chunk]) -> torch.Tensor:
         """Queues the step on the device. It leaves no trace that another try would not overwrite."""
         for generation, _ in work:
             if not generation.sent:
                 self.sampler.enter(generation)
-        return Readout(self.sampler, work, self.runner.run([chunk for _, chunk in work]))
+        return self.runner.run(chunks)
 
-    def _advance(self, work: list[tuple[Generation, Chunk]], readout: Readout) -> None:
+    def _advance(self, work: Work, readout: Readout) -> None:
         """All that follows from a step whatever tokens it draws."""
         if drawn := readout.drawn:
             self.sampler.count(drawn)
@@ -161,6 +225,13 @@ class Engine:
         self.abort(generation)
         logger.error("a request failed, and the others go on", exc_info=error)
         return [Update(generation, error=f"generation failed: {first_line(error)}")]
+
+
+def _rows_of(logits: torch.Tensor, rows: list[int]) -> torch.Tensor:
+    """The rows ascend. Without gaps they need no copy."""
+    if rows[-1] - rows[0] < len(rows):
+        return logits[rows[0] : rows[-1] + 1]
+    return logits[upload(logits.device, np.array(rows, np.int32))[0]]
 
 
 def _attention_depth(inventory: Inventory, attentions: list[Attention]) -> int:

@@ -68,8 +68,8 @@ class Scheduler(Generic[S]):
                 logits = max(start + len(tokens) - first_wanted, 0)
             else:
                 tokens, logits = sequence.tokens[start:] or [PENDING], 1
-            chunk = Chunk(tokens, start, sequence.blocks, logits, sequence.long_context, sequence.row, sequence.sent)
-            step.append((sequence, chunk))
+            place = sequence.long_context, sequence.row, sequence.sent, sequence.rewound
+            step.append((sequence, Chunk(tokens, start, sequence.blocks, logits, *place)))
         return step
 
     def _admit_waiting(self, prompts: list[S]) -> None:

@@ -11,7 +11,8 @@ from fp8_format.checkpoint.validation import Checkpoint
 from ..settings import Settings
 
 _PER_NODE = {"model", "revision", "kv_cache_memory_bytes", "gpu_memory_utilization"}
-_PER_NODE |= {"chat_template", "tool_call_parser", "reasoning_parser", "seed"}  # only the leader uses these
+# Only the leader uses these.
+_PER_NODE |= {"chat_template", "tool_call_parser", "reasoning_parser", "seed", "speculative_config"}
 
 
 def fingerprint(checkpoint: Checkpoint, settings: Settings) -> bytes:

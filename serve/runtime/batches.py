@@ -36,7 +36,7 @@ class SequenceTable:
     def describe(self, chunks: list[Chunk]) -> Step:
         tokens, rows, wanted, cells, values = (list[int]() for _ in range(5))
         stride = self._table.stride(0)
-        for run, start, blocks, logits, long_context, row, sent in chunks:
+        for run, start, blocks, logits, long_context, row, sent, rewound in chunks:
             row = len(rows) if row is None else row
             tokens += run
             rows.append(row)
@@ -44,10 +44,10 @@ class SequenceTable:
                 wanted.append(len(tokens) - 1)
             else:
                 wanted += range(len(tokens) - logits, len(tokens))
+            if rewound or not sent:
+                cells += row * stride + _POSITION, row * stride + _ANGLE_SHIFT
+                values += start, self._long_offset * long_context
             if sent < len(blocks):
-                if not sent:
-                    cells += row * stride + _POSITION, row * stride + _ANGLE_SHIFT
-                    values += start, self._long_offset * long_context
                 cells += range(row * stride + _BLOCKS + sent, row * stride + _BLOCKS + len(blocks))
                 values += blocks[sent:]
         lengths = [len(chunk.tokens) for chunk in chunks]

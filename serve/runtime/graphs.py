@@ -37,7 +37,7 @@ class Bucket(NamedTuple):
 def plan_buckets(device: torch.device, max_sequences: int, step_tokens: int) -> list[Bucket]:
     """The cheapest first. A padding row costs a GPU little, and a CPU as much as a real one."""
     if device.type == "cpu":
-        return [Bucket(Shape(size, size, size), True) for size in range(1, min(max_sequences, 32) + 1)]
+        return [Bucket(Shape(size, size, size), True) for size in range(1, min(step_tokens, 32) + 1)]
     sequences, tokens = min(max_sequences, 512), min(step_tokens, 8192)
     decode = [size for size in (1, 2, 4, 8, *range(16, sequences, 16)) if size < sequences]
     mixed = [size for size in (16, 32, *range(64, 1024, 64), *range(1024, tokens, 256)) if size < tokens]

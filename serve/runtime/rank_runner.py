@@ -122,7 +122,8 @@ class RankRunner:
 
     def _compute(self, step: Step) -> Tensor:
         shape = step.shape
-        bucket = bucket_for(self.graphs.buckets, shape)
+        as_decode = self.ops.replays_runs and shape.logits == shape.tokens  # as when guesses are checked
+        bucket = bucket_for(self.graphs.buckets, shape._replace(sequences=shape.tokens) if as_decode else shape)
         batch, wanted = self.table.advance(step, *bucket or (shape, shape.tokens == shape.sequences))
         if self.ranks and PENDING in step.tokens:
             self.ranks.share(batch.tokens)  # only the leader's device knows what it drew

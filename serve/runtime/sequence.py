@@ -19,6 +19,7 @@ class Sequence:
     computed: int = 0  # tokens whose keys and values are in the cache, or on their way there
     blocks: list[int] = field(default_factory=list)
     sent: int = 0  # blocks that its row holds
+    rewound: bool = False  # its row's position has run on past guesses that were wrong
     offered: int = 0  # blocks that have been offered for sharing
     hashes: list[bytes] = field(default_factory=list)  # of each full block, with all before it
 
@@ -33,3 +34,4 @@ class Chunk(NamedTuple):
     long_context: bool = False
     row: int | None = None  # of the device's tables; by default its place in the step
     sent: int = 0  # blocks that the row holds already; with 0, the row is set up afresh
+    rewound: bool = False  # the row's position must be set back to `start`

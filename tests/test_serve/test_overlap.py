@@ -18,7 +18,7 @@ CRAMPED = {"kv_cache_memory_bytes": 8 * BLOCK_BYTES, "max_model_len": 80, "max_n
 
 
 def load(folder, overlap, **settings):
-    engine = LLM(folder, backend="cpu", **settings)._engine
+    engine = LLM(folder, backend="cpu", speculative_config=None, **settings)._engine
     engine.overlap = overlap
     return engine
 

@@ -4,9 +4,24 @@
  * so that in both products a lane sums one output in a fixed order. */
 #include "calls.h"
 
-#define QUERIES 6                     /* (token, head) rows that share one pass over the cache */
-#define VECTORS (LANES == 16 ? 4 : 2) /* accumulators per row */
-#define SPAN (VECTORS * LANES < PAGE ? PAGE : VECTORS * LANES)
+#define QUERIES 6 /* (token, head) rows that share one pass over the cache */
+#define VECTORS 4 /* sums per row, at most */
+#define SPAN (VECTORS * LANES)
+
+/* As many as fit in the registers. */
+INLINE int vectors_for(int rows) { return rows * VECTORS <= REGISTERS * 3 / 4 ? VECTORS : VECTORS / 2; }
+
+/* sums[r][v] += cached[v] * factor[r], with the fewer of the two held in registers. */
+#define OUTER_PRODUCT(sums, R, V, cached, factor)                                 \
+    if (R < V) {                                                                  \
+        UNROLL for (int v = 0; v < V; v++) {                                      \
+            const vf one = cached;                                                \
+            UNROLL for (int r = 0; r < R; r++) accumulate(&sums[r][v], one, splat(factor)); \
+        }                                                                         \
+    } else {                                                                      \
+        UNROLL for (int r = 0; r < R; r++)                                        \
+            UNROLL for (int v = 0; v < V; v++) accumulate(&sums[r][v], cached, splat(factor)); \
+    }
 
 /* A token's queries, then its keys. Its values start where one more head would. */
 INLINE float *head_of(const Layer *l, i64 token, i64 head) {
@@ -68,23 +83,29 @@ INLINE vf load_cache(int fp8, const char *cache, i64 at) {
     return fp8 ? load_fp8((const uint8_t *)cache + at, LANES) : load((const float *)cache + at);
 }
 
+/* Pages lie anywhere, so the processor cannot see the next one coming. */
+INLINE void prefetch_cache(int fp8, const char *cache, i64 at) { PREFETCH(cache + at * (fp8 ? 1 : 4)); }
+
+INLINE i64 key_at(const Layer *l, const Rows *rows, i64 position) {
+    position = MIN(position, rows->last / LANES * LANES); /* past the end: masked later */
+    return key_page(l, rows->table[position / PAGE], rows->kv_head) + position % PAGE;
+}
+
 INLINE void score(int fp8, int R, const Layer *l, const Rows *rows) {
-    for (i64 from = rows->origin; from < rows->origin + rows->stride; from += VECTORS * LANES) {
-        i64 at[VECTORS];
+    const int V = vectors_for(R);
+    for (i64 from = rows->origin; from < rows->origin + rows->stride; from += V * LANES) {
+        i64 at[VECTORS], next[VECTORS];
         vf acc[QUERIES][VECTORS];
-        UNROLL for (int v = 0; v < VECTORS; v++) {
-            const i64 position = MIN(from + v * LANES, rows->last / LANES * LANES); /* past the end: masked later */
-            at[v] = key_page(l, rows->table[position / PAGE], rows->kv_head) + position % PAGE;
+        UNROLL for (int v = 0; v < V; v++) {
+            at[v] = key_at(l, rows, from + v * LANES), next[v] = key_at(l, rows, from + (V + v) * LANES);
             UNROLL for (int r = 0; r < R; r++) acc[r][v] = splat(0);
         }
         for (i64 d = 0; d < l->dim; d++) {
-            vf key[VECTORS];
-            UNROLL for (int v = 0; v < VECTORS; v++) key[v] = load_cache(fp8, l->keys, at[v] + d * PAGE);
-            UNROLL for (int r = 0; r < R; r++)
-                UNROLL for (int v = 0; v < VECTORS; v++) acc[r][v] = fmadd(key[v], splat(rows->query[r][d]), acc[r][v]);
+            UNROLL for (int v = 0; v < V; v += PAGE / LANES) prefetch_cache(fp8, l->keys, next[v] + d * PAGE);
+            OUTER_PRODUCT(acc, R, V, load_cache(fp8, l->keys, at[v] + d * PAGE), rows->query[r][d])
         }
         UNROLL for (int r = 0; r < R; r++)
-            UNROLL for (int v = 0; v < VECTORS; v++)
+            UNROLL for (int v = 0; v < V; v++)
                 store(rows->scores + r * rows->stride + from - rows->origin + v * LANES, acc[r][v]);
     }
 }
@@ -127,13 +148,9 @@ INLINE void mix(int fp8, int R, int V, const Layer *l, const Rows *rows, i64 d) 
         const i64 next = value_page(l, rows->table[MIN(position + PAGE, rows->last) / PAGE], rows->kv_head);
         const i64 ahead = next - value_page(l, rows->table[position / PAGE], rows->kv_head);
         for (const i64 end = MIN(position | (PAGE - 1), rows->last); position <= end; position++, at += l->padded_value_dim) {
-            vf value[VECTORS];
-            UNROLL for (int v = 0; v < V; v++) value[v] = load_cache(fp8, l->values, at + v * LANES);
-            UNROLL for (int v = 0; v < V; v++) PREFETCH(l->values + (at + ahead + v * LANES) * (fp8 ? 1 : 4));
-            UNROLL for (int r = 0; r < R; r++) {
-                vf weight = splat(rows->scores[r * rows->stride + position - rows->origin]);
-                UNROLL for (int v = 0; v < V; v++) acc[r][v] = fmadd(value[v], weight, acc[r][v]);
-            }
+            UNROLL for (int v = 0; v < V; v += 16 / LANES) prefetch_cache(fp8, l->values, at + ahead + v * LANES);
+            const float *weights = rows->scores + position - rows->origin;
+            OUTER_PRODUCT(acc, R, V, load_cache(fp8, l->values, at + v * LANES), weights[r * rows->stride])
         }
     }
     UNROLL for (int r = 0; r < R; r++)
@@ -168,7 +185,7 @@ INLINE void attend(int fp8, int R, const Attend *a, i64 sequence, i64 kv_head, i
         rows.gain[r] = l->v_scale / exponentiate(rows.scores + r * rows.stride, rows.stride, first, last, scale, sink[r]);
     }
     i64 d = 0;
-    for (; d + VECTORS * LANES <= l->value_dim; d += VECTORS * LANES) mix(fp8, R, VECTORS, l, &rows, d);
+    for (const int V = vectors_for(R); d + V * LANES <= l->value_dim; d += V * LANES) mix(fp8, R, V, l, &rows, d);
     for (; d < l->value_dim; d += LANES) mix(fp8, R, 1, l, &rows, d);
 }
 

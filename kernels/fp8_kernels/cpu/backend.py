@@ -36,7 +36,7 @@ _LANE_TYPES = {torch.float32: torch.int32, torch.bfloat16: torch.int32, torch.fl
 
 class CpuBackend(Reference):
     name = "cpu"
-    graphs = True
+    graphs = replays_runs = True
 
     def __init__(self, isa: str | None = None) -> None:
         super().__init__(torch.device("cpu"))

@@ -8,14 +8,22 @@
 #include <stdint.h>
 #include <string.h>
 
-#if defined(ISA_AVX512)
+#if defined(ISA_AVX512) /* and with ISA_BF16, the bfloat16 dot product */
 #include <immintrin.h>
 #define LANES 16
+#define REGISTERS 32
 #elif defined(ISA_AVX2)
 #include <immintrin.h>
 #define LANES 8
+#define REGISTERS 16
+#elif defined(__aarch64__) /* every such processor has NEON, so the portable build uses it */
+#include <arm_neon.h>
+#define ISA_NEON
+#define LANES 4
+#define REGISTERS 32
 #else
 #define LANES 4
+#define REGISTERS 16
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
@@ -25,6 +33,8 @@
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 #define FP8_MAX 448.0f
+#define HALF_BITS ((int16_t)0xBF80) /* an FP8 code's bits, moved to these of a half, */
+#define HALF_GAIN 256.0f            /* give its value over this, subnormals included */
 #define MIN_AMAX 1e-20f
 #define PAGE 16           /* tokens in a cache block */
 #define PANEL (2 * LANES) /* weight rows packed side by side */
@@ -75,8 +85,19 @@ INLINE vf fmadd(vf a, vf b, vf c) {
     return _mm512_fmadd_ps(a, b, c);
 #elif defined(ISA_AVX2)
     return _mm256_fmadd_ps(a, b, c);
+#elif defined(ISA_NEON)
+    return vfmaq_f32(c, a, b);
 #else
     return a * b + c;
+#endif
+}
+
+/* For inner loops that fill every register. */
+INLINE void accumulate(vf *sum, vf w, vf x) {
+#if defined(ISA_AVX2) /* in place and in this order, or GCC spills the sums */
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(*sum) : "x"(w), "x"(x));
+#else
+    *sum = fmadd(w, x, *sum);
 #endif
 }
 
@@ -113,6 +134,18 @@ INLINE vf decode_fp8(vu code) {
     return (vf)((vu)choose(magnitude < 8, subnormal, normal) | (code & 0x80) << 24);
 }
 
+/* The low byte of each lane. GCC would take them one by one. */
+INLINE vu8 narrow(vu bytes) {
+#if defined(ISA_AVX2)
+    __m128i words = _mm_packus_epi32(_mm256_castsi256_si128((__m256i)bytes), _mm256_extracti128_si256((__m256i)bytes, 1));
+    return (vu8)_mm_cvtsi128_si64(_mm_packus_epi16(words, words));
+#elif defined(ISA_NEON)
+    return (vu8)vget_lane_u32((uint32x2_t)vqtbl1_u8((uint8x16_t)bytes, (uint8x8_t){0, 4, 8, 12}), 0);
+#else
+    return __builtin_convertvector(bytes, vu8);
+#endif
+}
+
 /* Clamps to +-448 and rounds to nearest even. */
 INLINE vu8 encode_fp8(vf x) {
     vf size = (vf)((vu)x & 0x7FFFFFFF);
@@ -121,7 +154,7 @@ INLINE vu8 encode_fp8(vf x) {
     vu normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3);
     vu subnormal = (vu)(size + 0x1p14f); /* the addition rounds to a multiple of 2^-9 */
     vu code = (vu)choose(size < 0x1p-6f, (vf)subnormal, (vf)normal) | (vu)(size != size);
-    return __builtin_convertvector((code & 0x7F) | ((vu)x >> 24 & 0x80), vu8);
+    return narrow((code & 0x7F) | ((vu)x >> 24 & 0x80));
 }
 
 INLINE vf load_fp8(const uint8_t *p, i64 n) {
@@ -131,7 +164,10 @@ INLINE vf load_fp8(const uint8_t *p, i64 n) {
 #if defined(ISA_AVX512)
     return decode_fp8((vu)_mm512_cvtepu8_epi32((__m128i)codes));
 #elif defined(ISA_AVX2)
-    return decode_fp8((vu)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((i64)codes)));
+    __m128i halves = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_cvtsi64_si128((i64)codes)), 7) & _mm_set1_epi16(HALF_BITS);
+    return _mm256_cvtph_ps(halves) * HALF_GAIN;
+#elif defined(ISA_NEON)
+    return decode_fp8(vmovl_u16(vget_low_u16(vmovl_u8((uint8x8_t)vdup_n_u32((uint32_t)codes)))));
 #else
     return decode_fp8(__builtin_convertvector(codes, vu));
 #endif

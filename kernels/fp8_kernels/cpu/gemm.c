@@ -35,7 +35,7 @@ static void stage_row(const Gemm *g, int kind, i64 row, char *line) {
 static int widen_panel(int kind, const char *panel, i64 columns, vf *out) {
     for (i64 k = 0; k < columns; k += 2) {
         const char *pair = panel + k * PANEL * element_bytes(kind);
-#if defined(ISA_AVX512)
+#if defined(ISA_BF16)
         if (is_dot(kind)) {
             load_bf16_pairs(DOT_FP8, pair, out + k);
             continue;
@@ -53,8 +53,10 @@ static void run_tile(const Gemm *g, int kind, float gain, Tile t, i64 expert, i6
     vf sums[TILE_ROWS][2], totals[TILE_ROWS][2];
     for (i64 index = 0; index * group < columns; index++) {
         t.first = index * group, t.last = MIN(t.first + group, columns);
-        multiply(kind, rows, panels, &t, sums);
         const float *scale = g->scale + (expert * g->groups + (g->groups > 1 ? index : 0)) * padded;
+        for (int p = 0; p < panels; p++)
+            for (int line = 0; line < PANEL; line += 16) PREFETCH(scale + (panel + p * spacing) * PANEL + line);
+        multiply(kind, rows, panels, &t, sums);
         for (int r = 0; r < rows; r++) {
             const i64 pair = pair_at(g, first + r), row = (uint32_t)pair / (uint32_t)g->pairs_per_row;
             const float x_scale = g->x_scale ? g->x_scale[row * g->x_groups + (g->x_groups > 1 ? index : 0)] : 1;
@@ -74,7 +76,8 @@ static void run_block(const Gemm *g, int kind, const Block *b, i64 first_panel, 
     const i64 columns = even_columns(g), panel_bytes = columns * PANEL * element_bytes(kind);
     const i64 tile_size = tile_bytes(g, kind);
     const int widen = b->count > WIDEN_FROM && g->type != F32;
-    char *staged = scratch(b->tiles * tile_size + (widen ? columns * PANEL * 4 : 0));
+    const int reuse = STORES_HALVES && kind == FP8 && b->tiles > 1 && !widen; /* the first tile's halves serve the others */
+    char *staged = scratch(b->tiles * tile_size + (widen || reuse ? columns * PANEL * 4 : 0));
     if (!staged) return;
     for (i64 tile = 0; tile < b->tiles; tile++)
         for (i64 first = tile_start(b, tile), i = first; i < tile_start(b, tile + 1); i++)
@@ -96,6 +99,8 @@ static void run_block(const Gemm *g, int kind, const Block *b, i64 first_panel, 
             const i64 first = tile_start(b, tile), rows = tile_start(b, tile + 1) - first;
             t.x = staged + tile * tile_size;
             if (widen) t.ahead = tile == b->tiles - 1 ? packed + panel_bytes : t.panels;
+            if (reuse && !tile) t.halves = staged + b->tiles * tile_size;
+            if (reuse && tile) t.ahead = t.panels = t.halves, reader = F16;
             run_tile(g, reader, kind == FP8 ? FP8_WIDEN_GAIN : 1, t, b->expert, first, rows, panel, panels, rounds);
         }
     }
@@ -104,7 +109,7 @@ static void run_block(const Gemm *g, int kind, const Block *b, i64 first_panel, 
 /* Each thread takes one contiguous stretch, of equal cost, of all (block, panel) tasks. */
 void scaled_mm(const Gemm *g, Team team) {
     int kind = g->type;
-#if defined(ISA_AVX512)
+#if defined(ISA_BF16)
     if (kind == FP8 && g->x_scale) kind = DOT_FP8;
 #endif
     const i64 panels = CEIL_DIV(g->width, PANEL);

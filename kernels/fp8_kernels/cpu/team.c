@@ -37,6 +37,8 @@ static void barrier(_Atomic i64 *arrived, i64 target) {
         if (spins > 500) sched_yield(); /* a teammate may be waiting for this core */
 #if defined(__x86_64__)
         __builtin_ia32_pause();
+#elif defined(__aarch64__)
+        __asm__ volatile("yield");
 #endif
     }
 }
@@ -63,14 +65,14 @@ int run(const Call *calls, i64 count, i64 threads) {
 
 int panel_rows(void) { return PANEL; }
 
-/* The best build that this processor runs: 0 portable, 1 AVX2, 2 AVX-512 with bfloat16. */
+/* The best build that this processor runs: 0 portable, 1 AVX2, 2 AVX-512, 3 that with bfloat16. */
 int best_isa(void) {
 #if defined(__x86_64__)
 #define HAS __builtin_cpu_supports
     unsigned a, b, c, d;
     if (!(HAS("avx2") && HAS("fma") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C))) return 0;
-    int wide = HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") && HAS("avx512vbmi");
-    return wide && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1) ? 2 : 1;
+    if (!(HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"))) return 1;
+    return HAS("avx512vbmi") && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1) ? 3 : 2;
 #else
     return 0;
 #endif

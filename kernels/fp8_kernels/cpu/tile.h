@@ -6,11 +6,7 @@
 #pragma once
 #include "core.h"
 
-#if defined(ISA_AVX512)
-#define TILE_ROWS 12
-#else
-#define TILE_ROWS 6
-#endif
+#define TILE_ROWS (REGISTERS * 3 / 8) /* two sums each, with a quarter of the registers to spare */
 
 /* Two more ways to read a panel, for the bfloat16 dot product. Every FP8 value is exact in
  * bfloat16 and every product is exact in float32, at twice the rate of float32 FMA. */
@@ -19,9 +15,9 @@ enum { DOT_FP8 = FP8 + 1, DOT_WIDENED };
 INLINE int is_dot(int kind) { return kind >= DOT_FP8; }
 INLINE i64 element_bytes(int kind) { return kind == F32 ? 4 : kind == FP8 || kind == DOT_FP8 ? 1 : 2; }
 
-/* Moving an FP8 code's bits into a half gives its value / 256, subnormals included. */
-#if defined(ISA_AVX512) || defined(ISA_AVX2)
-#define FP8_WIDEN_GAIN 256.0f
+#if defined(ISA_AVX512) || defined(ISA_AVX2) || defined(ISA_NEON)
+#define HAS_HALVES
+#define FP8_WIDEN_GAIN HALF_GAIN
 typedef int16_t vs16 __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vw16 __attribute__((vector_size(4 * LANES)));
 
@@ -29,9 +25,11 @@ INLINE void widen_halves(vs16 halves, vf out[2]) {
 #if defined(ISA_AVX512)
     out[0] = _mm512_cvtph_ps(_mm512_castsi512_si256((__m512i)halves));
     out[1] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64((__m512i)halves, 1));
-#else
+#elif defined(ISA_AVX2)
     out[0] = _mm256_cvtph_ps(_mm256_castsi256_si128((__m256i)halves));
     out[1] = _mm256_cvtph_ps(_mm256_extracti128_si256((__m256i)halves, 1));
+#else
+    out[0] = vcvt_f32_f16(vget_low_f16((float16x8_t)halves)), out[1] = vcvt_high_f32_f16((float16x8_t)halves);
 #endif
 }
 #else
@@ -47,10 +45,17 @@ INLINE void load_column(int kind, const char *pair, int odd, vf out[2]) {
         }
         return;
     }
-#if defined(ISA_AVX512) || defined(ISA_AVX2)
+#if defined(ISA_AVX2)
+    if (kind == F16) {
+        const __m128i *halves = (const __m128i *)pair + 2 * odd;
+        UNROLL for (int v = 0; v < 2; v++) __asm__("vcvtph2ps %1, %0" : "=x"(out[v]) : "m"(halves[v]));
+        return;
+    }
+#endif
+#if defined(HAS_HALVES)
     if (kind == F16) return widen_halves((vs16)load(pair + odd * sizeof(vf)), out);
     vw16 codes = (vw16)load(pair);
-    widen_halves((vs16)(odd ? codes : codes << 8) >> 1 & (int16_t)0xBF80, out);
+    widen_halves((vs16)(odd ? codes : codes << 8) >> 1 & HALF_BITS, out);
 #else
     UNROLL for (int v = 0; v < 2; v++) {
         vu16 raw;
@@ -61,7 +66,7 @@ INLINE void load_column(int kind, const char *pair, int odd, vf out[2]) {
 #endif
 }
 
-#if defined(ISA_AVX512)
+#if defined(ISA_BF16)
 /* The low and high byte of each non-negative code's bfloat16. */
 static _Alignas(64) uint8_t bf16_bytes[2][128];
 
@@ -102,41 +107,79 @@ typedef struct {
     i64 panel_bytes;   /* from one of the P panels to the next */
     const char *ahead; /* prefetched in step with `panels` */
     i64 first, last;   /* columns; both are even */
+    char *halves;      /* if set, a lone FP8 panel is left here as an F16 one */
 } Tile;
+
+/* Zen converts halves from memory at twice the rate that it does from a register, and needs no shuffle for it.
+ * So with AVX2 a chunk of codes is first stored as halves, and then read back. */
+#if defined(ISA_AVX2)
+#define STORES_HALVES 1
+
+/* Bytes from..to of P panels. Returns the end of what it wrote. */
+INLINE vs16 *store_halves(int P, const Tile *t, uint64_t from, uint64_t to, vs16 *out) {
+    static const volatile int16_t constants[] = {HALF_BITS, 128}; /* read each time, to keep no register from the sums */
+    const vs16 bits = (vs16){0} + constants[0], shift = (vs16){0} + constants[1];
+    for (uint64_t at = from; at < to; at += sizeof(vf))
+        UNROLL for (int p = 0; p < P; p++) {
+            PREFETCH(t->ahead + p * t->panel_bytes + at);
+            const vs16 codes = (vs16)load(t->panels + p * t->panel_bytes + at);
+            *out++ = (vs16)_mm256_maddubs_epi16((__m256i)shift, (__m256i)codes) & bits; /* the low byte, shifted */
+            *out++ = codes >> 1 & bits;
+        }
+    return out;
+}
+#else
+#define STORES_HALVES 0
+#endif
+
+/* A pair of columns: rows `x` against the panel at `pair`, into every P-th of `acc`. */
+INLINE void multiply_pair(int kind, int R, int P, const float *x, const char *pair, vf (*acc)[2]) {
+    vf w[2];
+#if defined(ISA_BF16)
+    if (is_dot(kind)) {
+        load_bf16_pairs(kind, pair, w);
+        UNROLL for (int r = 0; r < R; r++) {
+            __m512bh both = (__m512bh)_mm512_set1_ps(x[16 * r]);
+            UNROLL for (int v = 0; v < 2; v++) acc[r * P][v] = _mm512_dpbf16_ps(acc[r * P][v], (__m512bh)w[v], both);
+        }
+        return;
+    }
+#endif
+    UNROLL for (int odd = 0; odd < 2; odd++) {
+        load_column(kind, pair, odd, w);
+        UNROLL for (int r = 0; r < R; r++)
+            UNROLL for (int v = 0; v < 2; v++) accumulate(&acc[r * P][v], w[v], splat(x[16 * r + odd]));
+    }
+}
 
 /* sums[r * P + p] is row r against panel p. */
 INLINE void multiply_tile(int kind, int R, int P, const Tile *t, vf (*sums)[2]) {
     vf acc[TILE_ROWS][2];
     UNROLL for (int i = 0; i < R * P; i++) acc[i][0] = acc[i][1] = splat(0);
     const i64 stride = PANEL * element_bytes(kind), chunk = is_dot(kind) ? 32 : 16;
-    for (uint64_t k = t->first; k < (uint64_t)t->last; k += 2) {
-        const float *x = (const float *)(t->x + k / chunk * TILE_ROWS * 64 + k % chunk * (64 / chunk));
-        UNROLL for (int p = 0; p < P; p++) {
-            const i64 offset = p * t->panel_bytes + k * stride;
-            UNROLL for (int line = 0; line < 2 * stride; line += 64) PREFETCH(t->ahead + offset + line);
-            vf w[2];
-#if defined(ISA_AVX512)
-            if (is_dot(kind)) {
-                load_bf16_pairs(kind, t->panels + offset, w);
-                UNROLL for (int r = 0; r < R; r++) {
-                    __m512bh both = (__m512bh)_mm512_set1_ps(x[16 * r]);
-                    UNROLL for (int v = 0; v < 2; v++)
-                        acc[r * P + p][v] = _mm512_dpbf16_ps(acc[r * P + p][v], (__m512bh)w[v], both);
-                }
-                continue;
-            }
-#endif
-            UNROLL for (int odd = 0; odd < 2; odd++) {
-                load_column(kind, t->panels + offset, odd, w);
-                UNROLL for (int r = 0; r < R; r++)
-                    UNROLL for (int v = 0; v < 2; v++)
-                        acc[r * P + p][v] = fmadd(w[v], splat(x[16 * r + odd]), acc[r * P + p][v]);
-            }
+    const Tile tile = *t; /* a copy, which no store can change */
+    for (uint64_t k = tile.first, end; k < (uint64_t)tile.last; k = end) {
+        end = MIN(k / chunk * chunk + chunk, (uint64_t)tile.last);
+        const float *x = (const float *)(tile.x + k / chunk * TILE_ROWS * 64 + k % chunk * (64 / chunk));
+#if STORES_HALVES
+        if (kind == FP8) {
+            vs16 own[16 * 4], *halves = P == 1 && tile.halves ? (vs16 *)tile.halves + k : own;
+            const vs16 *to = store_halves(P, &tile, k * stride, end * stride, halves);
+            for (const vs16 *from = halves; from < to; from += 2 * P, x += 2)
+                UNROLL for (int p = 0; p < P; p++) multiply_pair(F16, R, P, x, (const char *)(from + 2 * p), acc + p);
+            continue;
         }
+#endif
+        for (uint64_t at = k * stride; at < end * stride; at += 2 * stride, x += 32 / chunk)
+            UNROLL for (int p = 0; p < P; p++) {
+                const i64 offset = p * tile.panel_bytes + at;
+                UNROLL for (int line = 0; line < 2 * stride; line += 64) PREFETCH(tile.ahead + offset + line);
+                multiply_pair(kind, R, P, x, tile.panels + offset, acc + p);
+            }
     }
     UNROLL for (int i = 0; i < R * P; i++) {
         sums[i][0] = acc[i][0], sums[i][1] = acc[i][1];
-#if defined(ISA_AVX512)
+#if defined(ISA_BF16)
         if (is_dot(kind)) untangle(sums[i]);
 #endif
     }
@@ -164,7 +207,7 @@ static void multiply(int kind, int rows, int panels, const Tile *t, vf (*sums)[2
 #define KIND(K) case K: return multiply_shape(K, rows, panels, t, sums);
     switch (kind) {
         KIND(F32) KIND(BF16) KIND(F16) KIND(FP8)
-#if defined(ISA_AVX512)
+#if defined(ISA_BF16)
         KIND(DOT_FP8) KIND(DOT_WIDENED)
 #endif
     }

@@ -1,0 +1,109 @@
+"""Guesses a sequence's next tokens from its own past, so that one step can check several.
+
+Where the last few tokens have occurred before, what followed them then is the guess. The answer shows whether
+that was right even if it was never checked, so each sequence learns its chances at no cost.
+"""
+
+import math
+import sys
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from ..runtime.sequence import Chunk
+from ..settings import Speculation
+from .generation import Generation
+from .scheduler import Scheduler
+
+# That a guess is right, after a match of 1, 2 to 3, 4 to 7, 8 to 15, or more tokens.
+_FIRST_CHANCES = (0.15, 0.3, 0.55, 0.8, 0.93)
+_BEST_CHANCE = 0.97
+_LEARNING_RATE = 0.12
+
+
+class Lookup:
+    """One sequence's longest recent match with its past."""
+
+    def __init__(self, settings: Speculation) -> None:
+        self._lengths = range(settings.prompt_lookup_max, settings.prompt_lookup_min - 1, -1)
+        self._text = ""  # a character for each token, since strings are searched in C
+        self._source = self._matched = 0  # the position of the next guess, and the tokens that match before it
+        self._chances = list(_FIRST_CHANCES)
+
+    def read(self, tokens: list[int]) -> None:
+        new = "".join(chr(token % sys.maxunicode) for token in tokens[len(self._text) :])
+        self._text = text = self._text + new
+        for character in new:
+            if not self._matched:
+                break
+            level, right = self._level(0), text[self._source] == character
+            self._chances[level] += _LEARNING_RATE * (_BEST_CHANCE * right - self._chances[level])
+            self._source, self._matched = self._source + 1, (self._matched + 1) * right
+        for length in self._lengths if not self._matched else ():
+            if (found := text.rfind(text[-length:], 0, -1)) >= 0:
+                self._source, self._matched = found + length, length
+                break
+
+    def chance(self, depth: int) -> float:
+        """That the guess which follows `depth` right ones is right."""
+        return self._chances[self._level(depth)] if self._matched else 0.0
+
+    def guess(self, tokens: list[int], depth: int) -> int:
+        """One that runs past the end repeats."""
+        return tokens[self._source + depth % (len(tokens) - self._source)]
+
+    def _level(self, depth: int) -> int:
+        return min((self._matched + depth).bit_length(), len(self._chances)) - 1
+
+
+class Guess(NamedTuple):
+    chance: float  # that it and those before it are right
+    generation: Generation
+    token: int
+
+
+class Speculator:
+    def __init__(
+        self, settings: Speculation, scheduler: Scheduler[Generation], free_rows: float, short_context: int
+    ) -> None:
+        """Multiplying `free_rows` rows takes about as long as reading the weights."""
+        self._settings, self._scheduler = settings, scheduler
+        self._free_rows, self._short_context = free_rows, short_context
+        self._lookups: WeakKeyDictionary[Generation, Lookup] = WeakKeyDictionary()
+        self.drafts = self.guessed = self.accepted = 0
+
+    def guess(self, work: list[tuple[Generation, Chunk]]) -> dict[Generation, list[int]]:
+        """The likeliest guesses, for as long as each raises the step's expected tokens per second."""
+        rows = sum(len(chunk.tokens) for _, chunk in work)
+        expected, guesses = float(rows), dict[Generation, list[int]]()
+        if (least := self._least_chance(expected, rows)) >= _BEST_CHANCE:
+            return guesses
+        candidates = [guess for each in work for guess in self._candidates(*each, least)]
+        for chance, generation, token in sorted(candidates, key=lambda guess: -guess.chance):
+            if rows == self._scheduler.max_tokens or chance <= self._least_chance(expected, rows):
+                break
+            if not self._scheduler.blocks.grow(generation, ahead=len(guesses.get(generation, ())) + 1):
+                break
+            guesses.setdefault(generation, []).append(token)
+            rows, expected = rows + 1, expected + chance
+        self.drafts += len(guesses)
+        self.guessed += sum(map(len, guesses.values()))
+        return guesses
+
+    def _least_chance(self, expected: float, rows: int) -> float:
+        """That pays for one more row. Reading and multiplying overlap, but not fully."""
+        return expected * (math.hypot(self._free_rows, rows + 1) / math.hypot(self._free_rows, rows) - 1)
+
+    def _candidates(self, generation: Generation, chunk: Chunk, least: float) -> list[Guess]:
+        tokens = generation.tokens
+        if chunk.start < len(tokens) - 1 or generation.unscored:  # its prompt is still being read
+            return []
+        if (lookup := self._lookups.get(generation)) is None:
+            lookup = self._lookups[generation] = Lookup(self._settings)
+        lookup.read(tokens)
+        end = min(generation.full_length - 1, sys.maxsize if generation.long_context else self._short_context)
+        chance, candidates = 1.0, []
+        for depth in range(min(self._settings.num_speculative_tokens, end - len(tokens))):
+            if (chance := chance * lookup.chance(depth)) <= least:
+                break
+            candidates.append(Guess(chance, generation, lookup.guess(tokens, depth)))
+        return candidates
