@@ -138,18 +138,19 @@ def main() -> None:
         original = AutoModelForCausalLM.from_pretrained(open_source(args.model).folder, dtype=torch.bfloat16)
         cases = args.only or ([DECODE, PREFILL] if args.quick else [*CASES])
         offline = [case for case in cases if case != HTTP]
+        load = partial(LLM, backend="cpu", speculative_config=None)
         engines: dict[str, tuple[Callable[[str], float], list[str]]] = {
-            "FP8": (partial(ours, LLM(out, backend="cpu")), offline),
+            "FP8": (partial(ours, load(out)), offline),
             "llama.cpp Q8_0": (
                 partial(llama_cpp, args.llama_bench, args.gguf),
                 [DECODE, DEEP, PREFILL, STREAMS] if args.gguf else [],
             ),
-            "--weight-only": (partial(ours, LLM(out, backend="cpu", weight_only=True)), [DECODE, PREFILL, STREAMS]),
+            "--weight-only": (partial(ours, load(out, weight_only=True)), [DECODE, PREFILL, STREAMS]),
             "transformers bf16": (partial(transformers, original), [DECODE, PREFILL]),
             "limit": (partial(limit, open_checkpoint(out)), [DECODE, PREFILL]),
         }
         rates: dict[tuple[str, str], list[float]] = defaultdict(list)
-        with server(out, "--backend", "cpu") as (_, port):
+        with server(out, "--backend", "cpu", "--speculative-config", "null") as (_, port):
             for name in ("FP8", "--weight-only", "transformers bf16"):  # warm up
                 engines[name][0](DECODE)
             over_http(port)

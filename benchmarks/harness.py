@@ -1,6 +1,7 @@
 """What the benchmarks share: a server process on loopback, and Markdown tables."""
 
 import contextlib
+import os
 import platform
 import re
 import subprocess
@@ -10,6 +11,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
+
+from fp8_kernels.cpu.library import usable_isas
 
 
 @contextlib.contextmanager
@@ -41,7 +44,9 @@ def wait_for_port(process: "subprocess.Popen[str]") -> int:
 
 def machine() -> str:
     names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) if sys.platform == "linux" else []
-    return f"{next(iter(names), platform.machine())}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    kernels = os.environ.get("FP8KIT_CPU_ISA") or (usable_isas() or ["reference"])[-1]
+    processor = next(iter(names), platform.machine())
+    return f"{processor}, {kernels} kernels, {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

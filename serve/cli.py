@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from fp8_format.errors import Fp8KitError, printable
 from fp8_format.process.command import Parser
+from fp8_format.process.heap import starting_up
 
 from .flags import add_engine_flags, read_settings
 from .params import SamplingParams
@@ -105,9 +106,10 @@ def main() -> int:
             return 0
     listener = reserve_port(args.host, args.port) if args.prompt is None else None
 
-    from .engine.core import Engine  # torch is imported only now that the flags are known to be sound
+    with starting_up():
+        from .engine.core import Engine  # torch is imported only now that the flags are known to be sound
 
-    engine = Engine(settings, ranks)
+        engine = Engine(settings, ranks)
     if listener is None:
         prompts, question = engine.prompts, [{"role": "user", "content": args.prompt}]
         chats = prompts.tokenizer.has_chat_template

@@ -134,7 +134,8 @@ def _load_folder(model: str, folder: Path) -> Any:
     verbosity, file = library_logging.get_verbosity(), folder / "tokenizer.json"
     library_logging.set_verbosity_error()
     try:
-        backend = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        options = {"config": _bare_config(folder), "trust_remote_code": False, "local_files_only": True}
+        backend = AutoTokenizer.from_pretrained(folder, **options)
         # A subclass takes only the vocabulary from the file, and builds the other steps its own way.
         rebuilt = isinstance(backend, PreTrainedTokenizerFast) and type(backend) is not PreTrainedTokenizerFast
         if rebuilt and file.is_file() and _restore_steps(backend.backend_tokenizer, file):
@@ -150,6 +151,18 @@ def _load_folder(model: str, folder: Path) -> Any:
     if len(backend) <= len(backend.added_tokens_decoder):  # a class that finds none of its files starts empty
         raise Fp8KitError(f"the tokenizer of {model} lacks the files of a {type(backend).__name__}: add tokenizer.json")
     return backend
+
+
+def _bare_config(folder: Path) -> Any:
+    """All that AutoTokenizer asks of a config if the tokenizer names its class. A real one takes seconds to import."""
+    from transformers import PreTrainedConfig
+
+    files = folder / "tokenizer_config.json", folder / "config.json"
+    settings, config = (read_json_object(file) if file.is_file() else {} for file in files)
+    if "auto_map" in settings or not settings.get("tokenizer_class") or "model_type" not in config:
+        return None
+    asked = {key: config[key] for key in ("model_type", "model_name") if key in config}
+    return PreTrainedConfig(name_or_path=str(folder), **asked)
 
 
 def _restore_steps(core: Any, path: Path) -> bool:

@@ -86,9 +86,10 @@ class Graphs:
     def run(self, bucket: Bucket, batch: Batch, wanted: Tensor, rows: int) -> Tensor:
         """The first `rows` logits of a batch that is padded to the bucket."""
         eager = self._load(bucket, batch, wanted)
-        if bucket in self._checked or self._guarded(bucket, partial(self._check, bucket, eager, rows)):
+        if bucket in self._checked:
             return self._replays[bucket]()[:rows]
-        return eager()[:rows]
+        replayed = self._guarded(bucket, partial(self._check, bucket, eager, rows))
+        return (self._logits if replayed else eager())[:rows]
 
     def turn_off(self, reason: str) -> None:
         logger.warning("GRAPHS ARE OFF, and steps will be slower: %s", reason)

@@ -1,6 +1,8 @@
 """What the native backend promises beyond right values: the same bits in any batch, and no stray access."""
 
 import os
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -38,13 +40,27 @@ def test_logits_are_bit_identical_alone_batched_chunked_and_on_any_thread_count(
     tiny, quantized, isa, family, recipe, options
 ):
     served, tokens = (
-        runner_for(quantized(tiny(family, **RAGGED), recipe, **options), backend="cpu", max_num_seqs=80),
+        runner_for(
+            quantized(tiny(family, **RAGGED), recipe, **options),
+            backend="cpu",
+            max_num_seqs=80,
+            kv_cache_memory_bytes=4 << 20,
+        ),
         TOKENS * 2,
     )
     assert served.ops.library.isa == isa
     blocks = [0, 1, 2, 3, 4]
     alone = served.run([Chunk(tokens, 0, blocks, 80)]).clone()
-    for threads, size in ((1, 1), (3, 2), (2, 3), (5, 5), (2, 13), (3, 37)):  # across every choice of tile
+    for threads, size in (
+        (1, 1),
+        (3, 2),
+        (2, 3),
+        (5, 5),
+        (1, 4),
+        (2, 7),
+        (2, 13),
+        (3, 37),
+    ):  # across every choice of tile
         torch.set_num_threads(threads)
         pieces = [(start, tokens[start : start + size]) for start in range(0, 80, size)]
         assert torch.equal(
@@ -104,3 +120,27 @@ def test_ragged_shapes_under_address_sanitizer(tmp_path):
         "heap-buffer-overflow"
         in subprocess.run([sys.executable, "-c", planted], env=env, capture_output=True, text=True).stderr
     )
+
+
+@pytest.mark.slow
+def test_the_arm_build_uses_neon_and_gives_the_right_values_under_qemu(tmp_path):
+    compiler, emulator, program = "aarch64-linux-gnu-gcc", "qemu-aarch64", tmp_path / "core"
+    if not (shutil.which(compiler) and shutil.which(emulator)):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            "it needs Debian's qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross"
+        )
+    sources = [*(ROOT / setup.CORE).glob("*.c"), ROOT / "tests/support/emulated_core.c"]
+    flags = [*setup.FLAGS, "-fopenmp", "-rdynamic", f"-I{ROOT / setup.CORE}"]
+    subprocess.run([compiler, *flags, *sources, "-lm", "-o", program], check=True)
+    code = subprocess.check_output(["aarch64-linux-gnu-objdump", "-d", program], text=True)
+    assert re.search(r"fcvtl2\tv\d+\.4s", code) and len(re.findall(r"fmla\tv\d+\.4s", code)) > 1000
+
+    env = os.environ | {"EMULATED_CORE": f"{emulator} -L /usr/aarch64-linux-gnu {program}"}
+    env["PYTHONPATH"] = os.pathsep.join(str(ROOT / each) for each in ("tests/support", "kernels"))
+    files = [Path(__file__).with_name(f"test_{name}.py") for name in ("ops", "scaled_mm", "attention", "cpu_backend")]
+    chosen = "portable and not (bit_identical and not llama)"
+    result = run("pytest", "-q", "-p", "emulated", *files, "-k", chosen, env=env)
+    assert result.returncode == 0 and " passed" in result.stdout, result.stdout[-2000:] + result.stderr[-2000:]
+    assert run(
+        "pytest", "-qx", "-p", "emulated", files[0], "-k", chosen, env=env | {"EMULATED_CORE": "true"}
+    ).returncode

@@ -40,7 +40,7 @@ def test_answers_are_identical_with_every_kind_of_request(tiny, quantized, reckl
     out, rng, requests = quantized(tiny(family)), random.Random(0), []
     plain = load(out, None)
     for index in range(30):
-        prompt = (TOKENS[:5] + [40, 41, 42, 40] + TOKENS[5:])[: rng.randint(1, 33)]
+        prompt = [*TOKENS[:5], 40, 41, 42, 40, *TOKENS[5:]][: rng.randint(1, 33)]
         params = replace(GREEDY, max_tokens=rng.randint(20, 40), prompt_logprobs=rng.choice([None, None, 1]))
         params = replace(params, temperature=index % 2, seed=index, top_p=0.9, logit_bias=FEW)
         params = replace(params, **PENALISED if index % 3 else {})

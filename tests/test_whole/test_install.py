@@ -97,3 +97,13 @@ def test_a_git_url_without_a_compiler(tiny, clone, scripts, home):
     install(scripts, f"git+file://{clone}", CC="/nonexistent")
     shutil.rmtree(clone)
     assert "reference backend" in main_job(scripts, home, tiny())
+
+
+def test_a_compiler_without_openmp(tiny, clone, scripts, home, tmp_path):
+    compiler = tmp_path / "cc"
+    compiler.write_text('#!/bin/sh\ncase " $* " in *" -fopenmp "*) exit 1;; esac\nexec cc "$@"\n')
+    compiler.chmod(0o755)
+    install(scripts, clone, CC=str(compiler))
+    cores = list(scripts.parent.rglob("_core_*.so"))
+    assert cores and not any(b"GOMP_parallel" in core.read_bytes() for core in cores)
+    assert "reference backend" not in main_job(scripts, home, tiny())

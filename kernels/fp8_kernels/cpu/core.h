@@ -96,6 +96,8 @@ INLINE vf fmadd(vf a, vf b, vf c) {
 INLINE void accumulate(vf *sum, vf w, vf x) {
 #if defined(ISA_AVX2) /* in place and in this order, or GCC spills the sums */
     __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(*sum) : "x"(w), "x"(x));
+#elif defined(ISA_NEON)
+    __asm__ volatile("fmla %0.4s, %1.4s, %2.4s" : "+w"(*sum) : "w"(w), "w"(x));
 #else
     *sum = fmadd(w, x, *sum);
 #endif
