@@ -18,6 +18,7 @@ from .scheduler import Scheduler
 _FIRST_CHANCES = (0.15, 0.3, 0.55, 0.8, 0.93)
 _BEST_CHANCE = 0.97
 _LEARNING_RATE = 0.12
+_FIRST_GUESS_COST = 0.1  # in tokens: a sequence that guesses at all costs the host more
 
 
 class Lookup:
@@ -100,6 +101,8 @@ class Speculator:
         if (lookup := self._lookups.get(generation)) is None:
             lookup = self._lookups[generation] = Lookup(self._settings)
         lookup.read(tokens)
+        if lookup.chance(0) <= least + _FIRST_GUESS_COST:
+            return []
         end = min(generation.full_length - 1, sys.maxsize if generation.long_context else self._short_context)
         chance, candidates = 1.0, []
         for depth in range(min(self._settings.num_speculative_tokens, end - len(tokens))):

@@ -146,6 +146,13 @@ def test_a_class_does_not_drop_the_files_steps_nor_the_file_the_configs_tokens(f
     assert tokenizer.context_free and caplog.text.count("AutoTokenizer differs") == 1
 
 
+@pytest.mark.parametrize("model_type", ["llama", "qwen2", "phi3", "granite", "mistral"])
+@pytest.mark.parametrize("kind", ["LlamaTokenizer", "GPT2Tokenizer", "PreTrainedTokenizerFast", None])
+def test_the_class_is_the_one_that_transformers_chooses(folder, model_type, kind):
+    put(folder, {"tokenizer_config.json": {"tokenizer_class": kind}, "config.json": {"model_type": model_type}})
+    assert type(Tokenizer(open_source(folder)).backend) is type(AutoTokenizer.from_pretrained(folder))
+
+
 def test_the_class_decides_where_spaces_go(folder, caplog):
     """Llama 2's file puts a space after every special token, and its `legacy: false` says not to."""
     pieces = {piece: index for index, piece in enumerate(["<unk>", "<s>", "</s>", "▁", "a", "▁a"])}

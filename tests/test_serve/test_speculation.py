@@ -12,7 +12,7 @@ from fp8_format import Fp8KitError
 from models import TOKENS
 from serve import LLM, SamplingParams
 from serve.api.metrics import Metrics
-from serve.engine import readout
+from serve.engine import readout, speculation
 from serve.engine.speculation import Lookup, Speculator
 from serve.settings import Settings, Speculation
 
@@ -29,13 +29,16 @@ def load(folder, config, backend="cpu", **settings):
 def reckless(monkeypatch):
     """Every guess is checked, however unlikely and whatever the batch."""
     monkeypatch.setattr(Speculator, "_least_chance", lambda *_: 0.0)
+    monkeypatch.setattr(speculation, "_FIRST_GUESS_COST", 0.0)
 
 
 def assert_some_right_and_some_wrong(engine, least=10):
     assert least <= engine.speculator.accepted <= engine.speculator.guessed - least
 
 
-@pytest.mark.parametrize("family", ["llama", "mixtral", "gpt2"])
+@pytest.mark.parametrize(
+    "family", ["llama", *(pytest.param(each, marks=pytest.mark.slow) for each in ("mixtral", "gpt2"))]
+)
 def test_answers_are_identical_with_every_kind_of_request(tiny, quantized, reckless, family):
     out, rng, requests = quantized(tiny(family)), random.Random(0), []
     plain = load(out, None)
