@@ -57,7 +57,8 @@ def add_engine_flags(parser: Parser) -> None:
     add(
         "--speculative-config",
         metavar="JSON",
-        help='{"method": "ngram"} guesses tokens from the text so far, and null does not (default: on with a CPU)',
+        help='{"method": "ngram"} guesses tokens from the text so far, and null does not '
+        "(default: on for the native decoder on one CPU rank)",
     )
     add = parser.add_argument_group("accepted for vLLM's sake").add_argument
     add("--quantization", "-q", choices=CHOICES["quantization"], help="only checks that the checkpoint is FP8")

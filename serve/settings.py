@@ -79,12 +79,14 @@ class Settings:
                 {"method": "ngram"} if config == "auto" else json.loads(config) if isinstance(config, str) else config
             )
         except (ValueError, RecursionError) as error:
-            raise Fp8KitError(f"speculative_config is not JSON: {error}") from None
+            raise Fp8KitError(f'speculative_config is not JSON ({error}): give null or {{"method": "ngram"}}') from None
         if config is None:
             return None
-        if not isinstance(config, dict) or config.get("method") != "ngram":
-            raise Fp8KitError('speculative_config must be null or have "method": "ngram": there are no draft models')
-        given = {key: value for key, value in config.items() if key != "method" and value is not None}
+        kinds = [config[key] for key in ("method", "model") if config.get(key)] if isinstance(config, dict) else []
+        if not kinds or any(kind not in ("ngram", "[ngram]") for kind in kinds):  # vLLM takes it as either
+            reason = ": there are no draft models" * bool(kinds)
+            raise Fp8KitError(f'speculative_config must be null or have "method": "ngram"{reason}')
+        given = {key: value for key, value in config.items() if key not in ("method", "model") and value is not None}
         for key, value in given.items():
             if key not in (keys := asdict(Speculation())):
                 raise Fp8KitError(f"speculative_config has no key {key!r}: choose from method, {', '.join(keys)}")

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import queue
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -70,12 +71,19 @@ class Bridge:
 
     def _deliver(self, updates: list[tuple[float, Update]]) -> None:
         metrics = self.metrics
+        in_step = Counter(
+            (now, each.generation) for now, each in updates if each.token is not None
+        )  # they share its time
         for now, update in updates:
             if (entry := self._open.get(update.generation)) is None:
                 continue
             entry.inbox.put_nowait(update)
             if update.token is not None:
-                (metrics.next_token if entry.begun else metrics.first_token).observe(now - entry.since)
+                count = in_step.pop((now, update.generation), 0)
+                if not entry.begun:
+                    metrics.first_token.observe(now - entry.since)
+                for _ in range(count - (not entry.begun)):
+                    metrics.next_token.observe((now - entry.since) / count)
                 metrics.generation_tokens.inc()
                 entry.since, entry.begun = now, True
             if update.last:

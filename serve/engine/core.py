@@ -67,6 +67,7 @@ class Engine:
         self._in_flight: list[Collector] = []
         why = runner.choice.why_generic
         self.description = f"transformers' forward ({why}), {runner.decoder.mode}" if why else "the native decoder"
+        self.description += " and n-gram speculation" * bool(self.speculator)
 
     @property
     def busy(self) -> bool:
@@ -123,19 +124,24 @@ class Engine:
             try:
                 if not depth:
                     logits = self._forward(work, chunks)
+                    if logits[:, 0].isnan().any():  # from a guess, attention spreads it to the rows before
+                        raise FloatingPointError(NOT_FINITE)
                 rows = [first_row[each] + depth + row for each, chunk in work for row in range(chunk.logits)]
                 readout = Readout(self.sampler, work, _rows_of(logits, rows))
             except _FATAL:
                 raise
-            except Exception:
+            except Exception as error:
+                logger.warning("a step with guesses failed, so its requests go on without: %s", first_line(error))
+                self.speculator.give_up(guesses)
                 break
             self._advance(work, readout)
             updates = (updates or []) + self._collect(readout)
-            self.speculator.accepted += len(work) * (depth > 0)
+            right = [each for each in work if guesses.get(each[0], [])[depth : depth + 1] == each[0].tokens[-1:]]
+            self.speculator.accepted += len(right)
             work = [
                 (generation, chunk._replace(tokens=generation.tokens[-1:], start=generation.computed))
-                for generation, chunk in work
-                if not generation.ended and guesses.get(generation, [])[depth : depth + 1] == generation.tokens[-1:]
+                for generation, chunk in right
+                if not generation.ended
             ]
             if not work:
                 break

@@ -6,8 +6,9 @@ that was right even if it was never checked, so each sequence learns its chances
 
 import math
 import sys
+from collections.abc import Iterable
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from ..runtime.sequence import Chunk
 from ..settings import Speculation
@@ -70,6 +71,7 @@ class Speculator:
         self._settings, self._scheduler = settings, scheduler
         self._free_rows, self._short_context = free_rows, short_context
         self._lookups: WeakKeyDictionary[Generation, Lookup] = WeakKeyDictionary()
+        self._given_up: WeakSet[Generation] = WeakSet()
         self.drafts = self.guessed = self.accepted = 0
 
     def guess(self, work: list[tuple[Generation, Chunk]]) -> dict[Generation, list[int]]:
@@ -90,6 +92,10 @@ class Speculator:
         self.guessed += sum(map(len, guesses.values()))
         return guesses
 
+    def give_up(self, generations: Iterable[Generation]) -> None:
+        """A failure that came back at each step would double the work."""
+        self._given_up.update(generations)
+
     def _least_chance(self, expected: float, rows: int) -> float:
         """That pays for one more row. Reading and multiplying overlap, but not fully."""
         return expected * (math.hypot(self._free_rows, rows + 1) / math.hypot(self._free_rows, rows) - 1)
@@ -97,6 +103,8 @@ class Speculator:
     def _candidates(self, generation: Generation, chunk: Chunk, least: float) -> list[Guess]:
         tokens = generation.tokens
         if chunk.start < len(tokens) - 1 or generation.unscored:  # its prompt is still being read
+            return []
+        if generation in self._given_up:
             return []
         if (lookup := self._lookups.get(generation)) is None:
             lookup = self._lookups[generation] = Lookup(self._settings)

@@ -1,5 +1,6 @@
 """Guessing tokens changes nothing but the number of steps. The CPU backend shows that bit for bit."""
 
+import math
 import random
 from dataclasses import replace
 
@@ -109,7 +110,7 @@ def test_longrope_changes_its_rotations_at_the_same_token(tiny):
 
 
 @pytest.mark.parametrize("where", ["forward", "first draw", "later draw"])
-def test_a_failure_while_guessing_leaves_no_trace(tiny, reckless, monkeypatch, where):
+def test_a_failure_while_guessing_leaves_no_trace(tiny, reckless, monkeypatch, caplog, where):
     params = replace(GREEDY, logit_bias=FEW, temperature=1, seed=1, **PENALISED)
     requests = [(TOKENS[:length], params, 0, None) for length in (3, 9)]
     engine, expected = load(tiny(), NGRAM), run(load(tiny(), None), requests)
@@ -130,7 +131,27 @@ def test_a_failure_while_guessing_leaves_no_trace(tiny, reckless, monkeypatch, w
     monkeypatch.setattr(
         readout, "_logprobs", lambda *given: fail_if(draws and draws.pop() == where) or logprobs(*given)
     )
-    assert run(engine, requests) == expected and len(failures) > 3
+    assert run(engine, requests) == expected
+    assert 1 <= len(failures) == caplog.text.count("go on without: planted") <= len(requests)
+
+
+def test_a_guess_that_is_not_finite_spoils_no_answer(tiny, reckless, monkeypatch, caplog):
+    requests = [([40] * 9, REPEATING, 0, None)]
+    engine, expected = load(tiny(), NGRAM, enforce_eager=True), run(load(tiny(), None), requests)
+    embed = engine.runner.ops.embed
+    monkeypatch.setattr(Lookup, "guess", lambda *_: 77)
+    monkeypatch.setattr(
+        engine.runner.ops, "embed", lambda *given: embed(*given).masked_fill_((given[0] == 77)[:, None], math.nan)
+    )
+    assert run(engine, requests) == expected and "go on without" in caplog.text
+
+
+def test_a_right_guess_that_ends_the_answer_counts(tiny, reckless):
+    engine = load(tiny(), NGRAM)
+    ((answer, _),) = run(
+        engine, [([40] * 9, replace(REPEATING, stop=engine.prompts.tokenizer.decode([40] * 5)), 0, None)]
+    )
+    assert len(answer) == 5 and engine.speculator.accepted == 4  # the first token came with the prompt
 
 
 def test_guesses_follow_acceptance_and_the_batch_size(tiny):
@@ -172,6 +193,7 @@ def test_the_longest_and_then_the_latest_match_is_followed():
 
 def test_it_is_the_default_only_where_no_bit_can_change(tiny):
     assert load(tiny(), "auto").speculator and not load(tiny(), "null").speculator
+    assert "speculation" in load(tiny(), "auto").description
     assert not load(tiny(), "auto", "reference").speculator
     assert not load(tiny(), "auto", model_impl="transformers").speculator
 
@@ -183,7 +205,8 @@ def test_a_model_with_a_state_goes_without(census, caplog):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ("ngram", "not JSON"),
+        ("off", "not JSON.*give null"),
+        ({"num_speculative_tokens": 3}, '"method": "ngram"$'),
         ("[]", '"method": "ngram"'),
         ({"method": "eagle"}, "no draft models"),
         ({"model": "draft"}, "no draft models"),
@@ -201,4 +224,5 @@ def test_a_bad_config_is_refused(config, cause):
 def test_the_flag_takes_vllms_json(tiny):
     given = '{"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_min": 8}'
     assert Settings(model="out", speculative_config=given).speculation() == Speculation(5, 8, 8)
+    assert Settings(model="out", speculative_config={"model": "ngram"}).speculation() == Speculation()
     assert_one_line_error(run_command("serve", "--model", tiny(), "--speculative-config", "{}"), "ngram")

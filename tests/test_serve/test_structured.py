@@ -58,7 +58,8 @@ def test_every_answer_that_stops_is_valid_in_mixed_batches_with_overlap_and_pree
         )
         for index, schema in enumerate(schemas)
     ]
-    prompts, cramped = [TOKENS[: rng.randint(1, 40)] for _ in schemas], LLM(tiny(), kv_cache_memory_bytes=400 << 10)
+    prompts = [TOKENS[: rng.randint(1, 40)] for _ in schemas]
+    cramped = LLM(tiny(), kv_cache_memory_bytes=400 << 10, speculative_config=None)  # no engine does both
     cramped._engine.overlap = True
     results, stopped = cramped.generate(prompts, params), 0
     assert cramped._engine.scheduler.preemptions and results == llm.generate(prompts, params)
@@ -107,7 +108,7 @@ def test_a_bad_or_unsupported_schema_is_refused_with_its_cause(llm, structured, 
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_min_tokens_holds_back_end_tokens_and_stop_strings(tiny, overlap):
-    llm = LLM(tiny())
+    llm = LLM(tiny(), speculative_config=None if overlap else "auto")
     llm._engine.overlap, eager = overlap, {"min_tokens": 5, "temperature": 0, "stop": "x"}
     ends, stops = (
         llm.generate("a", SamplingParams(logit_bias=bias, **eager))[0].outputs[0]
