@@ -18,6 +18,7 @@ PYTEST := OMP_NUM_THREADS=1 $(PYTHON) -m pytest $(if $(READY),--numprocesses 2 -
 # The environment of `make test-oldest`. With a CUDA build of torch it takes about 7 GB.
 OLDEST ?= build/oldest
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+DEMO_REVISION := 12fd25f77366fa6b3b4b768ec3050bf629380bac
 
 # Values reach the shell through the environment, unexpanded, so that `re:.*gate$` stays as typed.
 unexport MODEL CONFIG OUT IGNORE CALIBRATION ARGS
@@ -41,7 +42,7 @@ build/installed-%: pyproject.toml setup.py constraints.txt $(wildcard kernels/fp
 	@mkdir -p build && touch $@
 
 demo: $(READY) ## Quantize SmolLM2 and answer a prompt from the FP8 checkpoint
-	$(PYTHON) -m quantize --model $(DEMO_MODEL) --out out-demo
+	$(PYTHON) -m quantize --model $(DEMO_MODEL) --revision $(DEMO_REVISION) --out out-demo
 	$(PYTHON) -m serve --model out-demo --prompt "What is the capital of France, and what is it known for?" --max-tokens 100
 
 quantize: $(if $(FP8KIT_MODEL),$(READY)) ## MODEL=... [CONFIG=static] [OUT=out] [IGNORE=...] [CALIBRATION=...] [OVERWRITE=1] [ARGS=...]

@@ -104,17 +104,19 @@ def quantized(tmp_path_factory):
 
 
 def download(model):
-    """Skips offline, but never in CI."""
+    """Its folder in the cache, as a string. Skips offline, but never in CI."""
     from fp8_format import Fp8KitError
     from fp8_format.files.source import open_source
+    from models import REVISIONS
 
     try:
-        assert open_source(model).entries
+        source = open_source(model, REVISIONS.get(model))
+        assert source.entries
     except Fp8KitError as error:
         if os.environ.get("CI"):
             raise
         pytest.skip(f"{model} cannot be downloaded: {error}")
-    return model
+    return str(source.folder)
 
 
 def command(module, *arguments):

@@ -15,6 +15,7 @@ from serve.settings import Settings
 from serve.tools.evaluate import window_logits
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REVISIONS = {SMOLLM2: "12fd25f77366fa6b3b4b768ec3050bf629380bac"}  # tests hold figures of these files
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 OLMO2 = "allenai/OLMo-2-0425-1B-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -143,7 +143,7 @@ def test_the_accurate_recipe_is_the_most_accurate(smollm2):
 
 @pytest.mark.slow
 def test_keeping_the_worst_groups_in_16_bits_pays(smollm2, quantized):
-    kept = quantized(SMOLLM2, keep_worst=8, samples=16, max_length=256)
+    kept = quantized(download(SMOLLM2), keep_worst=8, samples=16, max_length=256)
     assert served(SMOLLM2, kept)["kl"] < 0.8 * served(SMOLLM2, smollm2("dynamic"))["kl"]
 
 
