@@ -80,7 +80,9 @@ def prepare(
         if recipe.calibrates:
             samples, notes = load_samples(recipe, tokenizer, limits)
             first_sample = tokenizer.decode(samples[0], skip_special=False)
-        texts = choose_texts(recipe, tokenizer, limits) if recipe.verifies else None
+        if recipe.verifies:
+            texts = choose_texts(recipe, tokenizer, limits)
+            notes += texts.notes
     elif find_vocabulary(source):
         check_tokenizer(source)  # one that cannot be loaded would make the output impossible to serve
     else:

@@ -50,7 +50,7 @@ def run(job: Job) -> tuple[Job, list[Measurement], Outcome]:
         from .quality.ranking import predict_effects  # these import transformers' models, which takes seconds
         from .quality.verdict import Judge
 
-        judge = Judge(job.plan.checkpoint, job.texts.held_out, device)
+        judge = Judge(job.plan.checkpoint, job.texts.held_out, device, job.texts.firsts)
         if job.recipe.max_kl:
             check_room(job.out, job.plan.nbytes)
             budget = Budget(job, predict_effects(job.plan, job.texts.ranking, device))

@@ -78,7 +78,10 @@ class Recipe:
     def as_file(self) -> dict[str, Any]:
         """The keys of a recipe file that gives this recipe, if its data lies beside it or in the working directory."""
         values = vars(self) | {"ignore": [*self.ignore], "keep_activations": [*self.keep_activations] or None}
-        values |= {"calibration": self.data_name if self.calibration or self.rows is not None else None, "rows": None}
+        # A bare name that is not found would be taken for a hub id, and other data be used.
+        local = self.rows is not None or (self.calibration and os.path.exists(os.path.expanduser(self.calibration)))
+        name = self.data_name if self.rows is None else "rows-given-from-python.jsonl"
+        values |= {"calibration": f"./{name}" if local else self.calibration, "rows": None}
         uses_data = self.calibrates or self.verifies
         return {
             key: value for key, value in values.items() if value is not None and (uses_data or key not in _DATA_KEYS)

@@ -2,6 +2,9 @@
 
 import contextlib
 import copy
+import hashlib
+import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,7 +14,8 @@ from typing import Any
 from safetensors import SafetensorError
 
 from ..errors import Fp8KitError, first_line
-from ..files.source import Source, locate
+from ..files.hub import cached_commit
+from ..files.source import Source, is_legal, locate
 
 
 @contextlib.contextmanager
@@ -43,4 +47,26 @@ def saved_beside(out: Path, model: Any, tokenizer: Any) -> Iterator[Source]:
             tokenizer.save_pretrained(scratch)
         except (ValueError, RuntimeError, SafetensorError) as error:
             raise Fp8KitError(f"transformers cannot save the model in {parent}: {first_line(error)}") from None
-        yield replace(locate(scratch, None, False), name=name)
+        _copy_licence(model, Path(scratch))
+        yield replace(locate(scratch, None, False), name=name, fingerprint=_fingerprint(Path(scratch)))
+
+
+def _copy_licence(model: Any, folder: Path) -> None:
+    """With the card, from where the model was loaded, if that is still there."""
+    commit = None if os.path.isdir(model.name_or_path) else cached_commit(model.name_or_path)
+    if commit or os.path.isdir(model.name_or_path):
+        with contextlib.suppress(Fp8KitError, OSError):  # the card then says that none was found
+            origin = locate(model.name_or_path, commit, True)
+            for path in filter(
+                None, [*(origin.folder / name for name in origin.names if is_legal(name)), origin.card()]
+            ):
+                if path.is_file():
+                    shutil.copyfile(path, folder / path.name)
+
+
+def _fingerprint(folder: Path) -> str:
+    parts = []
+    for path in sorted(folder.glob("*.safetensors")):
+        with path.open("rb") as file:
+            parts.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return "".join(parts)

@@ -39,7 +39,10 @@ class Lora:
     def __post_init__(self) -> None:
         config = self.source.config
         if (kind := config.get("peft_type")) != "LORA":
-            raise self.refusal(f"is an adapter of the kind {kind}, and fp8kit merges only LoRA")
+            remedy = (
+                "it adds virtual tokens, which no weights can hold" if config.get("num_virtual_tokens") else ELSEWHERE
+            )
+            raise self.refusal(f"is an adapter of the kind {kind}, and fp8kit merges only LoRA", remedy)
         for key, value in config.items():
             plain = key == "init_lora_weights" and value in _PLAIN_STARTS
             if value and not plain and key not in _APPLIED | _SHOWN | _INERT:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..checkpoint.validation import Checkpoint
 from ..errors import Fp8KitError, file_errors, some
-from ..files.source import ADAPTER, Source, inherited, locate, open_located, open_source
+from ..files.source import ADAPTER, Source, inherited, is_legal, locate, open_located, open_source
 from ..files.storage import Entry, holds_weights
 from ..files.text_files import read_json_object
 from ..models.choice import read_limits
@@ -56,7 +56,7 @@ def open_fine_tune(
         base = _named_base(lora, headers_only)
     else:
         return open_located(found), None
-    base.adapter = lora.source.name if lora.source.on_hub else lora.source.folder.name
+    base.adapter = lora.source
     return base, lora
 
 
@@ -93,6 +93,7 @@ def merge(base: Source, lora: Lora) -> Source:
         base.headers_only,
         merger.config,
         adapter=base.adapter,
+        fingerprint=base.fingerprint,
         links=links,
         tensors=merger.entries,
         made_from=[*base.files, *own, lora.source.folder / ADAPTER],
@@ -116,6 +117,6 @@ def _small_files(base: Source, adapter: Source) -> dict[str, Path]:
         logger.warning("%s holds a config.json: as in peft, the base model's is used", adapter.name)
     inner, outer = base.companion_files(), adapter.companion_files()
     outer.pop("README.md", None)
-    for name in [name for name in outer if name.upper().startswith(("LICEN", "NOTICE")) and name in inner]:
+    for name in [name for name in outer if is_legal(name) and adapter.folder != base.folder]:
         outer[f"{name}.adapter"] = outer.pop(name)
     return inherited(inner, outer) | outer

@@ -244,8 +244,8 @@ def spell_config(
     if scheme.activation_group:
         inputs = arguments("group", True, group_size=scheme.activation_group)
     groups = {"group_0": {"targets": ["Linear"], "weights": weights, "input_activations": inputs}}
-    if spared and inputs:  # engines match a name before a class
-        groups["group_1"] = {"targets": [*spared], "weights": weights, "input_activations": None}
+    if spared and inputs:  # engines match a name before a class; in the other order, transformers warns of no match
+        groups = {"group_1": {"targets": [*spared], "weights": weights, "input_activations": None}} | groups
     return {
         "quant_method": dialect,
         "format": "float-quantized",

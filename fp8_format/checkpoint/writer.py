@@ -107,6 +107,9 @@ def _write_card(writer: Writer, out: Path) -> str | None:
         logger.warning(
             "kept your edited %s%s", edited, f"; the new card is {companions.SPARE_CARD}" * bool(writer.card)
         )
-    if writer.card:
+    if spare := companions.edited_spare_card(out):
+        shutil.copyfile(spare, writer.folder / spare.name)
+        logger.warning("kept your edited %s%s", spare, ", so no new card is written" * bool(edited))
+    if writer.card and not (edited and spare):
         (writer.folder / (companions.SPARE_CARD if edited else companions.CARD)).write_bytes(writer.card)
     return companions.digest(writer.card or b"")

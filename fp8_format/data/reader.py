@@ -2,8 +2,9 @@
 
 import itertools
 import json
+import operator
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from .rows import READERS, dataset_rows, file_rows, text_pieces
 
 _CHARACTERS_PER_TOKEN = 32  # more than any tokenizer averages: longer text is cut before tokenizing
 _PATIENCE = 1000  # bad rows before the first good one: beyond it, the fault is the file's
+_CHANCE_OVERLAP = 16  # tokens that two texts may start with and still be unrelated
 
 
 @dataclass
@@ -102,3 +104,17 @@ class Reader:
         text = render(tokenizer, turns, tools)
         self._tools_unseen |= bool(tools) and "tools" not in str(tokenizer.backend.chat_template)
         return tokenizer.encode(text, special_tokens=False)
+
+
+def unseen_parts(windows: list[list[int]], seen: Sequence[list[int]] = ()) -> list[tuple[list[int], int]]:
+    """Each window that holds something new, and its first position to score.
+
+    A system prompt that all rows share would otherwise outweigh the rest, and hide the uncertainty.
+    """
+    parts, before = [], [*seen]
+    for window in windows:
+        shared = max((sum(itertools.takewhile(bool, map(operator.eq, window, each))) for each in before), default=0)
+        if len(window) > max(shared, 1):
+            parts.append((window, shared - 1 if shared > _CHANCE_OVERLAP else 0))
+            before.append(window)
+    return parts

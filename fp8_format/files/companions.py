@@ -2,15 +2,16 @@
 
 import hashlib
 import os
+import re
 import shutil
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from .source import MANIFEST, PROCESSOR_FILES, VOCABULARIES, Source
+from .source import CARD, MANIFEST, PROCESSOR_FILES, VOCABULARIES, Source, is_legal
 from .text_files import read_json_object, write_json
 
-CARD, SPARE_CARD = "README.md", "fp8kit-card.md"
+SPARE_CARD = "fp8kit-card.md"
 _CONFIGS = ("tokenizer_config.json", "generation_config.json", "*processor_config.json", "*extractor_config.json")
 _TOKENIZER = (
     *VOCABULARIES,
@@ -22,9 +23,11 @@ _TOKENIZER = (
     "*.tiktoken",
     "tokenizer.model.v*",
 )
-_LEGAL = ("licen[cs]e*", "notice*", "use_policy*", "copying*")
-_NEEDED = (*_CONFIGS, *_TOKENIZER, *_LEGAL, *PROCESSOR_FILES, "*.jinja")
+_NEEDED = (*_CONFIGS, *_TOKENIZER, *PROCESSOR_FILES, "*.jinja")
 _CODE = ("modeling_*.py", "configuration_*.py", "tokenization_*.py", "*processing_*.py")
+_TRAINING_STATE = ("optimizer*", "scheduler*", "rng_state*", "scaler*", "training_args*")
+_RELATIVE_IMPORT = re.compile(rb"^\s*from \.(?:(\w+)| import (\([^)]*|.*))", re.MULTILINE)
+_PATH = re.compile(r"/[\w.@+-]+/[^\n<>{}]*")
 
 
 def needed_files(source: Source) -> dict[str, Path]:
@@ -33,12 +36,22 @@ def needed_files(source: Source) -> dict[str, Path]:
     configs = [source.config, *(read_json_object(path) for name, path in files.items() if _matches(name, _CONFIGS))]
     if named := " ".join(str(config.get("auto_map", "")) for config in configs).strip():
         patterns += [*_CODE, *(name.lower() for name in files if name.endswith(".py") and f"{name[:-3]}." in named)]
-    return {name: path for name, path in files.items() if _matches(name, patterns)}
+    names = [name for name in files if _matches(name, patterns) or is_legal(name)]
+    for name in names:  # which grows by what the code imports
+        for found in _RELATIVE_IMPORT.finditer(files[name].read_bytes()) if name.endswith(".py") else ():
+            modules = {f"{word.decode()}.py" for word in re.findall(rb"\w+", found[1] or found[2])}
+            names += sorted(modules & files.keys() - {*names})
+    return {name: files[name] for name in names}
 
 
 def left_behind(source: Source) -> list[str]:
-    """Weights and the model card go without saying."""
-    return sorted(source.companion_files().keys() - needed_files(source).keys() - {CARD})
+    """The model's weights and its card go without saying."""
+    needed, behind = needed_files(source), {*source.companion_files()}
+    for each in (source, source.adapter):
+        if each and not each.on_hub and os.path.isdir(each.name):
+            behind |= {f"{path.name}/" for path in Path(each.name).glob("[!.]*") if path.is_dir()}
+            behind |= {name for name in os.listdir(each.name) if _matches(name, _TRAINING_STATE)}
+    return sorted(behind - needed.keys() - {CARD, *(name.partition("/")[0] + "/" for name in needed)})
 
 
 def public_name(source: Source) -> str:
@@ -58,6 +71,14 @@ def edited_card(out: Path, source: Source) -> Path | None:
     return None if digest(card.read_bytes()) == written else card
 
 
+def edited_spare_card(out: Path) -> Path | None:
+    if (card := out / SPARE_CARD).is_file() and digest(card.read_bytes()) != read_json_object(out / MANIFEST).get(
+        "card"
+    ):
+        return card
+    return None
+
+
 def copy(path: Path, into: Path) -> None:
     into.parent.mkdir(exist_ok=True)
     if _matches(into.name, _CONFIGS) and (plain := without_paths(config := read_json_object(path))) != config:
@@ -67,13 +88,17 @@ def copy(path: Path, into: Path) -> None:
 
 
 def without_paths(config: dict[str, Any]) -> dict[str, Any]:
-    """transformers notes where it found a model or a file. That is of no use elsewhere."""
-
-    def is_path(key: str, value: Any) -> bool:
-        return key.endswith(("name_or_path", "_file")) and isinstance(value, str) and os.path.isabs(value)
-
-    kept = ((key, value) for key, value in config.items() if not is_path(key, value))
-    return {key: without_paths(value) if isinstance(value, dict) else value for key, value in kept}
+    """transformers' notes of where it found a file are dropped. Any other path goes by its last name."""
+    kept = {}
+    for key, value in config.items():
+        if isinstance(value, dict):
+            value = without_paths(value)
+        elif isinstance(value, str) and key.endswith(("name_or_path", "_file")) and os.path.isabs(value):
+            continue
+        elif isinstance(value, str) and _PATH.fullmatch(value) and not key.endswith(("content", "token", "template")):
+            value = Path(value).name
+        kept[key] = value
+    return kept
 
 
 def _matches(name: str, patterns: "tuple[str, ...] | list[str]") -> bool:

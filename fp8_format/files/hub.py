@@ -73,6 +73,14 @@ def open_snapshot(model: str, revision: str | None, wanted: Callable[[str], bool
     return snapshot
 
 
+def cached_commit(model: str) -> str | None:
+    """The one that was fetched last, if the cache holds that model at all."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    snapshots = Path(HF_HUB_CACHE, "--".join(["models", *model.split("/")]), "snapshots").glob("*")
+    return max(((path.stat().st_mtime, path.name) for path in snapshots), default=(0, None))[1]
+
+
 def _cached(model: str, revision: str | None, reason: str) -> Snapshot:
     import huggingface_hub as hub
 

@@ -3,6 +3,7 @@
 import fnmatch
 import logging
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,11 +17,17 @@ from .text_files import read_json_object
 
 logger = logging.getLogger(__name__)
 
-MANIFEST = "fp8kit.json"
+MANIFEST, CARD = "fp8kit.json", "README.md"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "tekken.json")
 PROCESSOR_FILES = ("processor_config.json", "chat_template.json")  # may hold a chat template; the first wins
 _TOKENIZER_FILES = (*VOCABULARIES, "merges.txt", "tokenizer_config", "special_tokens_map", "added_tokens")
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py", "LICENSE*", "NOTICE*", "USE_POLICY*"]
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
+_LEGAL_WORD = r"(LICEN[CS]ES?|NOTICES?|COPYING|COPYRIGHT|(USE|USAGE)[-_]POLICY)"
+# In capitals the word may stand among others. `license_plates.txt` and `NOTICES.log` are data.
+_LEGAL = re.compile(
+    rf"(?!.*\.(jsonl?|[ct]sv|parquet|arrow|log|py)$)(.*[-_. ])?{_LEGAL_WORD}([-_. ].*)?"
+    rf"|(?i:(model[-_])?{_LEGAL_WORD}(\.(txt|md|rst|pdf))?(\.adapter)?)"
+)
 _TEMPLATES = "additional_chat_templates"
 _TEMPLATE_FILES = ("chat_template.", f"{_TEMPLATES}/")
 _WEIGHT_SUFFIXES = {
@@ -50,7 +57,8 @@ class Source:
     config: dict[str, Any]
     named_weights: object = None  # the config's transformers_weights, which is untrue of any copy
     text_model: "Source | None" = None  # Ultravox keeps its language model elsewhere
-    adapter: str | None = None  # the folder's name or the hub id of the LoRA that is merged into it
+    adapter: "Source | None" = None  # the LoRA that is merged into it
+    fingerprint: str = ""  # of a loaded model's weights, which its name does not identify
 
     @property
     def on_hub(self) -> bool:
@@ -85,6 +93,11 @@ class Source:
             return self.folder / filename
         return self.text_model.find(filename) if self.text_model else None
 
+    def card(self) -> Path | None:
+        if self.snapshot and CARD in self.snapshot.names:
+            self.snapshot.fetch([CARD])
+        return path if (path := (self.snapshot or self).folder / CARD).is_file() else None
+
     def companion_files(self) -> dict[str, Path]:
         """Everything but weights, their index and the config: what a copy of the model also needs."""
         files = {}
@@ -104,6 +117,10 @@ class Source:
                 return self.snapshot.headers(files)
             self.snapshot.fetch(files)
         return read_entries(self.folder, chosen)
+
+
+def is_legal(name: str) -> bool:
+    return _LEGAL.fullmatch(name) is not None
 
 
 def template_in(path: Path | None) -> Any:
@@ -190,4 +207,4 @@ def _refuse_adapter(model: str, names: Sequence[str], copied: bool) -> None:
 def _is_small_file(name: str) -> bool:
     if "/" in name:
         return name.startswith(f"{_TEMPLATES}/")
-    return any(fnmatch.fnmatchcase(name, pattern) for pattern in _SMALL_FILES)
+    return is_legal(name) or any(fnmatch.fnmatchcase(name, pattern) for pattern in _SMALL_FILES)

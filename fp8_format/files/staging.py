@@ -63,7 +63,7 @@ def check_destination(out: Path, source: Source, overwrite: bool) -> None:
         )
     same = manifest.get("source_key", manifest.get("source")) in (
         source_key(source),
-        not source.adapter and source.name,
+        not (source.adapter or source.fingerprint) and source.name,
     )
     if manifest and not same and not overwrite:
         raise Fp8KitError(
@@ -73,7 +73,9 @@ def check_destination(out: Path, source: Source, overwrite: bool) -> None:
 
 def source_key(source: Source) -> str:
     """Tells two folders of one name apart, without publishing where they are."""
-    return digest(os.fsencode(f"{source.name}\n{source.adapter or ''}"))[:16]
+    return digest(os.fsencode(f"{source.name}\n{source.adapter.name if source.adapter else ''}{source.fingerprint}"))[
+        :16
+    ]
 
 
 def check_room(out: Path, needed_bytes: int) -> None:

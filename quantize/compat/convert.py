@@ -21,6 +21,7 @@ from fp8_format.numerics.scheme import BLOCK, Scheme
 from fp8_format.process.command import Parser
 
 from ..algorithms.scale_search import channel_scales
+from ..report.card import LINKS
 from ..report.summary import describe_verdicts, size, table
 from .engines import ENGINES, findings
 from .quirks import respellings
@@ -107,7 +108,8 @@ def convert(plan: Plan, out: Path, overwrite: bool) -> None:
     key = hashlib.sha256(checkpoint.source.name.encode()).hexdigest()[:16]
     with write_checkpoint(plan, out, overwrite, key) as writer:
         writer.manifest["converted_from"] = checkpoint.quant and checkpoint.quant.dialect
-        writer.card = card.read_bytes() if (card := checkpoint.source.find(CARD)) else None
+        card = checkpoint.source.find(CARD)
+        writer.card = card.read_bytes().replace(LINKS.encode(), b"") if card else None  # the report stays behind
         for projection in plan.quantized:
             _convert_projection(writer, projection)
         for gemm in filter(plan.quantizes, plan.inventory.gemms):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container
 from dataclasses import replace
+from decimal import ROUND_CEILING, Context
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -106,8 +107,11 @@ class Budget:
         return replace(job, plan=plan, recipe=recipe)
 
     def _refusal(self) -> str:
-        reachable = [f"{self._bound(len(self._steps)):.2g} with nearly all in 16 bits"]
-        reachable += [f"{self._bound(self._cheap):.2g} with every weight in FP8"] if self._cheap in self._tried else []
+        def least(count: int) -> str:
+            return f"{float(Context(2, ROUND_CEILING).create_decimal(self._bound(count))):g}"
+
+        reachable = [f"{least(len(self._steps))} with nearly all in 16 bits"]
+        reachable += [f"{least(self._cheap)} with every weight in FP8"] if self._cheap in self._tried else []
         remedy = "raise it" + ", or drop --kv-cache" * self._job.plan.kv_cache
         failed = f"--max-kl {self._limit:g} cannot be met, and nothing was written"
         return f"{failed}. It could meet {', or '.join(reachable)}: {remedy}"

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from fp8_format.data.reader import unseen_parts
 from fp8_format.models.choice import Limits
 from fp8_format.models.tokenizer import Tokenizer
 
@@ -13,28 +14,43 @@ from ..recipe import Recipe
 
 HELD_OUT = Path(__file__).with_name("held_out.jsonl")  # model-written for this project
 _TOKENS, _BUDGET_TOKENS, _RANKING_TOKENS = 4096, 8192, 2048
-_MOST_SAMPLES, _LEAST_SAMPLES = 64, 4
+_MOST_SAMPLES, _LEAST_SAMPLES, _LEAST_TOKENS = 64, 4, 500
+
+Part = tuple[list[int], int]  # a window, and its first position to score
 
 
 class Texts(NamedTuple):
     held_out: list[list[int]]
+    firsts: list[int]  # the first position to score in each
     origin: str  # of those, in words
     ranking: list[list[int]]
+    notes: list[str]
 
 
 def choose_texts(recipe: Recipe, tokenizer: Tokenizer, limits: Limits) -> Texts:
-    """The samples that follow the calibration's, or the built-in held-out text if there are too few."""
+    """The samples that follow the calibration's, or the built-in held-out text if they hold too little that is new."""
     count = recipe.samples if recipe.calibrates else min(recipe.samples, 8) if recipe.max_kl else 0
-    samples = load_samples(replace(recipe, samples=count + _MOST_SAMPLES), tokenizer, limits)[0]
+    samples, notes = load_samples(replace(recipe, samples=count + _MOST_SAMPLES), tokenizer, limits, exact=False)
+    notes = [] if recipe.calibrates else notes  # the calibration's own say the same
     seen, origin = samples[:count], recipe.data_name
-    unseen = [sample for sample in samples[count:] if len(sample) > 1 and sample not in seen]
-    if len(unseen) < (_LEAST_SAMPLES if count else 1):
-        own = Recipe(calibration=str(HELD_OUT), max_length=recipe.max_length)
-        unseen, origin = load_samples(own, tokenizer, limits)[0], "the built-in held-out text"
-    ranking = _first([sample[:256] for sample in seen], _RANKING_TOKENS)
-    return Texts(_first(unseen, _BUDGET_TOKENS if recipe.max_kl else _TOKENS), origin, ranking)
+    parts = unseen_parts(samples[count:], seen)
+    if len(parts) < (_LEAST_SAMPLES if count else 1) or sum(_scored(parts)) < _LEAST_TOKENS:
+        if recipe.calibration or recipe.rows is not None:
+            notes.append(
+                f"{origin} has only {sum(_scored(parts))} new tokens to spare, so the verdict is on built-in text: "
+                "give more rows that differ, or raise --max-length"
+            )
+        own = Recipe(calibration=str(HELD_OUT), max_length=max(recipe.max_length, _LEAST_TOKENS // 8))
+        parts, origin = unseen_parts(load_samples(own, tokenizer, limits)[0]), "the built-in held-out text"
+    parts = _first(parts, _BUDGET_TOKENS if recipe.max_kl else _TOKENS)
+    ranking = [window for window, _ in _first([(sample[:256], 0) for sample in seen], _RANKING_TOKENS)]
+    return Texts([window for window, _ in parts], [first for _, first in parts], origin, ranking, notes)
 
 
-def _first(samples: list[list[int]], tokens: int) -> list[list[int]]:
-    before = itertools.accumulate(map(len, samples), initial=0)
-    return [sample for sample, count in zip(samples, before, strict=False) if count < tokens]
+def _scored(parts: list[Part]) -> list[int]:
+    return [len(window) - first for window, first in parts]
+
+
+def _first(parts: list[Part], tokens: int) -> list[Part]:
+    before = itertools.accumulate(_scored(parts), initial=0)
+    return [part for part, count in zip(parts, before, strict=False) if count < tokens]

@@ -1,7 +1,7 @@
 """Measures a written checkpoint against its original. It is the one module of the quantizer that uses the server."""
 
 import gc
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,10 +26,12 @@ class Judge:
     original: Checkpoint
     windows: list[list[int]]
     device: torch.device
+    firsts: Sequence[int] = ()  # the first position to score in each window, if not 0
     _states: list[Any] | None = None
 
     def measure(self, written: Checkpoint, spared: Container[str] = ()) -> Verdict:
         batches, sums = self._batches(), []
+        firsts, scored = dict(zip(map(tuple, self.windows), self.firsts, strict=False)), []
         with refusing(written.inventory.model_type, "cannot run it layer by layer"):
             if self._states is None:
                 self._states = [
@@ -41,11 +43,12 @@ class Judge:
                 ours = model.states(ids := _padded(batch))
                 for index, window in enumerate(batch):
                     sums.append(torch.zeros(4, dtype=torch.float64))
-                    for start in range(0, len(window) - 1, _ROWS):
+                    scored.append(window[(first := firsts.get(tuple(window), 0)) :])
+                    for start in range(first, len(window) - 1, _ROWS):
                         rows = slice(start, min(start + _ROWS, len(window) - 1))
                         logits, reference = (model.logits(ids, states, index, rows) for states in (ours, theirs))
                         sums[-1] += window_sums(logits, reference, window[start : rows.stop + 1])
-        return _verdict(torch.stack(sums), [window for batch in batches for window in batch])
+        return _verdict(torch.stack(sums), scored)
 
     def _batches(self) -> list[list[list[int]]]:
         batches: list[list[list[int]]] = []

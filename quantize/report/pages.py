@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 from jinja2 import Environment
 
+from fp8_format.checkpoint.plan import Plan
 from fp8_format.errors import printable
 from fp8_format.files.companions import public_name
 from fp8_format.files.text_files import write_json
@@ -75,6 +76,12 @@ def worth_ignoring(job: Job, measurements: list[Measurement], outcome: Outcome) 
     return {unit: value for unit, value in worst_units(measurements).items() if value > _STANDS_OUT * typical}
 
 
+def describe_scheme(plan: Plan) -> str:
+    spared = sum(matrix.name in plan.spared for matrix in plan.quantized) * (plan.scheme.activations != "none")
+    exception = f" (16 bits for {spared} of {len(plan.quantized)} projections)" * bool(spared)
+    return f"{plan.scheme}{exception}{', FP8 KV cache' * plan.kv_cache}"
+
+
 def outcome_rows(job: Job, outcome: Outcome, advise: bool = True) -> list[tuple[str, str]]:
     """For the terminal, the report and the card."""
     if not (job.texts and (verdict := outcome.verdict)):
@@ -103,7 +110,7 @@ def saved_recipe(job: Job) -> dict[str, Any]:
 def write_report(folder: Path, job: Job, measurements: list[Measurement], outcome: Outcome) -> None:
     source, recipe = job.plan.checkpoint.source, saved_recipe(job)
     (folder / RECIPE).write_text(yaml.safe_dump(recipe, sort_keys=False), encoding="utf-8")
-    name, adapter = public_name(source), source.adapter
+    name, adapter = public_name(source), source.adapter and public_name(source.adapter)
     origin = [
         name,
         *["--revision", source.revision or ""] * bool(source.revision),

@@ -11,7 +11,7 @@ from fp8_format.models.inventory import REASONS, UNLOADED, in_any
 from ..compat.engines import ENGINES, Finding
 from ..job import Job
 from ..quality.outcome import Outcome
-from .pages import REPORT, Measurement, outcome_rows, worth_ignoring
+from .pages import REPORT, Measurement, describe_scheme, outcome_rows, worth_ignoring
 
 _SHOWN = 300  # characters of the first sample: enough to get past a chat template's own system prompt
 
@@ -30,7 +30,7 @@ def describe_plan(job: Job, whole: bool) -> str:
     ignored = job.ignored_units
     rows = [
         ("Model", f"{checkpoint.source.name} ({inventory.model_type}, {len(inventory.layers)} layers)"),
-        ("Scheme", f"{plan.scheme}, FP8 KV cache" if plan.kv_cache else str(plan.scheme)),
+        ("Scheme", describe_scheme(plan)),
         ("Format", plan.dialect),
         ("FP8", f"{len(plan.quantized)} of {len(inventory.projections)} projections"),
         ("Ignored", some(ignored, len(ignored) if whole else 4) or "none"),
@@ -40,6 +40,8 @@ def describe_plan(job: Job, whole: bool) -> str:
         data = job.recipe.calibration or job.recipe.data_name
         rows.append(("Calibration", f"{len(job.samples)} samples, {sum(map(len, job.samples)):,} tokens, from {data}"))
         rows.append(("First sample", repr(job.first_sample[:_SHOWN]) + "..." * (len(job.first_sample) > _SHOWN)))
+    if job.recipe.max_kl and whole:
+        rows.append(("Budget", f"KL {job.recipe.max_kl:g}: the run will choose what more stays in 16 bits"))
     rows += [("Size", f"{size(checkpoint.source.nbytes)} -> {size(plan.nbytes)}"), ("Output", str(job.out))]
     if behind := left_behind(checkpoint.source):
         rows.append(("Left behind", f"{some(behind, len(behind) if whole else 8)}: the model does not need them"))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fp8_format.checkpoint.dialects import find_quant_config
 from fp8_format.checkpoint.validation import open_checkpoint
-from fp8_format.data.reader import Reader
+from fp8_format.data.reader import Reader, unseen_parts
 from fp8_format.data.rows import READERS
 from fp8_format.errors import Fp8KitError, first_line
 from fp8_format.files.source import Source, open_source
@@ -34,9 +34,14 @@ def read_windows(path: Path, tokenizer: Tokenizer, count: int, length: int) -> l
     return _windows(Reader("text", str(path)), tokenizer, count, length)
 
 
-def _windows(reader: Reader, tokenizer: Tokenizer, count: int, length: int) -> list[list[int]]:
+def _is_plain_text(reader: Reader) -> bool:
     path = Path(reader.name).expanduser()
-    if path.exists() and not path.is_dir() and path.suffix.lower() not in READERS:
+    return path.exists() and not path.is_dir() and path.suffix.lower() not in READERS
+
+
+def _windows(reader: Reader, tokenizer: Tokenizer, count: int, length: int) -> list[list[int]]:
+    if _is_plain_text(reader):
+        path = Path(reader.name).expanduser()
         if reader.column:
             raise Fp8KitError(f"--text-column does not apply to {path}, which is plain text")
         return _text_windows(path, tokenizer, count, length)
@@ -132,6 +137,9 @@ def main() -> None:
     windows = _windows(reader, Tokenizer(checkpoint.source), args.windows, args.window_length)
     if max(map(max, windows)) >= limits.vocab:
         raise Fp8KitError(f"the tokenizer gives ids beyond the model's vocabulary of {limits.vocab}")
+    parts = [(window, 0) for window in windows] if _is_plain_text(reader) else unseen_parts(windows)
+    if repeats := len(windows) - len(parts):
+        logger.warning("%d of the %d rows repeat an earlier one once cut, and are not scored", repeats, len(windows))
     reference = load_reference(original)
     options = {
         key: getattr(args, key) for key in ("model", "backend", "weight_only", "kv_cache_dtype", "tensor_parallel_size")
@@ -140,10 +148,9 @@ def main() -> None:
         checkpoint, Settings(**options, max_model_len=args.window_length, max_num_seqs=1, enforce_eager=True)
     )
     sums = torch.zeros(4, dtype=torch.float64)
-    for window in windows:
-        sums += window_sums(
-            window_logits(runner, window), reference(torch.tensor([window]), use_cache=False).logits[0], window
-        )
-    result = summarise(sums, windows)
+    for window, first in parts:
+        theirs = reference(torch.tensor([window]), use_cache=False).logits[0]
+        sums += window_sums(window_logits(runner, window)[first:], theirs[first:], window[first:])
+    result = summarise(sums, [window[first:] for window, first in parts])
     text = "perplexity {perplexity:.3f} (original {reference_perplexity:.3f}), KL {kl:.5f}, top-1 {top1:.1%}"
     print(json.dumps(result) if args.json else text.format(**result))

@@ -9,10 +9,10 @@ from peft import IA3Config, LoraConfig, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
-from conftest import assert_one_line_error, run
+from conftest import assert_one_line_error, download, run
 from fp8_format import Fp8KitError
 from fp8_format.adapters.merge import merge, open_fine_tune
-from models import SMALL, TOKENS, assert_tight, config_of, rewrite, tensors_of, transformers_logits
+from models import REVISIONS, SMALL, SMOLLM2, TOKENS, assert_tight, config_of, rewrite, tensors_of, transformers_logits
 from quantize import quantize
 from quantize.job import prepare
 from quantize.progress import work_key
@@ -256,3 +256,34 @@ def test_mistakes_with_a_loaded_model_are_named_and_leave_nothing(tiny, tmp_path
     with pytest.raises(Fp8KitError, match="PeftModel"):
         quantize(get_peft_model(model, LoraConfig(**Q)), tmp_path / "out", tokenizer=tokenizer)
     assert not [*tmp_path.iterdir()]
+
+
+def test_an_adapter_of_the_same_name_is_another_model_and_brings_its_licence(adapter, tmp_path):
+    out, other = quantize(adapter, tmp_path / "out"), shutil.copytree(adapter, tmp_path / "run" / adapter.name)
+    quantize(adapter, out)
+    (other / "README.md").write_text("---\nlicense: cc-by-nc-4.0\n---\n")
+    (other / "LICENSE").write_text("Not for sale")
+    with pytest.raises(Fp8KitError, match="holds another model"):
+        quantize(other, out)
+    card = (quantize(other, out, overwrite=True) / "README.md").read_text()
+    assert "license: cc-by-nc-4.0" in card and "the adapter's: cc-by-nc-4.0, LICENSE.adapter" in card
+    assert (out / "LICENSE.adapter").read_text() == "Not for sale"
+
+
+def test_a_loaded_model_keeps_its_licence_and_is_known_by_its_weights(tiny, tmp_path):
+    source, out = shutil.copytree(tiny(), tmp_path / "base"), tmp_path / "out"
+    (source / "README.md").write_text("---\nlicense: mit\n---\n")
+    (source / "LICENSE").write_text("Free")
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(source), AutoTokenizer.from_pretrained(source)
+    for recipe in ("dynamic", "weight-only"):
+        quantize(model, out, recipe, tokenizer=tokenizer)
+    assert "mit, LICENSE" in (out / "README.md").read_text() and (out / "LICENSE").read_text() == "Free"
+    model.lm_head.weight.data[0, 0] += 1
+    with pytest.raises(Fp8KitError, match="holds another model"):
+        quantize(model, out, tokenizer=tokenizer)
+
+
+def test_a_model_loaded_from_the_hub_keeps_its_licence(tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(download(SMOLLM2))
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM2, revision=REVISIONS[SMOLLM2])
+    assert "license: apache-2.0" in (quantize(model, tmp_path / "out", tokenizer=tokenizer) / "README.md").read_text()

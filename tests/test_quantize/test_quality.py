@@ -1,7 +1,9 @@
 """The verdict and the budget, against the server and transformers on the same text."""
 
 import json
+import random
 import re
+import string
 import weakref
 
 import pytest
@@ -73,6 +75,25 @@ def test_data_with_no_spare_rows_is_judged_on_the_built_in_text(tiny, tmp_path):
     (tmp_path / "few.jsonl").write_text('{"text": "one row"}\n' * 20)
     texts = job_for(tiny(), tmp_path, "static", calibration=tmp_path / "few.jsonl", samples=2).texts
     assert texts.origin == "the built-in held-out text" and len(texts.held_out) > 4
+
+
+@pytest.mark.parametrize("rows", [["five tokens"], [f"row {index % 3} " * 30 for index in range(70)]])
+def test_a_verdict_never_rests_on_a_few_tokens_or_on_repeats(tiny, tmp_path, rows):
+    job = job_for(tiny(), tmp_path, verify=True, rows=["", *rows], max_length=64)
+    assert job.texts.origin == "the built-in held-out text" and sum(map(len, job.texts.held_out)) > 1000
+    assert "new tokens to spare" in job.notes[-1] and "skipped 1 of" in job.notes[0]
+
+
+def test_a_shared_start_is_not_scored(tiny, quantized, tmp_path):
+    rng, out = random.Random(0), quantized(tiny())
+    rows = ["Be brief. " * 6 + "".join(rng.choices(string.ascii_letters, k=30)) for _ in range(40)]
+    texts = job_for(tiny(), tmp_path, "static", rows=rows, samples=4).texts
+    verdict = Judge(open_checkpoint(tiny()), texts.held_out, CPU, texts.firsts).measure(open_checkpoint(out))
+    assert "Python" in texts.origin and 36 * 20 < verdict.tokens <= 36 * 31
+    (tmp_path / "rows.jsonl").write_text("\n".join(json.dumps({"text": row}) for row in rows[4:] + rows[4:6]))
+    flags = "--text", tmp_path / "rows.jsonl", "--windows", 38, "--window-length", 128, "--json"
+    served = run("serve.evaluate", "--model", out, "--reference", tiny(), *flags)
+    assert json.loads(served.stdout)["kl"] == pytest.approx(verdict.kl, rel=0.05) and "2 of the 38" in served.stderr
 
 
 def test_the_verdict_leads_and_advice_comes_only_where_it_would_help(tiny, tmp_path):
@@ -155,9 +176,13 @@ def test_a_budget_is_met_by_activations_first_and_its_recipe_gives_the_same_byte
 def test_a_budget_that_cannot_be_met_says_what_can_and_writes_nothing(tiny, tmp_path):
     with pytest.raises(
         Fp8KitError, match=r"--max-kl 1e-09 cannot be met.* nearly all in 16 bits, or .* every weight in FP8"
-    ):
+    ) as refusal:
         quantize(tiny(), tmp_path / "out", max_kl=1e-9, max_length=16)
     assert not [*tmp_path.iterdir()]
+    offered = float(re.findall(r"(\S+) with every weight", str(refusal.value))[0])
+    met = quantize(tiny(), tmp_path / "met", max_kl=offered, max_length=16)
+    assert report_of(met)["budget"]["chosen"]["fp8_weights"] == 1
+    assert re.search(r"16 bits for \d+ of 14 projections", (met / "README.md").read_text())
     for flags, words in (
         (["0"], "above 0"),
         (["nan"], "above 0"),
