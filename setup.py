@@ -15,6 +15,7 @@ BF16 = ["-DISA_BF16", "-mavx512vbmi", "-mavx512bf16"]
 ISAS: dict[str, list[str]] = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     ISAS |= {"avx2": ["-DISA_AVX2", *AVX2], "avx512bw": AVX512, "avx512": AVX512 + BF16}
+    ISAS["amx"] = [*AVX512, *BF16, "-DISA_AMX", "-mamx-tile", "-mamx-bf16"]
 
 
 class BuildCore(build_ext):

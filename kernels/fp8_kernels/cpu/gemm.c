@@ -1,6 +1,9 @@
 /* The scaled GEMM, dense or grouped by expert: work sharing, staging and scaling around tile.h. */
 #include "calls.h"
 #include "tile.h"
+#if defined(ISA_AMX)
+#include "amx.h"
+#endif
 
 #define BLOCK_ROWS (24 * TILE_ROWS) /* activation rows staged at once, at most */
 #define BLOCK_BYTES (400 * 1024)    /* and about their size, to stay in the L2 cache */
@@ -17,16 +20,17 @@ INLINE i64 tile_start(const Block *b, i64 tile) { return b->first + b->count * t
 INLINE i64 even_columns(const Gemm *g) { return (g->columns + 1) & ~1; }
 INLINE i64 tile_bytes(const Gemm *g, int kind) { return CEIL_DIV(g->columns, is_dot(kind) ? 32 : 16) * TILE_ROWS * 64; }
 
-static void stage_row(const Gemm *g, int kind, i64 row, char *line) {
+/* Its 64-byte pieces lie `pitch` apart, and the last is filled with zeros. */
+static void stage_row(const Gemm *g, int kind, i64 row, char *line, i64 pitch) {
     const char *x = g->x + row * g->x_stride;
-    for (i64 k = 0; k < g->columns; k += LANES) {
-        i64 left = g->columns - k;
+    for (i64 k = 0; k < g->columns || (is_dot(kind) && k % 32); k += LANES) {
+        i64 left = MAX(g->columns - k, 0);
         vf v = g->x_scale ? load_fp8((const uint8_t *)x + k, left) : load_n((const float *)x + k, left);
         if (is_dot(kind)) {
             vu16 halves = __builtin_convertvector((vu)v >> 16, vu16);
-            memcpy(line + k / 32 * TILE_ROWS * 64 + k % 32 * 2, &halves, sizeof halves);
+            memcpy(line + k / 32 * pitch + k % 32 * 2, &halves, sizeof halves);
         } else {
-            store(line + k / 16 * TILE_ROWS * 64 + k % 16 * 4, v);
+            store(line + k / 16 * pitch + k % 16 * 4, v);
         }
     }
 }
@@ -46,33 +50,84 @@ static int widen_panel(int kind, const char *panel, i64 columns, vf *out) {
     return is_dot(kind) ? DOT_WIDENED : F32;
 }
 
-/* Pairs first..first + rows against `panels` panels, `spacing` apart: every group, scaled and stored. */
-static void run_tile(const Gemm *g, int kind, float gain, Tile t, i64 expert, i64 first, int rows, i64 panel, int panels, i64 spacing) {
-    const i64 padded = CEIL_DIV(g->width, PANEL) * PANEL, columns = even_columns(g);
-    const i64 group = g->group ? g->group : columns;
-    vf sums[TILE_ROWS][2], totals[TILE_ROWS][2];
-    for (i64 index = 0; index * group < columns; index++) {
-        t.first = index * group, t.last = MIN(t.first + group, columns);
-        const float *scale = g->scale + (expert * g->groups + (g->groups > 1 ? index : 0)) * padded;
-        for (int p = 0; p < panels; p++)
-            for (int line = 0; line < PANEL; line += 16) PREFETCH(scale + (panel + p * spacing) * PANEL + line);
-        multiply(kind, rows, panels, &t, sums);
-        for (int r = 0; r < rows; r++) {
-            const i64 pair = pair_at(g, first + r), row = (uint32_t)pair / (uint32_t)g->pairs_per_row;
-            const float x_scale = g->x_scale ? g->x_scale[row * g->x_groups + (g->x_groups > 1 ? index : 0)] : 1;
-            for (int p = 0; p < panels; p++)
-                UNROLL for (int v = 0; v < 2; v++) {
-                    const i64 n = (panel + p * spacing) * PANEL + v * LANES;
-                    vf before = index ? totals[r * panels + p][v] : g->bias ? load(g->bias + n) : splat(0);
-                    vf total = fmadd(sums[r * panels + p][v], load(scale + n) * (x_scale * gain), before);
-                    if (t.last < columns) totals[r * panels + p][v] = total;
-                    else if (n < g->width) store_n(g->out + pair * g->width + n, total, g->width - n);
-                }
-        }
+/* Pairs first..first + rows against `panels` panels, `spacing` apart. */
+typedef struct {
+    i64 expert, first, rows, panel, panels, spacing;
+} Patch;
+
+INLINE i64 group_columns(const Gemm *g) { return g->group ? g->group : even_columns(g); }
+
+INLINE const float *group_scales(const Gemm *g, Patch at, i64 index) {
+    return g->scale + (at.expert * g->groups + (g->groups > 1 ? index : 0)) * CEIL_DIV(g->width, PANEL) * PANEL;
+}
+
+INLINE void prefetch_scales(const Gemm *g, Patch at, i64 index) {
+    for (int p = 0; p < at.panels; p++)
+        for (int line = 0; line < PANEL; line += 16) PREFETCH(group_scales(g, at, index) + (at.panel + p * at.spacing) * PANEL + line);
+}
+
+/* Scales one group's sums and adds them to the totals. Those of the last group are stored. */
+INLINE void add_group(const Gemm *g, Patch at, i64 index, float gain, vf (*sums)[2], vf (*totals)[2]) {
+    const float *scale = group_scales(g, at, index);
+    const int more = (index + 1) * group_columns(g) < even_columns(g);
+    for (int r = 0; r < at.rows; r++) {
+        const i64 pair = pair_at(g, at.first + r), row = (uint32_t)pair / (uint32_t)g->pairs_per_row;
+        const float x_scale = g->x_scale ? g->x_scale[row * g->x_groups + (g->x_groups > 1 ? index : 0)] : 1;
+        for (int p = 0; p < at.panels; p++)
+            UNROLL for (int v = 0; v < 2; v++) {
+                const i64 n = (at.panel + p * at.spacing) * PANEL + v * LANES;
+                vf before = index ? totals[r * at.panels + p][v] : g->bias ? load(g->bias + n) : splat(0);
+                vf total = fmadd(sums[r * at.panels + p][v], load(scale + n) * (x_scale * gain), before);
+                if (more) totals[r * at.panels + p][v] = total;
+                else if (n < g->width) store_n(g->out + pair * g->width + n, total, g->width - n);
+            }
     }
 }
 
+static void run_tile(const Gemm *g, int kind, float gain, Tile t, Patch at) {
+    const i64 columns = even_columns(g), group = group_columns(g);
+    vf sums[TILE_ROWS][2], totals[TILE_ROWS][2];
+    for (i64 index = 0; index * group < columns; index++) {
+        t.first = index * group, t.last = MIN(t.first + group, columns);
+        prefetch_scales(g, at, index);
+        multiply(kind, at.rows, at.panels, &t, sums);
+        add_group(g, at, index, gain, sums, totals);
+    }
+}
+
+#if defined(ISA_AMX)
+/* The first rows widen each panel as they go, and the others read what they left. */
+static void run_amx_block(const Gemm *g, const Block *b, i64 first_panel, i64 last_panel) {
+    const i64 columns = even_columns(g), group = group_columns(g), chunks = CEIL_DIV(columns, AMX_CHUNK);
+    const i64 height = CEIL_DIV(b->count, CEIL_DIV(b->count, AMX_ROWS)), rows = 2 * height;
+    const i64 tiles = CEIL_DIV(b->count, rows), tile_size = chunks * rows * 64;
+    char *staged = scratch(tiles * tile_size + chunks * AMX_CHUNK * 64);
+    if (!staged) return;
+    for (i64 i = 0; i < b->count; i++)
+        stage_row(g, DOT_FP8, pair_at(g, b->first + i) / g->pairs_per_row, staged + i / rows * tile_size + i % rows * 64, rows * 64);
+
+    AmxTile t = {.widened = staged + tiles * tile_size, .height = height, .columns = columns, .mask = tiles > 1 ? -1 : AMX_RING - 1};
+    vf sums[2 * AMX_ROWS][2], totals[2 * AMX_ROWS][2];
+    amx_configure(height);
+    for (i64 panel = first_panel; panel < last_panel; panel++)
+        for (i64 tile = 0; tile < tiles; tile++) {
+            const Patch at = {b->expert, b->first + tile * rows, MIN(rows, b->count - tile * rows), panel, 1, 0};
+            t.x = staged + tile * tile_size;
+            t.packed = tile ? NULL : g->weight + (b->expert * CEIL_DIV(g->width, PANEL) + panel) * columns * PANEL;
+            for (i64 index = 0; index * group < columns; index++) {
+                prefetch_scales(g, at, index);
+                amx_multiply(&t, index * group, MIN((index + 1) * group, columns), at.rows, sums);
+                add_group(g, at, index, 1, sums, totals);
+            }
+        }
+    _tile_release();
+}
+#endif
+
 static void run_block(const Gemm *g, int kind, const Block *b, i64 first_panel, i64 last_panel) {
+#if defined(ISA_AMX)
+    if (kind == DOT_FP8 && g->group % AMX_CHUNK == 0) return run_amx_block(g, b, first_panel, last_panel);
+#endif
     const i64 columns = even_columns(g), panel_bytes = columns * PANEL * element_bytes(kind);
     const i64 tile_size = tile_bytes(g, kind);
     const int widen = b->count > WIDEN_FROM && g->type != F32;
@@ -81,7 +136,7 @@ static void run_block(const Gemm *g, int kind, const Block *b, i64 first_panel, 
     if (!staged) return;
     for (i64 tile = 0; tile < b->tiles; tile++)
         for (i64 first = tile_start(b, tile), i = first; i < tile_start(b, tile + 1); i++)
-            stage_row(g, kind, pair_at(g, i) / g->pairs_per_row, staged + tile * tile_size + (i - first) * 64);
+            stage_row(g, kind, pair_at(g, i) / g->pairs_per_row, staged + tile * tile_size + (i - first) * 64, TILE_ROWS * 64);
 
     const char *weight = g->weight + b->expert * CEIL_DIV(g->width, PANEL) * panel_bytes;
     /* Panels taken together lie far apart, so that each stream runs on into its next panel. */
@@ -101,7 +156,7 @@ static void run_block(const Gemm *g, int kind, const Block *b, i64 first_panel, 
             if (widen) t.ahead = tile == b->tiles - 1 ? packed + panel_bytes : t.panels;
             if (reuse && !tile) t.halves = staged + b->tiles * tile_size;
             if (reuse && tile) t.ahead = t.panels = t.halves, reader = F16;
-            run_tile(g, reader, kind == FP8 ? FP8_WIDEN_GAIN : 1, t, b->expert, first, rows, panel, panels, rounds);
+            run_tile(g, reader, kind == FP8 ? FP8_WIDEN_GAIN : 1, t, (Patch){b->expert, first, rows, panel, panels, rounds});
         }
     }
 }

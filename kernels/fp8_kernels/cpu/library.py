@@ -9,7 +9,7 @@ import torch  # also loads the OpenMP runtime that the core shares
 
 from .calls import CALL_BYTES, Encoder, read_ops
 
-ISAS = ("portable", "avx2", "avx512bw", "avx512")  # only the last needs bfloat16 instructions
+ISAS = ("portable", "avx2", "avx512bw", "avx512", "amx")  # only the last two need bfloat16 instructions
 FOLDER = Path(__file__).parent
 HEADER = Path(__file__).with_name("calls.h")
 

@@ -7,6 +7,8 @@
 #endif
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 #include "core.h"
@@ -65,14 +67,19 @@ int run(const Call *calls, i64 count, i64 threads) {
 
 int panel_rows(void) { return PANEL; }
 
-/* The best build that this processor runs: 0 portable, 1 AVX2, 2 AVX-512, 3 that with bfloat16. */
+/* The best build that this processor runs: 0 portable, 1 AVX2, 2 AVX-512, 3 that with bfloat16, 4 AMX. */
 int best_isa(void) {
 #if defined(__x86_64__)
 #define HAS __builtin_cpu_supports
     unsigned a, b, c, d;
     if (!(HAS("avx2") && HAS("fma") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C))) return 0;
     if (!(HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"))) return 1;
-    return HAS("avx512vbmi") && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1) ? 3 : 2;
+    if (!(HAS("avx512vbmi") && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1))) return 2;
+#if defined(__linux__) /* where a process must ask for the matrix unit's registers */
+    const int request_permission = 0x1023, tile_data = 18;
+    if (__get_cpuid_count(7, 0, &a, &b, &c, &d) && (d >> 22 & 1) && !syscall(SYS_arch_prctl, request_permission, tile_data)) return 4;
+#endif
+    return 3;
 #else
     return 0;
 #endif
