@@ -20,19 +20,29 @@ INLINE i64 tile_start(const Block *b, i64 tile) { return b->first + b->count * t
 INLINE i64 even_columns(const Gemm *g) { return (g->columns + 1) & ~1; }
 INLINE i64 tile_bytes(const Gemm *g, int kind) { return CEIL_DIV(g->columns, is_dot(kind) ? 32 : 16) * TILE_ROWS * 64; }
 
-/* Its 64-byte pieces lie `pitch` apart, and the last is filled with zeros. */
+/* One 64-byte piece of a staged row, from the `left` columns at `x` and then zeros. */
+INLINE void stage_piece(int dot, int fp8, const char *x, i64 left, char *piece) {
+    const int whole = dot ? 32 : 16;
+    UNROLL for (int k = 0; k < whole; k += LANES) {
+        vf v = fp8 ? load_fp8((const uint8_t *)x + k, MAX(left - k, 0)) : load_n((const float *)x + k, MAX(left - k, 0));
+        vu16 halves = __builtin_convertvector((vu)v >> 16, vu16);
+        if (dot) memcpy(piece + 2 * k, &halves, sizeof halves);
+        else store(piece + 4 * k, v);
+    }
+}
+
+INLINE void stage_pieces(int dot, int fp8, const char *x, i64 left, char *line, i64 pitch) {
+    const i64 whole = dot ? 32 : 16;
+    for (; left >= whole; left -= whole, x += whole * (fp8 ? 1 : 4), line += pitch) stage_piece(dot, fp8, x, whole, line);
+    if (left) stage_piece(dot, fp8, x, left, line);
+}
+
+/* Its pieces lie `pitch` apart. */
 static void stage_row(const Gemm *g, int kind, i64 row, char *line, i64 pitch) {
     const char *x = g->x + row * g->x_stride;
-    for (i64 k = 0; k < g->columns || (is_dot(kind) && k % 32); k += LANES) {
-        i64 left = MAX(g->columns - k, 0);
-        vf v = g->x_scale ? load_fp8((const uint8_t *)x + k, left) : load_n((const float *)x + k, left);
-        if (is_dot(kind)) {
-            vu16 halves = __builtin_convertvector((vu)v >> 16, vu16);
-            memcpy(line + k / 32 * pitch + k % 32 * 2, &halves, sizeof halves);
-        } else {
-            store(line + k / 16 * pitch + k % 16 * 4, v);
-        }
-    }
+    if (is_dot(kind)) stage_pieces(1, 1, x, g->columns, line, pitch);
+    else if (g->x_scale) stage_pieces(0, 1, x, g->columns, line, pitch);
+    else stage_pieces(0, 0, x, g->columns, line, pitch);
 }
 
 /* Returns the kind that reads the widened panel, which gives the same sums bit for bit. */
@@ -67,7 +77,8 @@ INLINE void prefetch_scales(const Gemm *g, Patch at, i64 index) {
 }
 
 /* Scales one group's sums and adds them to the totals. Those of the last group are stored. */
-INLINE void add_group(const Gemm *g, Patch at, i64 index, float gain, vf (*sums)[2], vf (*totals)[2]) {
+INLINE void add_group(const Gemm *given, Patch at, i64 index, float gain, vf (*sums)[2], vf (*totals)[2]) {
+    const Gemm copy = *given, *g = &copy; /* which no store can change */
     const float *scale = group_scales(g, at, index);
     const int more = (index + 1) * group_columns(g) < even_columns(g);
     for (int r = 0; r < at.rows; r++) {
