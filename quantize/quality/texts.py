@@ -1,11 +1,12 @@
 """The text on which a checkpoint is judged. Neither calibration nor the ranking has seen it."""
 
 import itertools
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from fp8_format.data.reader import unseen_parts
+from fp8_format.data.reader import Reader, unseen_parts
 from fp8_format.models.choice import Limits
 from fp8_format.models.tokenizer import Tokenizer
 
@@ -15,6 +16,7 @@ from ..recipe import Recipe
 HELD_OUT = Path(__file__).with_name("held_out.jsonl")  # model-written for this project
 _TOKENS, _BUDGET_TOKENS, _RANKING_TOKENS = 4096, 8192, 2048
 _MOST_SAMPLES, _LEAST_SAMPLES, _LEAST_TOKENS = 64, 4, 500
+_LEAST_LENGTH = 512  # the error grows with the position, so short calibration samples would flatter
 
 Part = tuple[list[int], int]  # a window, and its first position to score
 
@@ -30,17 +32,21 @@ class Texts(NamedTuple):
 def choose_texts(recipe: Recipe, tokenizer: Tokenizer, limits: Limits) -> Texts:
     """The samples that follow the calibration's, or the built-in held-out text if they hold too little that is new."""
     count = recipe.samples if recipe.calibrates else min(recipe.samples, 8) if recipe.max_kl else 0
-    samples, notes = load_samples(replace(recipe, samples=count + _MOST_SAMPLES), tokenizer, limits, exact=False)
+    length = max(recipe.max_length, _LEAST_LENGTH) if recipe.calibrates else recipe.max_length
+    wanted = replace(recipe, samples=count + _MOST_SAMPLES, max_length=length)
+    samples, notes = load_samples(wanted, tokenizer, limits, exact=False)
     notes = [] if recipe.calibrates else notes  # the calibration's own say the same
+    if recipe.calibration and Reader("calibration", recipe.calibration).is_running_text:
+        count = min(count, math.ceil(count * recipe.max_length / (min(length, limits.context) - 1)))  # longer windows
     seen, origin = samples[:count], recipe.data_name
     parts = unseen_parts(samples[count:], seen)
     if len(parts) < (_LEAST_SAMPLES if count else 1) or sum(_scored(parts)) < _LEAST_TOKENS:
         if recipe.calibration or recipe.rows is not None:
             notes.append(
                 f"{origin} has only {sum(_scored(parts))} new tokens to spare, so the verdict is on built-in text: "
-                "give more rows that differ, or raise --max-length"
+                "give more text that differs, or raise --max-length"
             )
-        own = Recipe(calibration=str(HELD_OUT), max_length=max(recipe.max_length, _LEAST_TOKENS // 8))
+        own = Recipe(calibration=str(HELD_OUT), max_length=max(length, _LEAST_TOKENS // 8))
         parts, origin = unseen_parts(load_samples(own, tokenizer, limits)[0]), "the built-in held-out text"
     parts = _first(parts, _BUDGET_TOKENS if recipe.max_kl else _TOKENS)
     ranking = [window for window, _ in _first([(sample[:256], 0) for sample in seen], _RANKING_TOKENS)]

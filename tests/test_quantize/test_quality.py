@@ -13,6 +13,7 @@ from census import load_plain, weights_in_transformers
 from conftest import assert_one_line_error, run
 from fp8_format import Fp8KitError
 from fp8_format.checkpoint.validation import open_checkpoint
+from fp8_format.models.tokenizer import Tokenizer
 from fp8_kernels.cpu.backend import CpuBackend
 from models import DEVICE, FP8, SMALL, TOKENS, assert_tight, config_of, distance, rewrite, runner_for, tensors_of
 from quantize import quantize
@@ -82,6 +83,14 @@ def test_a_verdict_never_rests_on_a_few_tokens_or_on_repeats(tiny, tmp_path, row
     job = job_for(tiny(), tmp_path, verify=True, rows=["", *rows], max_length=64)
     assert job.texts.origin == "the built-in held-out text" and sum(map(len, job.texts.held_out)) > 1000
     assert "new tokens to spare" in job.notes[-1] and "skipped 1 of" in job.notes[0]
+
+
+def test_short_calibration_windows_are_judged_on_long_ones_that_follow_them(tiny, tmp_path):
+    (tmp_path / "text.txt").write_text(" ".join(map(str, range(2000))))
+    job = job_for(tiny(), tmp_path, "static", calibration=tmp_path / "text.txt", samples=40, max_length=32)
+    tokenizer, context = Tokenizer(job.plan.checkpoint.source), config_of(tiny())["max_position_embeddings"]
+    last, first = (int(tokenizer.decode(ids).split()[1]) for ids in (job.samples[-1], job.texts.held_out[0]))
+    assert len(job.texts.held_out[0]) == min(context, 512) > 32 and last + 8 <= first < last + 150
 
 
 def test_a_shared_start_is_not_scored(tiny, quantized, tmp_path):
