@@ -17,6 +17,7 @@ from fp8_format.files.staging import check_destination, resolve_destination
 from fp8_format.files.text_files import read_json_object
 from fp8_format.models.choice import read_limits
 from fp8_format.models.tokenizer import Tokenizer, check_tokenizer, find_vocabulary
+from fp8_format.process.heap import keep_few_kernels
 
 from .calibration.samples import load_samples
 from .compat.quirks import respellings
@@ -55,6 +56,8 @@ def prepare(
     dry_run: bool = False,
     adapter: str | os.PathLike[str] | None = None,
 ) -> Job:
+    if recipe.calibrates:
+        keep_few_kernels()
     source, lora = open_fine_tune(model, adapter, revision, headers_only=dry_run)
     if found := find_quant_config(source):
         if lora:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import os
 from collections.abc import Iterator
 
 
@@ -10,6 +11,15 @@ def release_heap() -> None:
     """Hand freed buffers back to the system. glibc keeps any that lie below a live allocation."""
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def keep_few_kernels() -> None:
+    """torch keeps a megabyte for each of the last 1,024 shapes of bfloat16 product, and each expert brings its own.
+
+    Its two caches read their sizes once, at their first use.
+    """
+    for name in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "32")
 
 
 @contextlib.contextmanager
