@@ -6,6 +6,7 @@ import json
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,17 +35,17 @@ def score(
         originals = [reference(torch.tensor([window]), use_cache=False).logits[0] for window in windows]
     del reference
     scores = {}
+
+    def add(name: str, logits_of: Callable[[list[int]], Any]) -> None:
+        pairs = zip(map(logits_of, windows), originals, windows, strict=True)
+        scores[name] = summarise(torch.stack([window_sums(*each) for each in pairs]).sum(dim=0), windows)
+        print(f"{name}: {scores[name]}", file=sys.stderr, flush=True)
+
     for name, folder in folders.items():
         settings = Settings(model=str(folder), max_model_len=512, max_num_seqs=1, weight_only="--weight-only" in name)
-        runner = Runner(open_checkpoint(folder), settings)
-        sums = [
-            window_sums(window_logits(runner, window), logits, window)
-            for window, logits in zip(windows, originals, strict=True)
-        ]
-        scores[name] = summarise(torch.stack(sums).sum(dim=0), windows)
+        add(name, partial(window_logits, Runner(open_checkpoint(folder), settings)))
     if gguf:
-        pairs = zip(map(q8_logits(gguf), windows), originals, windows, strict=True)
-        scores["llama.cpp Q8_0"] = summarise(torch.stack([window_sums(*each) for each in pairs]).sum(dim=0), windows)
+        add("llama.cpp Q8_0", q8_logits(gguf))
     return scores
 
 
