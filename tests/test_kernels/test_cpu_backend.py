@@ -13,7 +13,9 @@ from torch.profiler import ProfilerActivity, profile
 
 import setup
 from conftest import ROOT, run
+from fp8_kernels.cpu.backend import CpuBackend
 from fp8_kernels.cpu.library import usable_isas
+from fp8_kernels.operands import FP8, Quantizer
 from models import TOKENS, runner_for
 from serve.runtime.batches import make_batch
 from serve.runtime.sequence import Chunk
@@ -70,6 +72,24 @@ def test_logits_are_bit_identical_alone_batched_chunked_and_on_any_thread_count(
         others = [Chunk([token], 0, [5 + token], 1) for token in range(batch - 1)]
         assert torch.equal(served.run([*others, Chunk(tokens[-1:], 79, blocks, 1)])[-1], alone[-1])
         assert torch.equal(served.run([*others, Chunk(tokens, 0, blocks, 80)])[-80:], alone)
+
+
+@pytest.mark.parametrize(("rows", "experts"), [(1, 1), (16, 1), (330, 1), (1, 8), (40, 8)])
+def test_threads_that_claim_pieces_of_a_wide_gemm_leave_nothing_out(isa, rows, experts):
+    ops = CpuBackend()
+    weight = ops.pack(torch.randn(experts, 3000, 64).to(FP8), torch.rand(experts, 3000, 1))
+    routing = ops.route(torch.randn(rows, experts), 2, True) if experts > 1 else None
+    x = ops.quantize(torch.randn(rows, 64), Quantizer())
+    torch.set_num_threads(1)
+    expected = ops.scaled_mm(x, weight, routing).clone()
+    outs = torch.empty(3, *expected.shape)
+    replay = ops.capture(
+        lambda: [ops.scaled_mm(x, weight, routing, out=out) for out in outs]
+    )  # the counters are reused
+    for threads in (2, 3, 7):
+        torch.set_num_threads(threads)
+        outs.fill_(torch.nan)
+        assert all(torch.equal(out, expected) for out in replay())
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])

@@ -191,14 +191,15 @@ INLINE void attend(int fp8, int R, const Attend *a, i64 sequence, i64 kv_head, i
 
 void attention(const Attend *a, Team team) {
     const Layer *l = &a->layer;
-    i64 task = 0;
+    i64 task = 0, mine = team.rank;
     for (i64 sequence = 0; sequence < a->sequences; sequence++) {
         const i64 count = (a->starts[sequence + 1] - a->starts[sequence]) * (l->heads / l->kv_heads);
         for (i64 kv_head = 0; kv_head < l->kv_heads; kv_head++)
             for (i64 row = 0; row < count; row += QUERIES) {
-                if (task++ % team.size != team.rank) continue;
+                if (task++ != mine) continue;
 #define ROWS(R) case R: l->fp8 ? attend(1, R, a, sequence, kv_head, row) : attend(0, R, a, sequence, kv_head, row); break;
                 switch (MIN(count - row, QUERIES)) { ROWS(1) ROWS(2) ROWS(3) ROWS(4) ROWS(5) ROWS(6) }
+                mine = claim_task(team);
             }
     }
 }

@@ -5,6 +5,7 @@
  * bit-identical in any batch. */
 #pragma once
 #include <math.h>
+#include <stdatomic.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -51,7 +52,12 @@ enum { F32, BF16, F16, FP8 }; /* element types, numbered as in backend.py */
 /* One thread's place among those that share an op. */
 typedef struct {
     i64 rank, size;
+    _Atomic i64 *claimed; /* how many tasks of this op have been handed out */
 } Team;
+
+/* A thread starts on the task of its rank, and then claims the next that is free. Cores are seldom equally fast:
+ * some are efficiency cores, and some are shared. */
+INLINE i64 claim_task(Team team) { return team.size + atomic_fetch_add_explicit(team.claimed, 1, memory_order_relaxed); }
 
 /* This thread's working memory, reused from op to op. NULL when memory has run out. */
 void *scratch(i64 bytes);

@@ -9,10 +9,12 @@
 #define BLOCK_BYTES (400 * 1024)    /* and about their size, to stay in the L2 cache */
 #define WIDEN_FROM (3 * TILE_ROWS)  /* with more rows than this, a panel is widened once, not per tile */
 #define PREFETCH_BYTES 3072
+#define FETCH_ROWS 4 /* fetching a panel costs about as much as multiplying it by this many rows */
 
 /* A run of one expert's pairs, cut into tiles of nearly equal height. */
 typedef struct {
     i64 expert, first, count, tiles;
+    int is_staged; /* this thread's scratch still holds its activations */
 } Block;
 
 INLINE i64 pair_at(const Gemm *g, i64 index) { return g->order ? g->order[index] : index; }
@@ -114,7 +116,7 @@ static void run_amx_block(const Gemm *g, const Block *b, i64 first_panel, i64 la
     const i64 tiles = CEIL_DIV(b->count, rows), tile_size = chunks * rows * 64;
     char *staged = scratch(tiles * tile_size + chunks * AMX_CHUNK * 64);
     if (!staged) return;
-    for (i64 i = 0; i < b->count; i++)
+    for (i64 i = 0; !b->is_staged && i < b->count; i++)
         stage_row(g, DOT_FP8, pair_at(g, b->first + i) / g->pairs_per_row, staged + i / rows * tile_size + i % rows * 64, rows * 64);
 
     AmxTile t = {.widened = staged + tiles * tile_size, .height = height, .columns = columns, .mask = tiles > 1 ? -1 : AMX_RING - 1};
@@ -145,7 +147,7 @@ static void run_block(const Gemm *g, int kind, const Block *b, i64 first_panel, 
     const int reuse = STORES_HALVES && kind == FP8 && b->tiles > 1 && !widen; /* the first tile's halves serve the others */
     char *staged = scratch(b->tiles * tile_size + (widen || reuse ? columns * PANEL * 4 : 0));
     if (!staged) return;
-    for (i64 tile = 0; tile < b->tiles; tile++)
+    for (i64 tile = 0; !b->is_staged && tile < b->tiles; tile++)
         for (i64 first = tile_start(b, tile), i = first; i < tile_start(b, tile + 1); i++)
             stage_row(g, kind, pair_at(g, i) / g->pairs_per_row, staged + tile * tile_size + (i - first) * 64, TILE_ROWS * 64);
 
@@ -172,32 +174,41 @@ static void run_block(const Gemm *g, int kind, const Block *b, i64 first_panel, 
     }
 }
 
-/* Each thread takes one contiguous stretch, of equal cost, of all (block, panel) tasks. */
+/* With all (block, panel) tasks laid end to end by their cost, runs those that start in from..to. Returns the cost of all.
+ * `staged` is the first pair of the block that this thread ran last. */
+static i64 run_stretch(const Gemm *g, int kind, i64 block_rows, i64 from, i64 to, i64 *staged) {
+    const i64 panels = CEIL_DIV(g->width, PANEL);
+    i64 cost = 0;
+    for (i64 expert = 0; expert < g->experts; expert++) {
+        const i64 start = g->starts ? g->starts[expert] : 0;
+        const i64 count = (g->starts ? g->starts[expert + 1] : g->pairs) - start;
+        const i64 blocks = count ? CEIL_DIV(count, block_rows) : 0;
+        for (i64 i = 0; i < blocks; i++) {
+            const i64 first = count * i / blocks, rows = count * (i + 1) / blocks - first, each = rows + FETCH_ROWS;
+            const i64 low = CEIL_DIV(MAX(from - cost, 0), each), high = MIN(CEIL_DIV(MAX(to - cost, 0), each), panels);
+            const Block block = {expert, start + first, rows, CEIL_DIV(rows, TILE_ROWS), *staged == start + first};
+            if (low < high) run_block(g, kind, &block, low, high), *staged = block.first;
+            cost += each * panels;
+        }
+    }
+    return cost;
+}
+
+/* Each thread takes one long stretch, and then they claim short pieces of the last third, so that they end together. */
 void scaled_mm(const Gemm *g, Team team) {
     int kind = g->type;
 #if defined(ISA_BF16)
     if (kind == FP8 && g->x_scale) kind = DOT_FP8;
 #endif
-    const i64 panels = CEIL_DIV(g->width, PANEL);
     const i64 block_rows = MIN(MAX(BLOCK_BYTES / tile_bytes(g, kind), 8) * TILE_ROWS, BLOCK_ROWS);
-    i64 from = 0, to = 0;
-    for (int counting = 1; counting >= 0; counting--) {
-        i64 cost = 0;
-        for (i64 expert = 0; expert < g->experts; expert++) {
-            const i64 start = g->starts ? g->starts[expert] : 0;
-            const i64 count = (g->starts ? g->starts[expert + 1] : g->pairs) - start;
-            const i64 blocks = CEIL_DIV(count, block_rows);
-            for (i64 i = 0; i < blocks; i++) {
-                const i64 first = count * i / blocks, rows = count * (i + 1) / blocks - first;
-                const i64 each = rows + 4; /* fetching a panel costs about as much as four rows */
-                const i64 low = CEIL_DIV(MAX(from - cost, 0), each), high = MIN(CEIL_DIV(MAX(to - cost, 0), each), panels);
-                Block block = {expert, start + first, rows, CEIL_DIV(rows, TILE_ROWS)};
-                if (!counting && low < high) run_block(g, kind, &block, low, high);
-                cost += each * panels;
-            }
-        }
-        from = cost * team.rank / team.size, to = cost * (team.rank + 1) / team.size;
-    }
+    i64 staged = -1;
+    const i64 cost = run_stretch(g, kind, block_rows, 0, 0, &staged), rows = MIN(CEIL_DIV(g->pairs, g->experts), block_rows);
+    const i64 shortest = panels_at_once(rows) * (rows + FETCH_ROWS);
+    const i64 pieces = MIN(cost / 3 / shortest, 8 * team.size);
+    const i64 rest = team.size > 1 && pieces >= team.size ? cost / 3 : 0, fixed = cost - rest;
+    run_stretch(g, kind, block_rows, fixed * team.rank / team.size, fixed * (team.rank + 1) / team.size, &staged);
+    for (i64 piece; rest && (piece = claim_task(team) - team.size) < pieces;)
+        run_stretch(g, kind, block_rows, fixed + rest * piece / pieces, fixed + rest * (piece + 1) / pieces, &staged);
 }
 
 void embed(const Embed *e, Team team) {

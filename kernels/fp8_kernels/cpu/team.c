@@ -1,6 +1,5 @@
 /* Runs a list of ops on torch's OpenMP threads, with one fork for the whole list. */
 #include <sched.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 #ifdef _OPENMP
 #include <omp.h>
@@ -48,16 +47,19 @@ static void barrier(_Atomic i64 *arrived, i64 target) {
 /* Returns non-zero if a thread could not get its working memory. */
 int run(const Call *calls, i64 count, i64 threads) {
     _Alignas(64) _Atomic i64 arrived = 0;
+    _Alignas(64) _Atomic i64 claimed[2] = {0, 0}; /* of this op, and of the next */
     int failed = 0;
 #pragma omp parallel num_threads(threads) reduction(| : failed)
     {
-        Team team = {0, 1};
+        Team team = {.size = 1};
 #ifdef _OPENMP
-        team = (Team){omp_get_thread_num(), omp_get_num_threads()};
+        team.rank = omp_get_thread_num(), team.size = omp_get_num_threads();
 #endif
         out_of_memory = 0;
         for (i64 i = 0; i < count; i++) {
             if (i) barrier(&arrived, i * team.size);
+            team.claimed = claimed + i % 2;
+            if (!team.rank) atomic_store_explicit(claimed + (i + 1) % 2, 0, memory_order_relaxed);
             calls[i].op(calls[i].arguments, team);
         }
         failed |= out_of_memory;
