@@ -54,7 +54,8 @@ def q8_logits(gguf: Path) -> Callable[[list[int]], Any]:
     import torch
     from llama_cpp import Llama
 
-    model = Llama(str(gguf), n_ctx=512, n_threads=torch.get_num_threads(), logits_all=True, verbose=False)
+    threads = torch.get_num_threads()
+    model = Llama(str(gguf), n_ctx=512, n_threads=threads, n_threads_batch=threads, logits_all=True, verbose=False)
 
     def logits(window: list[int]) -> Any:
         model.reset()
