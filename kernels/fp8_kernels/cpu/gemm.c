@@ -154,10 +154,13 @@ static void run_block(const Gemm *g, int kind, const Block *b, i64 first_panel, 
     const char *weight = g->weight + b->expert * CEIL_DIV(g->width, PANEL) * panel_bytes;
     /* Panels taken together lie far apart, so that each stream runs on into its next panel. */
     const i64 at_once = panels_at_once(b->count), rounds = CEIL_DIV(last_panel - first_panel, at_once);
+    const i64 lead = at_once > 2 ? PREFETCH_BYTES / 2 : PREFETCH_BYTES;
+    for (i64 at = 0; at < lead; at += 64) /* each stream's start, which no earlier read prefetches */
+        for (i64 panel = first_panel; panel < last_panel; panel += rounds) PREFETCH(weight + panel * panel_bytes + at);
     for (i64 panel = first_panel; panel < first_panel + rounds; panel++) {
         const i64 panels = CEIL_DIV(last_panel - panel, rounds);
         const char *packed = weight + panel * panel_bytes;
-        Tile t = {.panels = packed, .panel_bytes = rounds * panel_bytes, .ahead = packed + PREFETCH_BYTES};
+        Tile t = {.panels = packed, .panel_bytes = rounds * panel_bytes, .ahead = packed + lead};
         int reader = kind;
         if (widen) {
             t.panels = staged + b->tiles * tile_size;

@@ -164,6 +164,11 @@ INLINE void multiply_tile(int kind, int R, int P, const Tile *t, vf (*sums)[2]) 
 #if STORES_HALVES
         if (kind == FP8) {
             vs16 own[16 * 4], *halves = P == 1 && tile.halves ? (vs16 *)tile.halves + k : own;
+            if (R == 1 && end - k == 16) { /* with one row, counting costs as much as summing: unroll a whole chunk */
+                store_halves(P, &tile, k * stride, (k + 16) * stride, halves);
+                UNROLL for (int i = 0; i < 8 * P; i++) multiply_pair(F16, R, P, x + i / P * 2, (const char *)(halves + 2 * i), acc + i % P);
+                continue;
+            }
             const vs16 *to = store_halves(P, &tile, k * stride, end * stride, halves);
             for (const vs16 *from = halves; from < to; from += 2 * P, x += 2)
                 UNROLL for (int p = 0; p < P; p++) multiply_pair(F16, R, P, x, (const char *)(from + 2 * p), acc + p);
