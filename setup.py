@@ -19,6 +19,10 @@ if platform.machine().lower() in ("x86_64", "amd64"):
 
 
 class BuildCore(build_ext):
+    def build_extensions(self) -> None:
+        self.parallel = None  # every build has the same object files, so `-j` would mix their instruction sets
+        super().build_extensions()
+
     def build_extension(self, extension: Extension) -> None:
         extension.extra_compile_args.append("-fopenmp")
         extension.extra_link_args.append("-fopenmp")
