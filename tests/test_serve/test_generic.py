@@ -41,7 +41,7 @@ def greedy(out, prompt):
 def test_auto_takes_the_native_decoder_only_where_it_implements_the_config(tiny, tmp_path, caplog):
     rope = {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}
     odd = rewrite(tiny(), tmp_path, config=config_of(tiny()) | rope)
-    assert LLM(tiny())._engine.description == "the native decoder"
+    assert LLM(tiny())._engine.description == "the native decoder and n-gram speculation"
     with caplog.at_level(logging.INFO), live_server(odd) as live:
         assert live.events(max_tokens=2)
     assert "with transformers' forward (RoPE scaling 'dynamic'" in caplog.text and "), packed" in caplog.text
