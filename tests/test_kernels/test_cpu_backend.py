@@ -87,7 +87,7 @@ def test_threads_that_claim_pieces_of_a_wide_gemm_leave_nothing_out(isa, rows, e
     def step():
         return [ops.scaled_mm(x, weight, routing, out=out) for out in outs]
 
-    replay = ops.capture(step) if ops.graphs else step  # a replay reuses the counters; the Arm emulator has none
+    replay = ops.capture(step) if ops.graphs else step  # a replay reuses the counters; the Arm emulator cannot replay
     for threads in (2, 3, 7):
         torch.set_num_threads(threads)
         outs.fill_(torch.nan)
