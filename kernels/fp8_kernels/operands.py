@@ -12,6 +12,9 @@ FP8_MAX = 448.0
 MIN_AMAX = 1e-20  # keeps the scale of an all-zero row positive and normal
 PAGE = 16  # tokens in one block of the KV cache
 SAMPLING_BLOCK = 64  # tokens of the vocabulary that a draw sums together
+# Plain torch holds a score for each query and key at once. So it takes at most PIECE queries at a time, and
+# beyond a context of WIDEST_CONTEXT fewer, so that there are never more scores than there.
+PIECE, WIDEST_CONTEXT = 512, 4096
 ACTIVATIONS = ("silu", "gelu_tanh", "gelu", "relu")
 
 
@@ -21,6 +24,12 @@ def ceil_div(value: int, divisor: int) -> int:
 
 def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
+
+
+def pieces(start: int, end: int, context: int) -> list[slice]:
+    """A run of tokens, cut for plain torch. `context` is the most positions that any of them sees."""
+    size = max(PIECE * WIDEST_CONTEXT // max(context, WIDEST_CONTEXT), 1)
+    return [slice(first, min(first + size, end)) for first in range(start, end, size)]
 
 
 @dataclass(frozen=True)

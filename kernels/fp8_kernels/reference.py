@@ -21,6 +21,7 @@ from .operands import (
     Routing,
     Weight,
     ceil_div,
+    pieces,
 )
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -96,14 +97,14 @@ class Reference(Backend):
         for row, start, end in zip(batch.table_rows.tolist(), starts, starts[1:], strict=False):
             if start == end:
                 continue
-            positions = batch.positions[start:end, None]
-            length = int(positions[-1]) + 1
+            length = int(batch.positions[end - 1]) + 1
             blocks = batch.tables[row, : ceil_div(length, PAGE)].long()
             k = self._read_cache(cache.keys, blocks, spec.k_scale)[:, :length]
             v = self._read_cache(cache.values, blocks, spec.v_scale)[:, :length]
-            distance = positions - torch.arange(length, device=qkv.device)
-            visible = (distance >= 0) & (distance < (spec.window or length))
-            out[start:end] = _attend(queries[start:end].transpose(0, 1), k, v, visible, spec).transpose(0, 1)
+            for piece in pieces(start, end, length):
+                distance = batch.positions[piece, None] - torch.arange(length, device=qkv.device)
+                visible = (distance >= 0) & (distance < (spec.window or length))
+                out[piece] = _attend(queries[piece].transpose(0, 1), k, v, visible, spec).transpose(0, 1)
         return out.flatten(1).to(self.dtype)
 
     def route(self, logits: Tensor, top_k: int, renormalise: bool) -> Routing:

@@ -64,12 +64,16 @@ def predict_effects(plan: Plan, samples: list[list[int]], device: torch.device) 
             with Taps([(skeleton.parameter(held.name), gemm) for gemm in gemms for held in gemm.in_memory], probed):
                 return skeleton.run(layer, call)
 
+    def run_again_for_gradients(layer: Layer, call: Call) -> Any:
+        # Nothing in a layer is random. To keep random states, torch forbids CUDA to start here, as it may.
+        return checkpoint(partial(run, layer, call), use_reentrant=False, preserve_rng_state=False)
+
     with (
         refusing(plan.inventory.model_type, "cannot rank its groups"),
         torch.enable_grad(),
         set_checkpoint_early_stop(False),
     ):
-        forward = skeleton.whole(lambda layer, call: checkpoint(partial(run, layer, call), use_reentrant=False))
+        forward = skeleton.whole(run_again_for_gradients)
         for ids in batches(samples, _BATCH_TOKENS):
             logits = forward(ids).flatten(0, 1)
             drawn = torch.cat(

@@ -8,17 +8,10 @@ from fp8_format.errors import Fp8KitError
 from fp8_kernels.operands import PAGE, ceil_div
 
 from ..model.choice import AnyDecoder
-from ..parallel.step import Shape
 from ..settings import Settings
-from .batches import SequenceTable
 from .resources import available_memory
-from .sequence import SCORED_ROWS
 
 _CPU_DEFAULT_BYTES = 4 << 30  # unless one context needs more
-# Estimates of what torch's statistics leave out: the driver's copy of a graph, and the allocator's rounding.
-_GRAPH_BYTES = 8 << 20
-_SLACK_BYTES = 256 << 20
-_SAMPLING_COPIES = 5  # the most rows of float32 logits that the sampler holds at once, for each that it is given
 
 logger = logging.getLogger(__name__)
 
@@ -39,25 +32,6 @@ def gpu_budget(device: torch.device, settings: Settings, working: int) -> tuple[
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     return free, int(free - total * (1 - settings.gpu_memory_utilization)) - working
-
-
-def working_bytes(
-    decoder: AnyDecoder, table: SequenceTable, fp8: bool, sequences: int, tokens: int, graphs: int
-) -> int:
-    """What steps need on a GPU beside the cache. The forward pass is measured, on the largest batches of padding."""
-    device, rows = decoder.ops.device, min(sequences + SCORED_ROWS, tokens)
-    caches = [decoder.ops.new_cache(1, spec, fp8) for spec in decoder.attentions]
-    logits = torch.empty(rows, decoder.logit_columns, dtype=torch.float32, device=device)
-    torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_allocated(device)
-    for shape, decode in ((Shape(tokens, sequences, rows), False), (Shape(sequences, sequences, sequences), True)):
-        batch, wanted = table.advance(table.describe([]), shape, decode)
-        decoder.forward(batch, caches, wanted, logits[: shape.logits])
-    forward = torch.cuda.max_memory_allocated(device) - before
-    # An eager step's logits; then either a draw's copies of them, or the two that logprobs take.
-    sampling = (rows + max(_SAMPLING_COPIES * sequences, 2 * rows)) * decoder.vocabulary * 4
-    # The graphs share a pool that eager steps cannot use.
-    return forward * (1 + bool(graphs)) + sampling + graphs * _GRAPH_BYTES + _SLACK_BYTES
 
 
 def chosen_budget(free: int, default: int, settings: Settings) -> int:

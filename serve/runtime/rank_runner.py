@@ -1,6 +1,7 @@
 """Owns one device's share of the model and its KV cache, and computes a step's logits."""
 
 import contextlib
+import gc
 import logging
 import os
 import weakref
@@ -32,12 +33,12 @@ from .cache_size import (
     cpu_budget,
     fitting_length,
     gpu_budget,
-    working_bytes,
 )
 from .graphs import Graphs, bucket_for, plan_buckets
 from .kernel_check import check_kernels
 from .resources import usable_cpus
 from .sequence import PENDING, Chunk
+from .working_memory import plain_attention_bytes, working_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -82,6 +83,10 @@ class RankRunner:
                 free, budget = cpu_budget(ceil_div(length, PAGE) * bytes_per_block, ranks.local_size if ranks else 1)
             else:
                 working = working_bytes(decoder, self.table, fp8, sequences, tokens, len(buckets))
+                if decoder.token_bytes or not compiles or least("attention" not in retired) == 0:
+                    at_once, per_token = plain_attention_bytes(decoder, fp8, length)
+                    working += at_once
+                    bytes_per_block += PAGE * per_token  # so the longest context that fits has room for it
                 free, budget = gpu_budget(ops.device, settings, working)
             budget = chosen_budget(free, budget, settings)
             self.max_sequences = least(affordable_states(budget, decoder.state_bytes, sequences))
@@ -156,6 +161,7 @@ def _load_decoder(
     if weight_only and checkpoint.quant:
         cause = "as asked" if settings.weight_only else "since this GPU has no FP8 arithmetic"
         logger.warning("weight-only, %s: weights stay in FP8, and activations are not quantized", cause)
+    _collect_earlier_models(ops)
     try:
         decoder = load(checkpoint, choice, ops, ranks, weight_only)
     except torch.OutOfMemoryError:
@@ -164,6 +170,13 @@ def _load_decoder(
         ranks.least(0)  # every rank has loaded, so free memory means something
     release_heap()
     return decoder
+
+
+def _collect_earlier_models(ops: Backend) -> None:
+    """One that was dropped is a cycle. It holds the card's memory, and a graph that dies during a capture breaks it."""
+    if ops.device.type != "cpu":
+        gc.collect()  # closes its runner,
+        gc.collect()  # which lets go of the model
 
 
 def choose_backend(checkpoint: Checkpoint, settings: Settings, sharers: int = 1) -> Backend:

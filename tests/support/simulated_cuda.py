@@ -24,8 +24,6 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fp8_kernels.gpu import interpreter
-
 aten = torch.ops.aten
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 _GARBAGE = 0xFF  # NaN in every float type, and -1 in every signed integer
@@ -75,6 +73,8 @@ class Gpu:
         self.allocated = self.peak = 0  # bytes of live tensors
         self.pools = weakref.WeakSet()
         self.capturing = None
+        self.broken_captures = 0  # after one, torch's allocator goes on capturing
+        self.stream, self.sync_debug_mode = "default", 0
         self.issued, self.in_flight = 0, []  # asynchronous copies: (number, what happens when it is awaited)
         self.reset()
 
@@ -102,6 +102,8 @@ class Gpu:
 
     def synchronize(self, what="a synchronisation", until=None):
         self.refuse_in_capture(what)
+        if self.sync_debug_mode == "error":
+            raise DeviceError("called a synchronizing CUDA operation")
         self.synchronisations += 1
         self.finish(self.issued if until is None else until)
 
@@ -112,6 +114,7 @@ class Gpu:
 
     def refuse_in_capture(self, what):
         if self.capturing:
+            self.broken_captures += 1
             raise DeviceError(f"{what} is not permitted while a graph is captured")
 
     def upload(self, source, non_blocking=False):
@@ -141,7 +144,9 @@ class Gpu:
 
     def _run(self, kernel, grid, *args, **options):
         if self.compute:
-            return interpreter.launch(kernel, grid, *args, **options)
+            import quick_interpreter  # not at the top: tests on a real card import this module too
+
+            return quick_interpreter.launch(kernel, grid, *args, **options)
         for tensor in _tensors((args, options)):
             if vars(tensor.untyped_storage()).pop("blank", False):
                 tensor.untyped_storage().fill_(0)
@@ -242,11 +247,13 @@ class _Graph:
 @contextlib.contextmanager
 def _capture(graph, pool=None, stream=None, capture_error_mode="global"):
     graph.gpu.synchronize()
+    before, graph.gpu.stream = graph.gpu.stream, "capture"
     graph.capture_begin(pool)
     try:
         yield
     finally:
         graph.capture_end()
+    graph.gpu.stream = before  # as in torch 2.11, not after a failure
 
 
 class _Event:
@@ -447,7 +454,10 @@ def simulated_cuda(capability=(9, 0), memory=80 << 30):
         "empty_cache": lambda: None,
         "synchronize": lambda _=None: gpu.synchronize(),
         "is_current_stream_capturing": lambda: gpu.capturing is not None,
-        "current_stream": lambda _=None: None,
+        "current_stream": lambda _=None: gpu.stream,
+        "set_stream": partial(setattr, gpu, "stream"),
+        "get_sync_debug_mode": lambda: gpu.sync_debug_mode,
+        "set_sync_debug_mode": partial(setattr, gpu, "sync_debug_mode"),
         "Event": type("Event", (_Event,), {"gpu": gpu}),
         "CUDAGraph": type("CUDAGraph", (_Graph,), {"gpu": gpu}),
         "graph": _capture,

@@ -17,6 +17,7 @@ from fp8_format.models.tokenizer import Tokenizer
 from fp8_kernels.cpu.backend import CpuBackend
 from models import DEVICE, FP8, SMALL, TOKENS, assert_tight, config_of, distance, rewrite, runner_for, tensors_of
 from quantize import quantize
+from quantize.calibration.skeleton import Skeleton
 from quantize.calibration.statistics import InputStatistics
 from quantize.compat.engines import findings
 from quantize.job import prepare
@@ -238,3 +239,17 @@ def test_an_expert_keeps_its_few_inputs_instead_of_a_matrix():
 
 def test_the_defaults_verify_only_where_there_is_data_anyway():
     assert [Recipe().verifies, load_recipe("static").verifies, Recipe(max_kl=1).verifies] == [False, True, True]
+
+
+def test_ranking_lets_cuda_start_inside_a_layer(tiny, tmp_path, monkeypatch):
+    """Where nothing has touched the card before, as for a float32 checkpoint, loading the first layer starts it."""
+    loaded = Skeleton.loaded
+
+    def starting_cuda(skeleton, layer):
+        if torch.is_grad_enabled():
+            monkeypatch.setattr(torch.cuda, "_initialized", True)
+        return loaded(skeleton, layer)
+
+    monkeypatch.setattr(Skeleton, "loaded", starting_cuda)
+    out = quantize(tiny(dtype=torch.float32), tmp_path / "out", max_kl=1e-3, **SMALL)
+    assert torch.cuda._initialized and config_of(out)["quantization_config"]

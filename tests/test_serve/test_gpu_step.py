@@ -13,7 +13,7 @@ from fp8_kernels import scaled_mm
 from models import DEVICE, FP8, TOKENS
 from serve import LLM, SamplingParams
 from serve.parallel.ranks import RankError, Ranks
-from serve.runtime import cache_size, rank_runner
+from serve.runtime import rank_runner, working_memory
 from simulated_cuda import simulated_cuda
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="the simulated device needs a machine with no real one")
@@ -115,7 +115,7 @@ def test_what_other_ranks_are_sent_does_not_grow_with_the_context(tiny):
 @pytest.mark.parametrize("sequences", [64, 256])  # logprobs need the most memory, or drawing does
 def test_the_heaviest_step_stays_within_its_share_and_the_cache_takes_the_rest(tiny, monkeypatch, sequences):
     for estimate in ("_GRAPH_BYTES", "_SLACK_BYTES"):  # for a driver and an allocator, which are not simulated
-        monkeypatch.setattr(cache_size, estimate, 0)
+        monkeypatch.setattr(working_memory, estimate, 0)
     folder, memory = tiny(vocab_size=4100, max_position_embeddings=8192), 128 << 20
     with simulated_cuda(memory=memory) as gpu:
         gpu.compute = False

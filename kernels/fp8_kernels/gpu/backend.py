@@ -1,6 +1,8 @@
 """The ops of `Backend` as Triton launches: on a GPU, or interpreted on a CPU."""
 
-from collections.abc import Callable
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -57,11 +59,19 @@ class TritonBackend(Launcher):
         return Weight(packed.data, packed.scale, packed.bias, experts, rows, columns, group, scale_rows, self._counters)
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """A CUDA graph. All share one memory pool, since only one runs at a time."""
-        step()  # compiling and loading a kernel cannot be captured
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
-            result = step()
+        """A CUDA graph. All share one memory pool, since only one runs at a time.
+
+        A failed capture leaves torch's allocator capturing. So a step that waits for the device, to read a value
+        or to upload one, fails in the run before, which also compiles and loads its kernels.
+        """
+        with _refusing_waits():
+            step()
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        try:
+            with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+                result = step()
+        finally:
+            torch.cuda.set_stream(stream)  # after a failure, torch stays on the capture's own
 
         def replay() -> Tensor:
             graph.replay()
@@ -173,6 +183,17 @@ class TritonBackend(Launcher):
         options |= self.target.warp_options(min(max(block // 512, 1), 16))
         self.launch(kernel, (rows,), *inputs, *sink, GROUP=quantizer.group, BLOCK=block, **options)
         return Activations(out[:, :width], scale, quantizer.group, padded=True)
+
+
+@contextlib.contextmanager
+def _refusing_waits() -> Iterator[None]:
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
 
 
 def _in_blocks(scale: Tensor) -> bool:

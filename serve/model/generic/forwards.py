@@ -62,7 +62,7 @@ class Packed(Forward):
         self._mixers = [model.get_submodule(path) for path in survey.mixers]
         self.mode = "hybrid" if self._mixers else "packed"
         if self._mixers:
-            self.states = States()
+            self.states = States(attends=False)
             for mixer in self._mixers:
                 mixer.forward = self.states.by_sequence(mixer, partial(DynamicCache, config=model.config))
 
@@ -100,7 +100,7 @@ class BySequence(Forward):
         if not (name := cache_argument(model)):
             raise Unpackable("its forward takes no cache")
         super().__init__(model, ops)
-        self._cache_name, self.states = name, States()
+        self._cache_name, self.states = name, States(attends=True)
 
     def __call__(self, batch: Batch, caches: list[KVCache], wanted: Tensor | None) -> Tensor:
         self.states.begin(batch)

@@ -21,9 +21,8 @@ from .products import Arithmetic
 
 
 def measuring_backend(device: torch.device) -> Backend:
-    """In float32. On a card without FP8 arithmetic, the reference shows what another card would give."""
-    ops = create_backend("auto", device)
-    return ops if ops.fp8_arithmetic else create_backend("reference", device)
+    """In float32. On a card that is plain torch: it needs no compiler, and no kernel there has been checked yet."""
+    return create_backend("auto" if device.type == "cpu" else "reference", device)
 
 
 class Layerwise:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from fp8_format.discovery.blank import cache_argument
-from fp8_kernels.operands import Batch
+from fp8_kernels.operands import Batch, pieces
 
 _PADDING = -1
 
@@ -20,7 +20,9 @@ class Run(NamedTuple):
 
 
 class States:
-    def __init__(self) -> None:
+    def __init__(self, attends: bool) -> None:
+        """`attends` if transformers' own attention reads them, whose working memory grows with the context."""
+        self._attends = attends
         self.caches: dict[int, Any] = {}  # by the sequence's row
         self.runs: list[Run] = []  # of the step that is being computed
         self.stepwise = False  # some models can go on from a state only one token at a time
@@ -33,8 +35,14 @@ class States:
         for row, start, end in (run for run in runs if run[1] < run[2]):
             if fresh := row == _PADDING or not positions[start]:
                 self.caches.pop(row, None)
-            step = 1 if self.stepwise and not fresh else end - start
-            self.runs += [Run(row, slice(first, first + step)) for first in range(start, end, step)]
+            if not self.stepwise:
+                context = positions[end - 1] + 1 if self._attends else 0
+                parts = pieces(start, end, context)
+            elif fresh:
+                parts = [slice(start, end)]
+            else:
+                parts = [slice(token, token + 1) for token in range(start, end)]
+            self.runs += [Run(row, tokens) for tokens in parts]
 
     def retain(self, rows: Iterable[int]) -> None:
         self.caches = {row: self.caches[row] for row in rows if row in self.caches}

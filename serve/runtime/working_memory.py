@@ -1,0 +1,67 @@
+"""Measures what steps need on a GPU beside the weights and the cache."""
+
+import torch
+from torch import Tensor
+
+from fp8_kernels.operands import PAGE, WIDEST_CONTEXT, Batch, KVCache, ceil_div
+
+from ..model.choice import AnyDecoder
+from ..parallel.step import Shape
+from .batches import SequenceTable, make_batch
+from .sequence import SCORED_ROWS, Chunk
+
+# Estimates of what torch's statistics leave out: the driver's copy of a graph, and the allocator's rounding.
+_GRAPH_BYTES = 8 << 20
+_SLACK_BYTES = 256 << 20
+_SAMPLING_COPIES = 5  # the most rows of float32 logits that the sampler holds at once, for each that it is given
+
+
+def working_bytes(
+    decoder: AnyDecoder, table: SequenceTable, fp8: bool, sequences: int, tokens: int, graphs: int
+) -> int:
+    """On the largest batches of padding. Our own attention needs no more at any context."""
+    rows = min(sequences + SCORED_ROWS, tokens)
+    caches = [decoder.ops.new_cache(1, spec, fp8) for spec in decoder.attentions]
+    logits = torch.empty(rows, decoder.logit_columns, dtype=torch.float32, device=decoder.ops.device)
+    forward = 0
+    for shape, decode in ((Shape(tokens, sequences, rows), False), (Shape(sequences, sequences, sequences), True)):
+        batch, wanted = table.advance(table.describe([]), shape, decode)
+        forward = max(forward, _peak(decoder, batch, caches, wanted, logits[: shape.logits]))
+        _forget_states(decoder)
+    # An eager step's logits; then either a draw's copies of them, or the two that logprobs take.
+    sampling = (rows + max(_SAMPLING_COPIES * sequences, 2 * rows)) * decoder.vocabulary * 4
+    # The graphs share a pool that eager steps cannot use.
+    return forward * (1 + bool(graphs)) + sampling + graphs * _GRAPH_BYTES + _SLACK_BYTES
+
+
+def plain_attention_bytes(decoder: AnyDecoder, fp8: bool, length: int) -> tuple[int, int]:
+    """What attention in plain torch adds to that: at once, and for each token of context.
+
+    Its scores are at their most at WIDEST_CONTEXT. Beyond that only its copies of keys and values grow, and
+    no faster than the context does. One token there shows them.
+    """
+    context = min(length, WIDEST_CONTEXT)
+    caches = [decoder.ops.new_cache(1, spec, fp8) for spec in decoder.attentions]
+    blocks = [0] * ceil_div(context + 1, PAGE)
+
+    def peak(start: int, count: int) -> int:
+        batch, wanted = make_batch([Chunk([0] * count, start, blocks, 1)], 0, decoder.ops.device)
+        return _peak(decoder, batch, caches, wanted, None)
+
+    at_once = peak(0, context)
+    per_token = ceil_div(peak(context, 1), context) if length > context else 0
+    _forget_states(decoder)
+    return at_once, per_token
+
+
+def _peak(decoder: AnyDecoder, batch: Batch, caches: list[KVCache], wanted: Tensor | None, out: Tensor | None) -> int:
+    device = decoder.ops.device
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    decoder.forward(batch, caches, wanted, out)
+    return torch.cuda.max_memory_allocated(device) - before
+
+
+def _forget_states(decoder: AnyDecoder) -> None:
+    if decoder.states:
+        decoder.states.retain(())
