@@ -1,6 +1,7 @@
 """Errors that a user can mend."""
 
 import contextlib
+import importlib.util
 import re
 from collections.abc import Iterator, Sequence
 
@@ -50,6 +51,18 @@ def file_errors() -> Iterator[None]:
         yield
     except OSError as error:
         raise Fp8KitError(os_reason(error)) from None
+
+
+def require(feature: str, *packages: str) -> None:
+    """Call before importing a package that only one feature needs. Each has the same name in pip and in Python."""
+    specs = {package: importlib.util.find_spec(package) for package in packages}
+    # A user's folder of that name, such as datasets/, is found too, but has no origin.
+    missing = [package for package, spec in specs.items() if spec is None or spec.origin is None]
+    if missing:
+        verb = "is" if len(missing) == 1 else "are"
+        raise Fp8KitError(
+            f"{feature} needs {', '.join(missing)}, which {verb} not installed: run pip install {' '.join(missing)}"
+        )
 
 
 def os_reason(error: OSError) -> str:

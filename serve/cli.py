@@ -9,7 +9,7 @@ import socket
 import sys
 from typing import TYPE_CHECKING
 
-from fp8_format.errors import Fp8KitError, printable
+from fp8_format.errors import Fp8KitError, printable, require
 from fp8_format.process.command import Parser
 from fp8_format.process.heap import starting_up
 
@@ -104,7 +104,10 @@ def main() -> int:
                 signal.signal(number, lambda *_: signal.alarm(30))
             follow(settings, ranks, quiet=False)
             return 0
-    listener = reserve_port(args.host, args.port) if args.prompt is None else None
+    listener = None
+    if args.prompt is None:
+        require("the HTTP server (but not --prompt)", "fastapi", "pydantic", "uvicorn", "prometheus_client")
+        listener = reserve_port(args.host, args.port)
 
     with starting_up():
         from .engine.core import Engine  # torch is imported only now that the flags are known to be sound

@@ -12,7 +12,6 @@ from typing import Any
 
 from ..errors import Fp8KitError, some
 from .calls import read_calls, read_tools
-from .rows import HALF_CHARACTER
 
 _CHATS = ("messages", "conversations", "conversation")
 _TEXTS = ("text", "content", "article", "document", "sentence")
@@ -144,7 +143,7 @@ def _text(value: Any) -> str:
         return "\n".join(filter(None, map(_text, parts)))
     if isinstance(value, dict | bytes):
         raise Fp8KitError(f"expected text, but found a {type(value).__name__}")
-    if isinstance(value, str) and re.search(f"[\ud800-\udfff{HALF_CHARACTER}]", value):
+    if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
         raise Fp8KitError("the text holds half a character (a lone surrogate)")
     return "" if _empty(value) else str(value).replace("\r\n", "\n").replace("\r", "\n").strip()
 

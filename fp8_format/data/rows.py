@@ -1,27 +1,22 @@
-"""Reads rows lazily, with the library for a file's suffix. A row that cannot be read comes as an error."""
+"""Reads rows with the library for a file's suffix. A row that cannot be read comes as an error."""
 
 import contextlib
 import csv
 import json
 import re
 from collections.abc import Iterator, Mapping
-from itertools import chain, islice, takewhile
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import ijson
-
-from ..errors import Fp8KitError, first_line
+from ..errors import Fp8KitError, first_line, require
 from ..files.text_files import open_text
+from .documents import document_rows
 
-HALF_CHARACTER = "\uffff"  # stands for a lone surrogate, which ijson would turn into another character
-_SURROGATES = re.compile(r"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f]..", re.IGNORECASE)
-_NAN = re.compile(r'(?<=[^\\]": )(NaN|-?Infinity)(?=\s*[,}])')  # Python writes these, and ijson refuses them
 _DOUBLED_QUOTE = re.compile(r'(^|\t)"[^"]*""', re.MULTILINE)
 _STRAY_QUOTE = re.compile(r'[^"\t\n ] *"[^"\t\n]')
 _QUOTES = "check the quotes (a cell that starts with one must end with one, and double those inside), or save as JSONL"
 _HEADER = "put the column names on the first line, and give --text-column"
-_WRAPPERS = {"data", "rows", "train"}
 _PIECE, _MAX_ROW = 1 << 16, 1 << 26  # characters
 
 
@@ -42,6 +37,7 @@ def file_rows(path: Path, known: set[str]) -> Iterator[Any]:
 
 def dataset_rows(name: str, config: str | None, split: str | None, known: set[str], flag: str) -> Iterator[Any]:
     """`datasets` finds the split. A folder's tables and JSON are then read as files, which forgives more."""
+    require(f"{name} is not a file, and reading it as a dataset", "datasets")
     import datasets
 
     def chosen(splits: Mapping[str, Any]) -> Any:
@@ -64,13 +60,12 @@ def dataset_rows(name: str, config: str | None, split: str | None, known: set[st
 def _library_errors(context: str) -> Iterator[None]:
     try:
         yield
-    except ijson.JSONError as error:  # its second line quotes the place
-        raise Fp8KitError(f"{context}: {' '.join(str(error).split())[:200]}") from None
     except Exception as error:  # the libraries have no common base for their errors
         raise error if isinstance(error, Fp8KitError) else Fp8KitError(f"{context}: {first_line(error)}") from None
 
 
 def _parquet(path: Path, known: set[str]) -> Iterator[Any]:
+    require("reading Parquet", "pyarrow")
     from pyarrow.parquet import ParquetFile
 
     return (row for batch in ParquetFile(path, buffer_size=1 << 20).iter_batches(64) for row in batch.to_pylist())
@@ -78,7 +73,7 @@ def _parquet(path: Path, known: set[str]) -> Iterator[Any]:
 
 def _json_lines(path: Path, known: set[str]) -> Iterator[Any]:
     if re.fullmatch(r"\{|\[.*(?<!\])", next(text_pieces(path, _MAX_ROW), "").strip()):  # a document, over many lines
-        return (yield from _json(path, known))
+        return (yield from document_rows(path, known))
     for line in text_pieces(path, _MAX_ROW):
         if len(line) == _MAX_ROW:
             raise Fp8KitError(f"{path} does not hold a row of under 64 MB on each line: name a JSON document .json")
@@ -91,45 +86,11 @@ def _json_lines(path: Path, known: set[str]) -> Iterator[Any]:
 
 
 def _json(path: Path, known: set[str]) -> Iterator[Any]:
-    def pieces(rest: str = "") -> Iterator[bytes]:
-        with open_text(path) as file:
-            while text := rest + (more := file.read(max(_PIECE, len(rest)))):
-                cut = text.rfind(",") + 1 if more else len(text)  # so that no escape is cut in two
-                text, rest = _NAN.sub("null", text[:cut]), text[cut:]
-                yield _SURROGATES.sub(lambda found: found[1] or HALF_CHARACTER, text).encode()
-
-    def stream(parse: Any, *prefix: str) -> Iterator[Any]:
-        return parse(ijson.from_iter(filter(None, pieces())), *prefix, multiple_values=True)
-
-    if next(text_pieces(path), "").lstrip().startswith("["):
-        return stream(ijson.items, "item")
-    if [line[-2:] for line in islice(text_pieces(path, _MAX_ROW), 2)][:-1] == ["}\n"]:
-        return _json_lines(path, known)  # which `datasets` writes under either suffix
-    shapes: dict[str, str] = {}  # how the value of each outermost key begins
-    for prefix, event, key in takewhile(lambda each: each[:2] != ("", "end_map"), events := stream(ijson.parse)):
-        if (prefix, event) == ("", "map_key"):
-            shapes[key] = shape = "[" + next(events)[1] if (first := next(events)[1]) == "start_array" else first
-            if key in _WRAPPERS - known and shape == "[start_map" and known.isdisjoint(map(str.lower, shapes)):
-                return stream(ijson.items, f"{key}.item")
-            if (key, shape) == ("data", "[start_array") and "columns" in shapes:  # pandas' split
-                names = next(stream(ijson.items, "columns"))
-                return (dict(zip(names, row, strict=True)) for row in stream(ijson.items, "data.item"))
-    wanted, kinds = [key for key in shapes if key.strip().lower() in known], set(shapes.values())
-    wrapper = next((key for key in shapes if key in _WRAPPERS - known and shapes[key][0] == "["), None)
-    if wrapper and not wanted:
-        return stream(ijson.items, f"{wrapper}.item")
-    if wrapper and len(known) > 1 and {"text", "messages"}.isdisjoint(wanted):
-        raise Fp8KitError(f"{path}: either {wanted[0]!r} or {wrapper!r} may hold the text: give --text-column")
-    if kinds == {"start_map"} and not wanted and all(map(str.isdecimal, shapes)):  # pandas' index
-        return (row for _, row in stream(ijson.kvitems, ""))
-    names = [key for key in shapes if key in wanted or key.lower() in ("context", "tools") or not wanted]
-    if kinds == {"start_map"}:  # pandas' columns
-        columns: list[Any] = [(cell for _, cell in stream(ijson.kvitems, name)) for name in names]
-    elif all(kind[0] == "[" for kind in kinds) and "[start_map" not in map(shapes.get, names):
-        columns = [stream(ijson.items, f"{name}.item") for name in names]
-    else:
-        return stream(ijson.items, "")
-    return (dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
+    """`datasets` writes a row on each line under this suffix too."""
+    opening = [line.strip() for line in islice(text_pieces(path, _MAX_ROW), 2)]
+    if len(opening) == 2 and opening[0].startswith("{") and opening[0].endswith("}"):
+        return _json_lines(path, known)
+    return document_rows(path, known)
 
 
 def _table(path: Path, known: set[str]) -> Iterator[Any]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fp8_format.errors import Fp8KitError, first_line
+from fp8_format.errors import Fp8KitError, first_line, require
 from fp8_format.models.tokenizer import Tokenizer
 
 from ..params import StructuredOutputs
@@ -61,6 +61,7 @@ class Grammars:
 
     def compile(self, structured: StructuredOutputs | None, shape: Shape) -> Any:
         """A matcher, of which each answer takes a copy."""
+        require("structured output or a forced tool call", "llguidance")
         import llguidance
 
         with self._lock:

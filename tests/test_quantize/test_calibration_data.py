@@ -177,7 +177,7 @@ def test_bad_data_is_named_before_any_weight_is_read(tiny, tmp_path, name, conte
     [
         ("huge.txt", "", "some words\n"),
         ("huge.jsonl", "", LINES),
-        ("huge.json", "[", '"row",'),
+        ("huge.json", "", LINES),
         ("huge.csv", "text\n", "row\n"),
     ],
 )

@@ -138,18 +138,21 @@ def test_two_columns_of_one_name_are_refused(tmp_path):
         read(saved(tmp_path, "a.csv", "text,Text\na,b\n"))
 
 
-def test_no_character_is_cut_where_a_long_document_is(tmp_path):
-    texts = ["😀," * 100] * 200
-    assert read(saved(tmp_path, "a.json", json.dumps(texts)), samples=200) == (texts, [])
+def test_a_noncharacter_is_text(tmp_path):
+    assert read(saved(tmp_path, "a.json", json.dumps(["a\uffffb"]))) == (["a\uffffb"], [])
 
 
-@pytest.mark.parametrize(
-    ("head", "row"), [('{\n"data": [', '{"text": "a"},\n'), ('{\n"columns": ["text"],\n"data": [', '["a"],\n')]
-)
-def test_only_the_start_of_a_huge_wrapped_table_is_read(tmp_path, head, row):
+def test_columns_of_different_lengths_are_refused(tmp_path):
+    with pytest.raises(Fp8KitError, match="columns of different lengths"):
+        read(saved(tmp_path, "a.json", json.dumps({"prompt": ["a", "b"], "response": ["c"]})))
+
+
+@pytest.mark.parametrize(("head", "row"), [("[", '"a",\n'), ('{\n"data": [', '{"text": "a"},\n')])
+def test_a_huge_document_is_refused_unread(tmp_path, head, row):
     (path := tmp_path / "a.json").write_bytes((head + row * 100_000).encode() + b"\xff")
     os.truncate(path, 50 << 30)
     try:
-        assert read(path, samples=2) == (["a", "a"], [])
+        with pytest.raises(Fp8KitError, match=r"over 1 GB.*JSONL"):
+            read(path)
     finally:
         path.unlink()
