@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import os
 import subprocess
 import sys
@@ -35,6 +36,11 @@ def _frozen_heap():
 
 def pytest_configure(config):
     config.option.loadscopereorder = False  # xdist would start the files with the fewest tests last
+    if importlib.util.find_spec("triton") and not torch.cuda.is_available():
+        import quick_interpreter
+        from fp8_kernels.gpu import interpreter
+
+        interpreter.launch = quick_interpreter.launch
 
 
 def pytest_collection_modifyitems(items):

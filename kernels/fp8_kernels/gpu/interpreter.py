@@ -2,12 +2,12 @@
 
 The stock interpreter misrounds casts to FP8, truncates casts to bfloat16, and multiplies bfloat16
 bit patterns as integers. The mends use private names, so they are checked before any kernel runs.
-They last only for a launch: compiling in the same process is unaffected.
+They last only for a launch: compiling in the same process is unaffected. Import this module only to
+interpret, so that no change in Triton's interpreter can stop a GPU.
 """
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cache
 from typing import Any
 from unittest import mock
@@ -29,11 +29,6 @@ _TORCH_TYPES = {
     tl.float32: torch.float32,
 }
 _BIT_TYPES = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32}
-# The stock options work out whether each integer operation overflows, and then drop the answer: a third of the time.
-_OPTIONS = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
-_NUMPY_TYPES: dict[str, np.dtype] = {}
-_TENSOR_FIELDS: dict[str, dict[str, object]] = {}
-_BLOCK_FIELDS: dict[tuple[object, ...], dict[str, object]] = {}
 
 
 def _convert(bits: np.ndarray, source: tl.dtype, target: tl.dtype, _rounding: object = None) -> np.ndarray:
@@ -48,29 +43,6 @@ def _convert(bits: np.ndarray, source: tl.dtype, target: tl.dtype, _rounding: ob
 def _dot(_builder: object, left: Any, right: Any, acc: Any, *_options: object) -> Any:
     a, b = (_convert(operand.data, operand.dtype.scalar, tl.float32).view(np.float32) for operand in (left, right))
     return interpreter.TensorHandle(a @ b + acc.data, acc.dtype.scalar)
-
-
-def _numpy_type(kind: tl.dtype, look_up: Any = interpreter._get_np_dtype) -> np.dtype:
-    """The stock function builds its table anew for every operation."""
-    if kind.name not in _NUMPY_TYPES:
-        _NUMPY_TYPES[kind.name] = look_up(kind)
-    return _NUMPY_TYPES[kind.name]
-
-
-def _init_tensor(tensor: tl.tensor, handle: object, type: tl.dtype, stock: Any = tl.tensor.__init__) -> None:
-    """All but the handle follows from the type, and takes longer to derive than most operations do to run."""
-    if type.name not in _TENSOR_FIELDS:
-        stock(tensor, None, type)
-        _TENSOR_FIELDS[type.name] = dict(vars(tensor))
-    vars(tensor).update(_TENSOR_FIELDS[type.name], handle=handle)
-
-
-def _init_block(block: tl.block_type, element_ty: tl.dtype, shape: Any, stock: Any = tl.block_type.__init__) -> None:
-    key = (element_ty.name, *(getattr(size, "value", size) for size in shape))
-    if key not in _BLOCK_FIELDS:
-        stock(block, element_ty, shape)
-        _BLOCK_FIELDS[key] = dict(vars(block))
-    vars(block).update(_BLOCK_FIELDS[key])
 
 
 @cache
@@ -102,10 +74,6 @@ def _mended() -> Iterator[None]:
 
     with (
         mock.patch.object(interpreter, "_convert_float", _convert),
-        mock.patch.object(interpreter, "_get_np_dtype", _numpy_type),
-        mock.patch.object(interpreter.interpreter_builder, "options", _OPTIONS),
-        mock.patch.object(tl.tensor, "__init__", _init_tensor),
-        mock.patch.object(tl.block_type, "__init__", _init_block),
         mock.patch.object(interpreter, "_patch_lang_tensor", patch_tensor_index),
         mock.patch.object(interpreter.InterpreterBuilder, "create_dot", _dot),
         mock.patch.object(interpreter.InterpreterBuilder, "create_splat", splat_keeping_booleans),

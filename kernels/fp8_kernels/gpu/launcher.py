@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ..operands import FP8
 from ..reference import Reference
-from . import interpreter
 from .target import Target
 
 
@@ -17,6 +16,8 @@ class Launcher(Reference):
         super().__init__(device, dtype)
         self.interpreted = device.type == "cpu"
         if self.interpreted:
+            from . import interpreter
+
             interpreter.self_test()
         self.target = target or (Target("sm_90") if self.interpreted else Target.of(device))
         self.fp8 = torch.float8_e4m3fnuz if self.target.fnuz else FP8
@@ -27,6 +28,8 @@ class Launcher(Reference):
         if 0 in grid:
             return
         if self.interpreted:
+            from . import interpreter
+
             interpreter.launch(kernel, grid, *args, **options)
         else:
             with torch.cuda.device(self.device):  # Triton launches on the current device
