@@ -251,5 +251,6 @@ def test_ranking_lets_cuda_start_inside_a_layer(tiny, tmp_path, monkeypatch):
         return loaded(skeleton, layer)
 
     monkeypatch.setattr(Skeleton, "loaded", starting_cuda)
+    monkeypatch.setattr(torch.utils.checkpoint.DefaultDeviceType, "_default_device_type", "cuda")
     out = quantize(tiny(dtype=torch.float32), tmp_path / "out", max_kl=1e-3, **SMALL)
     assert torch.cuda._initialized and config_of(out)["quantization_config"]
