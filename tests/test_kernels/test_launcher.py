@@ -31,6 +31,7 @@ def test_the_backend_imports_without_tritons_interpreter():
     python("-c", f"import sys; sys.modules['triton.runtime.interpreter'] = None; import {', '.join(MODULES)}")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="nothing is interpreted on a card")
 def test_the_tests_shortcuts_in_the_interpreter_change_no_bit(tiny, quantized, monkeypatch):
     """Users interpret without them."""

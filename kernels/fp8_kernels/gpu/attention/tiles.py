@@ -53,7 +53,7 @@ def default(problem: Problem, target: Target) -> AttentionTile:
             return AttentionTile(16, 16, 8 if target.capability else 4, 1)
         fp8 = problem.cache_bytes == 1
         return AttentionTile(16, 16 if fp8 or width > 64 else 32, 8, 1 if fp8 else stages)
-    if width > 256:
+    if width > 256:  # wgmma needs 64 rows, which spill at this width
         return AttentionTile(16, 16, 8, stages)
     # Unaligned rows are copied in small pieces, each with its own address.
     unaligned = problem.head_dim % 16 or problem.value_width % 16
