@@ -52,13 +52,12 @@ def _object_rows(path: Path, document: dict[str, Any], known: set[str]) -> Itera
 def _table_rows(path: Path, document: dict[str, Any], wanted: list[str]) -> Iterable[Any]:
     names = [key for key in document if key in wanted or key.lower() in ("context", "tools") or not wanted]
     columns = [document[name] for name in names]
+    has_messages = any(_is_list_of(column, dict) for column in columns)
     if all(isinstance(value, dict) for value in document.values()):
         if not wanted and all(map(str.isdecimal, document)):  # pandas' index
             return document.values()
         columns = [column.values() for column in columns]  # pandas' columns
-    elif not all(isinstance(value, list) for value in document.values()):
-        return [document]
-    elif any(_is_list_of(column, dict) for column in columns):  # one conversation's messages
+    elif has_messages or not all(isinstance(value, list) for value in document.values()):
         return [document]
     if len({len(column) for column in columns}) > 1:
         raise Fp8KitError(f"{path} holds columns of different lengths, so its rows are unclear: save it as JSONL")

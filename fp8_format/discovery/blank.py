@@ -12,6 +12,7 @@ from transformers.models.auto import modeling_auto as auto
 
 from ..errors import Fp8KitError, UnknownModel
 from ..models.architecture import as_auto_config
+from .optional_kernels import guard_optional_kernels
 
 _GENERATING = (  # in order of preference: a wrapper with its towers, then the language model alone
     auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
@@ -65,6 +66,7 @@ def blank_model(raw: Mapping[str, Any], dtype: torch.dtype = torch.float32, atte
             parameter._is_hf_initialized = True
         with torch.random.fork_rng(devices=[]):
             model.initialize_weights()
+    guard_optional_kernels(model)
     _expose_language_model(model)
     return model
 

@@ -13,6 +13,7 @@ from fp8_format.checkpoint.dialects import find_quant_config
 from fp8_format.checkpoint.validation import open_checkpoint
 from fp8_format.data.reader import Reader, unseen_parts
 from fp8_format.data.rows import READERS
+from fp8_format.discovery.optional_kernels import guard_optional_kernels
 from fp8_format.errors import Fp8KitError, first_line
 from fp8_format.files.source import Source, open_source
 from fp8_format.files.text_files import open_text
@@ -101,9 +102,11 @@ def load_reference(source: Source) -> torch.nn.Module:
         raw = copy.deepcopy(with_whole_rope(source.config))  # transformers fills in nested dicts
         raw |= {"text_config": with_whole_rope(raw["text_config"])} if "text_config" in raw else {}
         config = AutoConfig.for_model(**raw)
-        return kind.from_pretrained(source.folder, config=config, dtype=torch.float32, trust_remote_code=False).eval()
+        model = kind.from_pretrained(source.folder, config=config, dtype=torch.float32, trust_remote_code=False)
     except (OSError, ValueError, RuntimeError) as error:
         raise Fp8KitError(f"transformers cannot load {source.name}: {first_line(error)}") from None
+    guard_optional_kernels(model)
+    return model.eval()
 
 
 @torch.no_grad()
