@@ -24,10 +24,10 @@ ON_THE_HOST = {
     *("psutil", "rich", "prometheus-client", "httpx", "requests", "aiohttp", "packaging", "setuptools"),
     *("pytest", "pytest-xdist", "hypothesis"),
 }
-# Every other package of pyproject.toml, and `kernels`, which newer versions of transformers bring.
+# Every other package of pyproject.toml.
 NOT_ON_THE_HOST = {
     *("datasets", "fastapi", "starlette", "uvicorn", "pydantic", "llguidance"),
-    *("compressed-tensors", "openai", "jsonschema", "ruff", "mypy", "types-pyyaml", "kernels"),
+    *("compressed-tensors", "openai", "jsonschema", "ruff", "mypy", "types-pyyaml"),
 }
 
 _NO_NETWORK = """
