@@ -1,7 +1,7 @@
 """The CPU time that `make gpu-check` spends compiling kernels from a cold cache. It needs no GPU.
 
 The whole check runs on the simulated device, and Triton compiles each launch for the card. The tests are interpreted.
-The timings keep their real shapes, with two layers and few repeats, and compute nothing.
+The timings keep their real shapes, with few layers and repeats, and compute nothing.
 """
 
 import argparse
@@ -26,10 +26,14 @@ from triton.runtime.jit import JITFunction
 from fp8_kernels.gpu import verify
 from fp8_kernels.gpu.target import Target
 
-from . import gpu_check
+from .gpu_check import matching
+from .gpu_check.isolation import Failure
+from .gpu_check.parts import PARTS, TARGETS, TESTED, TESTS, plan, simulated
+from .gpu_check.sizes import FULL
 from .harness import machine, print_table
 
 BUDGET = 150  # CPU-seconds
+_LAYERS = {"decode": 2, "windowed": 6, "hybrid": 4}  # enough for one of each kind
 _LARGE = 1 << 20  # elements
 
 
@@ -67,7 +71,7 @@ def cpu_seconds() -> float:
 
 def measure(part: str, target: str, compiled: set[str]) -> dict[str, list[float]]:
     """The seconds of each variant that `part` is the first to compile, by kernel."""
-    compile_kernel, seconds, hollow = JITFunction.run, defaultdict(list), part != "tests"
+    compile_kernel, seconds, hollow = JITFunction.run, defaultdict(list), part not in TESTED
 
     def launch(kernel: JITFunction, *args: object, **options: Any) -> None:
         started = cpu_seconds()
@@ -78,33 +82,39 @@ def measure(part: str, target: str, compiled: set[str]) -> dict[str, list[float]
             seconds[kernel.__name__].append(cpu_seconds() - started)
         simulate(kernel, *args, **options)
 
-    models = [config | {"num_hidden_layers": 2} for config in gpu_check.FULL.models]
-    sizes = gpu_check.FULL._replace(models=models, cold_bytes=1, repeats=1, tokens=3)
+    models = {name: model._replace(layers=_LAYERS[name], compared=1, tokens=3) for name, model in FULL.models.items()}
+    sizes = FULL._replace(models=models, cold_bytes=1, repeats=1)
     with contextlib.ExitStack() as stack:
         log = stack.enter_context(contextlib.redirect_stdout(io.StringIO()))  # its timings mean nothing
         if hollow:
             stack.enter_context(Hollow())
             stack.enter_context(mock.patch.object(verify, "difference", return_value=None))  # there are no values
-        gpu = stack.enter_context(gpu_check.simulated(target))
+            stack.enter_context(mock.patch.object(matching, "match", return_value=""))
+        gpu = stack.enter_context(simulated(target))
         simulate, gpu.launch, gpu.compute = gpu.launch, launch, not hollow
         if part == "gemm":  # a replay compiles nothing, and these would run torch's GEMMs in full
             stack.enter_context(mock.patch.object(torch.cuda.CUDAGraph, "replay"))
-        if gpu_check.check([part], sizes):
-            sys.exit(f"{log.getvalue()}error: the part {part!r} failed, so it did not compile all that it needs")
+        try:
+            for job in plan(sizes)[part].values():
+                job()
+        except Failure as failure:
+            sys.exit(f"{log.getvalue()}error: the part {part!r} did not compile all that it needs: {failure}")
     return seconds
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--target", choices=gpu_check.TARGETS, default="sm_90")
-    target = parser.parse_args().target
-    sys.path.append(str(gpu_check.TESTS))
+    parser.add_argument("--target", choices=TARGETS, default="sm_90")
+    parser.add_argument("--only", choices=PARTS, action="append", help="this part alone; may be repeated")
+    args = parser.parse_args()
+    target, chosen = args.target, args.only or ["decode", "gemm", "tests"]
+    sys.path.append(str(TESTS / "support"))
     from compile_kernels import Driver
 
     triton.runtime.driver.set_active(Driver(Target(target)))
     compiled: set[str] = set()
     with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, TRITON_CACHE_DIR=cache):
-        parts = {part: measure(part, target, compiled) for part in reversed(gpu_check.PARTS)}  # quick first
+        parts = {part: measure(part, target, compiled) for part in chosen}
     rows = [(part, kernel, len(times), sum(times)) for part in parts for kernel, times in parts[part].items()]
     print_table(["Part", "Kernel", "New variants", "CPU-seconds"], [(*row[:3], f"{row[3]:.1f}") for row in rows])
     total = sum(row[3] for row in rows)

@@ -9,8 +9,8 @@ from .processes import measured
 
 _SAVE = """
 import pathlib, sys
-from benchmarks.random_model import llama, save_random_llama
-save_random_llama(pathlib.Path(sys.argv[1]), llama(1024, 4096, int(sys.argv[2]), 16, 4, 32000))
+from benchmarks.random_model import llama, save_random_model
+save_random_model(pathlib.Path(sys.argv[1]), llama(1024, 4096, int(sys.argv[2]), 16, 4, 32000))
 """
 RECIPES: dict[str, list[object]] = {"dynamic": [], "static": ["--samples", 8, "--max-length", 256, "--verify"]}
 

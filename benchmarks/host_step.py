@@ -87,7 +87,7 @@ def main() -> None:
         return print(json.dumps([measure(args.child, *case) for case in CASES.values()]))
 
     from .harness import machine, print_table
-    from .random_model import llama, save_random_llama
+    from .random_model import llama, save_random_model
 
     with tempfile.TemporaryDirectory() as scratch:
         other, archive = Path(scratch) / "other", Path(scratch) / "other.tar"
@@ -95,7 +95,7 @@ def main() -> None:
         with tarfile.open(archive) as files:
             files.extractall(other, filter="data")
         # So small a vocabulary that the sampler's arithmetic, which is the device's work, adds little.
-        model = save_random_llama(
+        model = save_random_model(
             Path(scratch) / "model", llama(16, 16, 1, 1, 1, 256) | {"max_position_embeddings": 8192}
         )
         rounds = [[measure_in(tree, model) for tree in (other, ROOT)] for _ in range(args.rounds)]

@@ -20,7 +20,7 @@ from quantize import quantize
 
 from .costly import Requests, costly_requests
 from .harness import machine, print_table, server
-from .random_model import TINY, save_random_llama
+from .random_model import TINY, save_random_model
 
 _BAD: list[dict[str, Any]] = [
     {"prompt": []},
@@ -216,7 +216,7 @@ def main() -> int:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             flags += ["--chat-template", "{% for message in messages %}{{ message.content }}{% endfor %}"]
             args.model = quantize(
-                save_random_llama(scratch / "source", TINY | {"max_position_embeddings": 1 << 17}), scratch / "out"
+                save_random_model(scratch / "source", TINY | {"max_position_embeddings": 1 << 17}), scratch / "out"
             )
         process, port = stack.enter_context(server(args.model, *flags))
         faults = asyncio.run(

@@ -18,9 +18,11 @@ import torch
 import torch._dynamo  # it probes CUDA when first imported, which a dispatch mode would cause inside the simulation
 import triton
 from torch import Tensor
+from torch.autograd.graph import _engine_run_backward
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils.checkpoint import _allowed_determinism_checks_to_fns
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -277,7 +279,7 @@ class _Functions(TorchFunctionMode):
 
     def __init__(self, gpu):
         super().__init__()
-        self.gpu, self.placing = gpu, False  # whether a tensor that is made now belongs on the device
+        self.gpu, self.placing = gpu, False  # whether a new tensor belongs on the device; None: beside its inputs
 
     def __torch_function__(self, function, _types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
@@ -297,6 +299,8 @@ class _Functions(TorchFunctionMode):
                 self.gpu.synchronize("a host read")
             with _unobserved():
                 return function(*args, **kwargs)
+        if function is Tensor.backward:
+            return self._backward(args[0])
         if function in (torch.device, torch._C._nn._parse_to):
             return function(*args, **kwargs)
         if kwargs.pop("pin_memory", False):
@@ -308,6 +312,12 @@ class _Functions(TorchFunctionMode):
         if function in _FROM_DATA and there:
             return self._move(self._placed(any(map(on_device, _tensors(args[-1]))), function, *args, **kwargs), True)
         return self._placed(there, function, *args, **kwargs)
+
+    def _backward(self, loss):
+        """Of a scalar. A mode is off inside the calls that it handles, but hooks and recomputed layers need it."""
+        with self:
+            arguments = (loss,), (torch.ones_like(loss),), False, False, ()
+            self._placed(None, _engine_run_backward, *arguments, allow_unreachable=True, accumulate_grad=True)
 
     def _placed(self, there, function, *args, **kwargs):
         before, self.placing = self.placing, there
@@ -333,6 +343,9 @@ class _Functions(TorchFunctionMode):
     def _move(self, tensor, there, non_blocking=False, **options):
         if there == on_device(tensor):
             return tensor
+        if tensor.requires_grad and torch.is_grad_enabled():  # autograd sees no move, so it would not undo this one
+            tensor = tensor.view_as(tensor)
+            tensor.register_hook(lambda gradient: gradient.to(CPU if there else CUDA))
         target = self._placed(there, torch.empty_like, tensor, **options)
         return (_pin(target) if non_blocking and not there else target).copy_(tensor, non_blocking)
 
@@ -379,7 +392,8 @@ class _Operators(TorchDispatchMode):
     def _apply(self, operator, args, kwargs):
         gpu, inputs = self.gpu, _tensors((args, kwargs))
         makes = not inputs or "device" in kwargs or operator.overloadpacket in _EMPTY
-        if not (self.functions.placing if makes else any(map(on_device, inputs))):
+        placing = self.functions.placing if makes else None
+        if not (any(map(on_device, inputs)) if placing is None else placing):
             return operator(*args, **kwargs)
         written = _tensors([args[at] if at < len(args) else kwargs.get(name) for at, name in _written(operator)])
         for tensor in written:
@@ -466,6 +480,8 @@ def simulated_cuda(capability=(9, 0), memory=80 << 30):
     with (
         mock.patch.multiple(torch.cuda, **cuda),
         mock.patch.object(JITFunction, "run", lambda *args, **kwargs: gpu.launch(*args, **kwargs)),
+        # A tensor is saved for the backward pass inside an operator, where its device reads as the host.
+        mock.patch.dict(_allowed_determinism_checks_to_fns, default=lambda x: {"shape": x.shape, "dtype": x.dtype}),
         mock.patch.object(threading.Thread, "start", start_observed),
         triton.knobs.build.scope(),
         _observed(gpu),

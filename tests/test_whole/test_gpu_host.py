@@ -122,7 +122,7 @@ def test_a_dataset_and_structured_output_name_their_packages(host, tiny, tmp_pat
 @pytest.mark.slow
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="there is a real GPU: run the check itself")
 def test_the_simulated_check_passes(host):
-    from benchmarks.gpu_check import PARTS
+    from benchmarks.gpu_check.parts import PARTS
 
     output = passed(host.python("-m", "benchmarks.gpu_check", "--simulate", "sm_90", timeout=3600))
     assert all(f"{part}: passed" in output for part in PARTS), output
