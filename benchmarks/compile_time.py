@@ -1,6 +1,6 @@
 """The CPU time that `make gpu-check` spends compiling kernels from a cold cache. It needs no GPU.
 
-The whole check runs on the simulated device, and Triton compiles each launch for the card. The tests are interpreted.
+The parts run on the simulated device, and Triton compiles each launch for the card. The tests are interpreted.
 The timings keep their real shapes, with few layers and repeats, and compute nothing.
 """
 
@@ -105,7 +105,7 @@ def measure(part: str, target: str, compiled: set[str]) -> dict[str, list[float]
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", choices=TARGETS, default="sm_90")
-    parser.add_argument("--only", choices=PARTS, action="append", help="this part alone; may be repeated")
+    parser.add_argument("--only", choices=PARTS, action="append", help="in place of decode, gemm and tests")
     args = parser.parse_args()
     target, chosen = args.target, args.only or ["decode", "gemm", "tests"]
     sys.path.append(str(TESTS / "support"))

@@ -9,13 +9,13 @@ from importlib import metadata
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
-from test_structure import imported, sources  # noqa: F401
 
 from conftest import ROOT, assert_one_line_error
 from fp8_format.errors import Fp8KitError, printable, require
 from gpu_host import NOT_ON_THE_HOST, ON_THE_HOST, GpuHost, allowed_distributions
 from models import DEVICE, config_of
 from serve import LLM, SamplingParams
+from test_structure import imported, sources  # noqa: F401
 
 # Where a package that the host lacks may be imported. Each is behind a call of `require`.
 FEATURES = {"serve.api.", "serve.engine.grammar", "fp8_format.data.rows"}
