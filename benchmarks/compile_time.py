@@ -25,6 +25,7 @@ from triton.runtime.jit import JITFunction
 
 from fp8_kernels.gpu import verify
 from fp8_kernels.gpu.target import Target
+from serve.model.generic.proof import Proof
 
 from .gpu_check import matching
 from .gpu_check.isolation import Failure
@@ -44,7 +45,10 @@ class Hollow(TorchDispatchMode):
         kwargs = kwargs or {}
         if operator is torch.ops.aten.fill_.Scalar and math.isnan(args[1]):
             return args[0]  # a graph's check spoils the logits, and no kernel will rewrite them
-        sizes = [leaf.numel() for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        if any(tensor.is_meta for tensor in tensors):
+            return operator(*args, **kwargs)  # discovery knows a weight by its being on the meta device
+        sizes = [tensor.numel() for tensor in tensors]
         large = max(sizes or [math.prod(args[0]) if isinstance(args[0], list) else 0]) > _LARGE
         if not large or operator.is_view or operator is torch.ops.aten.equal.default:
             return operator(*args, **kwargs)
@@ -89,6 +93,7 @@ def measure(part: str, target: str, compiled: set[str]) -> dict[str, list[float]
         if hollow:
             stack.enter_context(Hollow())
             stack.enter_context(mock.patch.object(verify, "difference", return_value=None))  # there are no values
+            stack.enter_context(mock.patch.object(Proof, "_error", return_value=0.0))
             stack.enter_context(mock.patch.object(matching, "match", return_value=""))
         gpu = stack.enter_context(simulated(target))
         simulate, gpu.launch, gpu.compute = gpu.launch, launch, not hollow
