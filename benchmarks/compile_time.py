@@ -46,7 +46,7 @@ class Hollow(TorchDispatchMode):
         if operator is torch.ops.aten.fill_.Scalar and math.isnan(args[1]):
             return args[0]  # a graph's check spoils the logits, and no kernel will rewrite them
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        if any(tensor.is_meta for tensor in tensors):
+        if any(tensor.is_meta for tensor in tensors) or kwargs.get("device") == torch.device("meta"):
             return operator(*args, **kwargs)  # discovery knows a weight by its being on the meta device
         sizes = [tensor.numel() for tensor in tensors]
         large = max(sizes or [math.prod(args[0]) if isinstance(args[0], list) else 0]) > _LARGE
