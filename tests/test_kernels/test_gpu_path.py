@@ -229,3 +229,15 @@ def test_the_start_up_check_compiles_what_steps_launch_and_no_more(
             batch, wanted = make_batch(chunks, 0, CPU)
             served.decoder.forward(batch, served.caches, wanted)
     assert variants == checked
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_gemm_that_is_given_its_output_is_checked_too(monkeypatch, factor):
+    """As a float32 model's are in transformers' forward. The kernel must not overwrite what it is compared with."""
+    kernel = TritonBackend.scaled_mm
+    monkeypatch.setattr(TritonBackend, "scaled_mm", lambda *args, **kwargs: kernel(*args, **kwargs).mul_(factor))
+    ops, x, matrix, out = TritonBackend(DEVICE), torch.randn(3, 32), torch.randn(1, 16, 32), torch.empty(3, 16)
+    with verify.verifying(ops) as retired:
+        ops.scaled_mm(Activations(x), ops.pack(matrix, torch.ones(1, 16, 1)), out=out)
+    assert retired == ([] if factor == 1 else ["scaled_mm"])
+    assert_tight(out, x @ matrix[0].T)

@@ -44,7 +44,7 @@ class _CheckedOp:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._name in self._retired:
             return self._reference(*args, **kwargs)
-        shapes = _shapes(args)
+        shapes = _shapes((*args, *kwargs.items()))
         if shapes in self._checked_shapes:
             return self._kernel(*args, **kwargs)
         self._checked_shapes.add(shapes)
@@ -53,9 +53,10 @@ class _CheckedOp:
     def _check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Returns the reference's result. Some ops write to their arguments, so those are compared too."""
         name, copies = self._name, tuple(map(_copy, args))
+        named_copies = {key: _copy(value) for key, value in kwargs.items()}  # or both would write one `out`
         expected = self._reference(*args, **kwargs)
         try:
-            actual = self._kernel(*copies, **kwargs)
+            actual = self._kernel(*copies, **named_copies)
             fault = difference((actual, copies), (expected, args), self._dtype)
         except torch.AcceleratorError as error:  # nothing more can run on this device
             raise ValueError(f"the kernel {name} crashed the device ({error}): use --backend reference") from error
