@@ -71,6 +71,8 @@ def time_ours(
     runner = llm._engine.runner
     if retired := [name for name in OPS if name in vars(runner.ops)]:
         raise Failure(f"the reference stands in for {', '.join(retired)}: see the error above")
+    if runner.decoder.mode.startswith("per-sequence"):
+        raise Failure(f"our attention is not used: it runs {runner.decoder.mode}")
     distances = matching.match(matching.served_logits(runner, model), reference, expected)
 
     def generate(streams: int, tokens: int) -> None:
@@ -81,8 +83,9 @@ def time_ours(
     rates = time_streams(f"{title}, {graphs} graphs. It matches: its {distances}.", generate, model, bases)
     if runner.decoder.replayable and not runner.graphs.buckets:
         raise Failure("graphs were turned off: see the warning above")
-    idle = idleness(partial(generate, model.streams[-1], ceil_div(model.tokens, 4)))
-    print(f"\nThe card's idle share of a step at {model.streams[-1]} streams: {idle}")
+    if bases:  # in FP8 alone, which comes last: the profiler may stay attached, and slow every later launch
+        idle = idleness(partial(generate, model.streams[-1], ceil_div(model.tokens, 4)))
+        print(f"\nThe card's idle share of a step at {model.streams[-1]} streams: {idle}")
     llm.close()
     return rates
 
@@ -91,7 +94,8 @@ def time_streams(title: str, generate: Callable[[int, int], None], model: Model,
     print_header(title, "Streams", "tokens/s", *(f"to {name}" for name in bases))
     rates = {}
     for streams in model.streams:
-        generate(streams, 2)  # kernels load, and a graph's first replay is checked
+        # Kernels load, a graph's first replay is checked, and cuDNN's attention builds a plan for every length.
+        generate(streams, model.tokens)
         torch.cuda.synchronize()
         started = time.perf_counter()
         generate(streams, model.tokens)

@@ -62,7 +62,7 @@ TOY = Sizes(
     models={
         "decode": Model("toy Llama", _TOY, 1, 18, 2, [1, 2], 2),
         "windowed": Model("toy Gemma 3", _windowed(_TOY, head=32, window=8), 1, 12, 2, [2], 2),
-        "hybrid": Model("toy Qwen3.5", _TOY_HYBRID, 2, 12, 2, [2], 2),
+        "hybrid": Model("toy Qwen3.5", _TOY_HYBRID, 2, 18, 2, [2], 2),
     },
     step_tokens=16,
 )
