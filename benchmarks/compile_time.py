@@ -52,6 +52,8 @@ class Hollow(TorchDispatchMode):
         large = max(sizes or [math.prod(args[0]) if isinstance(args[0], list) else 0]) > _LARGE
         if not large or operator.is_view or operator is torch.ops.aten.equal.default:
             return operator(*args, **kwargs)
+        if operator is torch.ops.aten.index.Tensor and any(tensor.dtype == torch.bool for tensor in tensors):
+            return operator(*args, **kwargs)  # the result's shape depends on the mask
         if operator._schema.is_mutable:
             return kwargs.get("out", args[0])
         args, kwargs = tree_map(_as_meta, (args, kwargs))
