@@ -1,25 +1,22 @@
 """Fills a plan's list of tensors, and lets the reader judge the result before it is published."""
 
 import contextlib
-import logging
-import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from torch import Tensor
 
-from ..files import companions, staging
-from ..files.source import open_source
+from ..files import companions, edits, staging
+from ..files.privacy import public_json
+from ..files.source import CARD, open_source
 from ..files.text_files import write_json
 from ..models.inventory import Matrix
 from .plan import Plan
 from .reader import read_finite, read_matrix
 from .shards import Shards
-from .validation import FORMAT_VERSION, MANIFEST, Checkpoint
+from .validation import FORMAT_VERSION, Checkpoint
 
 _COPY_BYTES = 32 << 20  # an embedding can be gigabytes, so it passes through in pieces
-
-logger = logging.getLogger(__name__)
 
 
 class Writer:
@@ -44,11 +41,12 @@ class Writer:
 
     def write_input_scale(self, projections: Iterable[Matrix], scale: Tensor) -> None:
         for projection in projections:
-            self.shards.write(f"{projection.name}.input_scale", scale)
+            written = scale.new_tensor(self.plan.input_scale(projection, scale.item()))
+            self.shards.write(f"{projection.name}.input_scale", written)
 
     def write_kv_scales(self, attention: str, k: Tensor, v: Tensor) -> None:
-        self.shards.write(f"{attention}.k_scale", k)
-        self.shards.write(f"{attention}.v_scale", v)
+        self.shards.write(self.plan.kv_scale_name(attention, "k"), k)
+        self.shards.write(self.plan.kv_scale_name(attention, "v"), v)
 
     def finish(self) -> Checkpoint:
         """Completes the tensors and the config, and opens them as a reader would. The config may change again."""
@@ -84,32 +82,23 @@ def write_checkpoint(plan: Plan, out: Path, overwrite: bool, key: str) -> Iterat
     with staging.staged(out, key, plan.nbytes + sum(path.stat().st_size for path in files.values())) as folder:
         writer = Writer(plan, folder)
         yield writer
+        if writer.card:
+            (folder / CARD).write_bytes(writer.card)
+        for path in [*folder.iterdir()]:  # the card, the recipe and the report
+            if path.is_file() and path not in writer.shards.paths and path.name != "config.json":
+                companions.make_public(path)
         for name, path in files.items():
             companions.copy(path, folder / name)
         writer.finish()
+        written = edits.digests(folder)
+        staging.sync(folder)  # now, so that little time passes between the last look at `out` and the swap
         staging.check_destination(out, source, overwrite)  # hours may have passed
-        origin = {"format_version": FORMAT_VERSION, "source": companions.public_name(source)}
-        origin |= {
+        edits.save_edits(out, folder, written, copied=files)
+        origin = {
+            "format_version": FORMAT_VERSION,
+            "source": companions.public_name(source),
             "source_key": staging.source_key(source),
             "revision": source.revision,
-            "card": _write_card(writer, out),
         }
-        paths = (path for path in folder.rglob("*") if path.is_file() and path != writer.record)
-        listed = sorted(str(path.relative_to(folder)) for path in paths)
-        write_json(folder / MANIFEST, origin | writer.manifest | {"files": listed})
+        edits.write_manifest(folder, public_json(origin | writer.manifest), written)
         staging.publish(folder, out)
-
-
-def _write_card(writer: Writer, out: Path) -> str | None:
-    """Returns its digest. One that the user has edited keeps its place, and ours goes beside it."""
-    if edited := companions.edited_card(out, writer.plan.checkpoint.source):
-        shutil.copyfile(edited, writer.folder / companions.CARD)
-        logger.warning(
-            "kept your edited %s%s", edited, f"; the new card is {companions.SPARE_CARD}" * bool(writer.card)
-        )
-    if spare := companions.edited_spare_card(out):
-        shutil.copyfile(spare, writer.folder / spare.name)
-        logger.warning("kept your edited %s%s", spare, ", so no new card is written" * bool(edited))
-    if writer.card and not (edited and spare):
-        (writer.folder / (companions.SPARE_CARD if edited else companions.CARD)).write_bytes(writer.card)
-    return companions.digest(writer.card or b"")

@@ -18,16 +18,23 @@ from .text_files import read_json_object
 logger = logging.getLogger(__name__)
 
 MANIFEST, CARD = "fp8kit.json", "README.md"
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "tekken.json")
+VOCABULARIES = (
+    *("tokenizer.json", "tokenizer.model", "spiece.model", "tiktoken.model"),
+    *("vocab.json", "vocab.txt", "tekken.json"),
+)
 PROCESSOR_FILES = ("processor_config.json", "chat_template.json")  # may hold a chat template; the first wins
 _TOKENIZER_FILES = (*VOCABULARIES, "merges.txt", "tokenizer_config", "special_tokens_map", "added_tokens")
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py", "tokenizer.model.v*", "bpe.codes"]
 _LEGAL_WORD = r"(LICEN[CS]ES?|NOTICES?|COPYING|COPYRIGHT|(USE|USAGE)[-_]POLICY)"
-# In capitals the word may stand among others. `license_plates.txt` and `NOTICES.log` are data.
+_LEGAL_SUFFIX = r"(?i:\.(txt|md|rst|pdf|html?|mit|bsd|lesser|model|code|weights|(apache|l?gpl|llama)[\d.-]*))"
+# In capitals the word may stand among others. `license_plates.txt`, `NOTICES.log` and `LICENSE_KEY` are no terms.
 _LEGAL = re.compile(
-    rf"(?!.*\.(jsonl?|[ct]sv|parquet|arrow|log|py)$)(.*[-_. ])?{_LEGAL_WORD}([-_. ].*)?"
-    rf"|(?i:(model[-_])?{_LEGAL_WORD}(\.(txt|md|rst|pdf))?(\.adapter)?)"
+    r"(?!(?i:.*(?<![a-z])(keys?|server|tokens?|secrets?|passwords?|credentials?|env)(?![a-z])))"
+    rf"(([^/]*[-_. ])?{_LEGAL_WORD}([-_ ][^./]*)?(\.\d[^./]*)*{_LEGAL_SUFFIX}*"
+    rf"|(?i:(model[-_])?{_LEGAL_WORD}(\.(txt|md|rst|pdf))?|licen[cs]es/[^/]+\.(txt|md)))(\.adapter)?"
 )
+# Of a module that sentence-transformers runs after the model, such as 1_Pooling or 2_Dense.
+MODULE_FILE = re.compile(r"[1-9]\d*_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)")
 _TEMPLATES = "additional_chat_templates"
 _TEMPLATE_FILES = ("chat_template.", f"{_TEMPLATES}/")
 _WEIGHT_SUFFIXES = {
@@ -101,11 +108,16 @@ class Source:
     def companion_files(self) -> dict[str, Path]:
         """Everything but weights, their index and the config: what a copy of the model also needs."""
         files = {}
-        for path in sorted([*self.folder.iterdir(), *self.folder.glob(f"{_TEMPLATES}/*")]):
+        for path in sorted(self.folder.iterdir()):
             weights = path.suffix in _WEIGHT_SUFFIXES or fnmatch.fnmatchcase(path.name, "*.index.*json")
             described = path.name in _NOT_COPIED or path.name.startswith((".", "fp8kit"))
             if path.is_file() and not weights and not described:
-                files[str(path.relative_to(self.folder))] = path
+                files[path.name] = path
+        for pattern in (f"{_TEMPLATES}/*", "[1-9]*_*/*", "[Ll][Ii][Cc][Ee][Nn]?[Ee][Ss]/*"):
+            for path in sorted(self.folder.glob(pattern)):
+                name = str(path.relative_to(self.folder))
+                if path.is_file() and _is_small_file(name) and not path.name.startswith("."):
+                    files[name] = path
         return inherited(self.text_model.companion_files(), files) | files if self.text_model else files
 
     def read_weights(self, chosen: str) -> dict[str, Entry]:
@@ -206,5 +218,5 @@ def _refuse_adapter(model: str, names: Sequence[str], copied: bool) -> None:
 
 def _is_small_file(name: str) -> bool:
     if "/" in name:
-        return name.startswith(f"{_TEMPLATES}/")
+        return name.startswith(f"{_TEMPLATES}/") or is_legal(name) or bool(MODULE_FILE.fullmatch(name))
     return is_legal(name) or any(fnmatch.fnmatchcase(name, pattern) for pattern in _SMALL_FILES)

@@ -6,6 +6,7 @@ import errno
 import fcntl
 import glob
 import hashlib
+import itertools
 import logging
 import os
 import shutil
@@ -14,8 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import Fp8KitError, os_reason, printable
-from .companions import CARD, digest
-from .source import MANIFEST, Source
+from .source import CARD, MANIFEST, Source
 from .text_files import read_json_object
 
 RECORD = Path(".resume/record")  # in a partial folder, what a later run goes on from; its drafts lie beside it
@@ -51,21 +51,15 @@ def check_destination(out: Path, source: Source, overwrite: bool) -> None:
         raise Fp8KitError(f"{out} is a file: choose another output folder")
     manifest = read_json_object(out / MANIFEST) if (out / MANIFEST).is_file() else {}
     listed = manifest.get("files")
-    ours = [
-        *(listed if isinstance(listed, list) else ()),
-        MANIFEST,
-        ".DS_Store",
-        *[CARD] * bool(manifest),
-    ]  # an edited card is carried over
-    if foreign := next((name for name in _files(out) if name not in ours), None):
+    ours = [MANIFEST, ".DS_Store"]
+    if isinstance(listed, list):
+        ours += [*listed, CARD]  # a card that the user added stays, as an edited one does
+    if foreign := next((name for name in files_in(out) if name not in ours), None):
         raise Fp8KitError(
-            f"{out} holds files that fp8kit did not write, such as {foreign}: choose another output folder"
+            f"{out} holds files that fp8kit did not write, such as {foreign}: "
+            "move them, or choose another output folder"
         )
-    same = manifest.get("source_key", manifest.get("source")) in (
-        source_key(source),
-        not (source.adapter or source.fingerprint) and source.name,
-    )
-    if manifest and not same and not overwrite:
+    if manifest and manifest.get("source_key") != source_key(source) and not overwrite:
         raise Fp8KitError(
             f"{out} holds another model, {manifest.get('source')}: --overwrite (make: OVERWRITE=1) replaces it"
         )
@@ -73,9 +67,8 @@ def check_destination(out: Path, source: Source, overwrite: bool) -> None:
 
 def source_key(source: Source) -> str:
     """Tells two folders of one name apart, without publishing where they are."""
-    return digest(os.fsencode(f"{source.name}\n{source.adapter.name if source.adapter else ''}{source.fingerprint}"))[
-        :16
-    ]
+    adapter = source.adapter.name if source.adapter else ""
+    return hashlib.sha256(os.fsencode(f"{source.name}\n{adapter}{source.fingerprint}")).hexdigest()[:16]
 
 
 def check_room(out: Path, needed_bytes: int) -> None:
@@ -83,7 +76,7 @@ def check_room(out: Path, needed_bytes: int) -> None:
     folder = next(parent for parent in out.parents if parent.exists())
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise Fp8KitError(f"could not write {out}: {folder} is not a folder that can be written")
-    taken = sum((each / name).stat().st_blocks * 512 for each in _partials(out) for name in _files(each))
+    taken = sum((each / name).stat().st_blocks * 512 for each in _partials(out) for name in files_in(each))
     if (free := shutil.disk_usage(folder).free + taken) < needed_bytes:
         raise Fp8KitError(f"{folder} has {free / 1e9:.2f} GB free, and {needed_bytes / 1e9:.2f} GB are needed")
 
@@ -101,7 +94,7 @@ def staged(out: Path, key: str, needed_bytes: int) -> Iterator[Path]:
                     with _locked(other, out):
                         _remove(other)
             check_room(out, needed_bytes)
-            _copy_access(out, partial, extra=0o700)  # now, so that the work is as private, and takes a setgid group
+            copy_access(out, partial, extra=0o700)  # now, so that the work is as private, and takes a setgid group
             yield partial
     except OSError as error:
         raise Fp8KitError(f"could not write {out}, which is unchanged: {os_reason(error)}") from None
@@ -134,7 +127,7 @@ def _remove(folder: Path) -> None:
         logger.warning("could not delete %s, which is no longer needed", folder)
 
 
-def _copy_access(out: Path, partial: Path, extra: int = 0) -> None:
+def copy_access(out: Path, partial: Path, extra: int = 0) -> None:
     """The group, owner, ACL and mode of the folder that will be replaced, as far as this user may give them."""
     if not out.exists():
         return
@@ -149,7 +142,9 @@ def _copy_access(out: Path, partial: Path, extra: int = 0) -> None:
 
 
 def sync(folder: Path) -> None:
-    for path in (*(folder / name for name in _files(folder)), folder):
+    for path in (*(folder / name for name in files_in(folder)), folder):
+        if path.is_symlink():
+            continue
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
@@ -160,20 +155,38 @@ def sync(folder: Path) -> None:
 def publish(partial: Path, out: Path) -> None:
     sync(partial)  # can take minutes, so the record outlasts it
     shutil.rmtree(partial / RECORD.parent)
-    _copy_access(out, partial)
+    copy_access(out, partial)
     if not out.exists():
         partial.rename(out)
     elif _exchange(partial, out):
         _remove(partial)
-    else:  # for a moment there is no output, but never half of one
-        old = out.with_name(_prefix(out) + "0" * 16)
-        try:
-            out.rename(old)
-            partial.rename(out)
-        finally:
-            if not out.exists():
-                old.rename(out)
+    else:
+        _replace_in_two_steps(partial, out)
+
+
+def _replace_in_two_steps(partial: Path, out: Path) -> None:
+    """For a moment there is no output. The old one waits under a name that no run cleans up, in case of a crash."""
+    old = free_name(out, "previous")
+    try:
+        out.rename(old)
+        partial.rename(out)
+    finally:
+        if out.exists() and not partial.exists():
             _remove(old)
+        elif old.exists():
+            try:
+                old.rename(out)
+            except OSError as error:
+                raise Fp8KitError(
+                    f"could not write {out}, nor put the earlier output back ({error.strerror}): "
+                    f"it is whole in {old}, which you can rename"
+                ) from None
+
+
+def free_name(out: Path, purpose: str) -> Path:
+    """Beside `out`, for what is the user's to delete."""
+    paths = (out.with_name(f"{_short_name(out)}.{purpose}-{number}") for number in itertools.count(1))
+    return next(path for path in paths if not os.path.lexists(path))
 
 
 def _exchange(first: Path, second: Path) -> bool:
@@ -183,17 +196,21 @@ def _exchange(first: Path, second: Path) -> bool:
     return renameat2 is not None and renameat2(at_cwd, bytes(first), at_cwd, bytes(second), exchange) == 0
 
 
-def _prefix(out: Path) -> str:
-    """With a key, it must fit in the 255 bytes of a name."""
+def _short_name(out: Path) -> str:
+    """With a suffix, it must fit in the 255 bytes of a name."""
     name = os.fsencode(out.name)
-    return f".{out.name if len(name) <= 200 else hashlib.sha256(name).hexdigest()}.partial-"
+    return out.name if len(name) <= 200 else hashlib.sha256(name).hexdigest()
+
+
+def _prefix(out: Path) -> str:
+    return f".{_short_name(out)}.partial-"
 
 
 def _partials(out: Path) -> list[Path]:
     return list(out.parent.glob(glob.escape(_prefix(out)) + "[0-9a-f]" * 16))
 
 
-def _files(folder: Path) -> Iterator[str]:
+def files_in(folder: Path) -> Iterator[str]:
     return (str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
 
 

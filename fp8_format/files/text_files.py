@@ -33,6 +33,13 @@ def read_text(path: Path) -> str:
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
+    value = read_json(path)
+    if not isinstance(value, dict):
+        raise Fp8KitError(f"{path} must hold a JSON object")
+    return value
+
+
+def read_json(path: Path) -> Any:
     def integer(digits: str) -> int:
         if len(digits) > _MOST_DIGITS:
             raise Fp8KitError(f"{path} holds a number of {len(digits):,} digits, which is too large")
@@ -45,9 +52,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
         raise Fp8KitError(f"{path} is not valid JSON: {error}") from None
     except RecursionError:
         raise too_deep from None
-    if not isinstance(value, dict):
-        raise Fp8KitError(f"{path} must hold a JSON object")
-    level: list[Any] = [value]
+    level: list[Any] = [value] if isinstance(value, dict | list) else []
     for _ in range(_MOST_DEPTH):
         members = (each.values() if isinstance(each, dict) else each for each in level)
         level = [member for each in members for member in each if isinstance(member, dict | list)]

@@ -4,6 +4,8 @@ import hashlib
 import http.server
 import json
 import shutil
+import socket
+import struct
 import threading
 from urllib.parse import unquote, urlsplit
 
@@ -129,10 +131,17 @@ def hub(folder, tmp_path, monkeypatch):
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            path, files = unquote(urlsplit(self.path).path), {each.name: each.read_bytes() for each in folder.iterdir()}
+            path = unquote(urlsplit(self.path).path)
+            files = {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
             status = next((code for part, code in server.faults.items() if part in path), 200)
+            server.requests += 1
+            if status == "reset":
+                self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                return self.connection.close()
+            if status == "silence":
+                return self.rfile.read(1)  # until the client gives up
             if "/resolve/" in path:
-                body = files[path.rpartition("/")[2]]
+                body = files[path.partition("/resolve/")[2].partition("/")[2]]
             elif "/tree/" in path:
                 tree = [{"type": "file", "path": name, "size": len(files[name]), "oid": "0"} for name in files]
                 body = json.dumps(tree).encode()
@@ -150,6 +159,7 @@ def hub(folder, tmp_path, monkeypatch):
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.faults, server.commit, url = {}, "a" * 40, f"http://127.0.0.1:{server.server_port}"
+        server.requests = 0
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
         settings = {"ENDPOINT": url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
         for name, value in (settings | {"HF_HUB_CACHE": str(tmp_path / "cache")}).items():
@@ -176,15 +186,49 @@ def test_a_hub_error_is_not_a_missing_file_then_or_later_offline(hub, part, stat
         open_checkpoint(MODEL)
 
 
-def test_only_being_offline_falls_back_to_the_cache(hub):
+@pytest.mark.parametrize("fault", ["silence", "reset", 429, 500, 503])
+def test_a_wholly_cached_model_starts_after_one_request_to_an_unwell_hub(hub, monkeypatch, caplog, fault):
     entries = open_source(MODEL).entries
-    hub.commit = "b" * 40
-    for part in ("/api/", "/revision/"):
-        hub.faults = {part: 503}
-        with pytest.raises(Fp8KitError, match="try again"):
-            open_source(MODEL, "main")
-    go_offline()
+    monkeypatch.setattr("fp8_format.files.hub._PATIENCE_SECONDS", 0.5)
+    hub.faults, hub.requests = {"/": fault}, 0
     assert open_source(MODEL).entries == entries
+    assert hub.requests == 1 and "from the cache, at commit aaaaaaaa" in caplog.text
+
+
+@pytest.mark.parametrize("lost", ["model.safetensors", "chat_template.jinja"])
+@pytest.mark.parametrize("fault", ["reset", 503])
+def test_a_partly_cached_model_is_an_error_while_the_hub_is_unwell(hub, lost, fault):
+    (open_checkpoint(MODEL).source.folder / lost).unlink()
+    hub.faults = {"/": fault}
+    with pytest.raises(Fp8KitError, match=f"the cache lacks {lost}"):
+        open_checkpoint(MODEL)
+
+
+@pytest.mark.parametrize("part", ["/tree/", "/resolve/"])
+def test_a_new_commit_that_cannot_be_fetched_leaves_the_cached_one_usable(hub, caplog, part):
+    entries = open_source(MODEL).entries
+    hub.commit, hub.faults = "b" * 40, {part: 503}
+    assert open_source(MODEL).entries == entries and "from the cache" in caplog.text
+    hub.faults = {"/": 503}
+    assert open_source(MODEL).entries == entries
+    hub.faults = {}
+    assert open_source(MODEL).revision == hub.commit
+
+
+@pytest.mark.parametrize("status", [401, 403])
+def test_the_cache_does_not_stand_in_for_a_hub_that_refuses(hub, status):
+    open_checkpoint(MODEL)
+    hub.faults = {"/": status}
+    with pytest.raises(Fp8KitError, match="hf auth"):
+        open_source(MODEL)
+
+
+def test_a_hub_models_pooling_module_is_fetched_and_kept(folder, hub, tmp_path):
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text('{"pooling_mode_lasttoken": true}')
+    (folder / "modules.json").write_text('[{"path": ""}, {"path": "1_Pooling"}]')
+    out = quantize(MODEL, tmp_path / "out", verify=False)
+    assert (out / "1_Pooling/config.json").read_text() == '{"pooling_mode_lasttoken": true}'
 
 
 def test_a_cache_that_another_tool_half_filled_does_not_pass_for_whole(hub):
