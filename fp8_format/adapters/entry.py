@@ -17,7 +17,7 @@ class MergedEntry(Entry):
     """Its offset and strides are those that it would have if the whole result were stored."""
 
     base: Entry
-    factors: tuple[Entry, ...] = ()  # B and A
+    factors: tuple[Entry, ...] = ()  # B and A; for stacked experts, a stack of each
     transposed: bool = False  # the base is [in, out]
     scale: float = 1.0
     tokens: Entry | None = None  # rows that take the place of those at `indices`
@@ -29,13 +29,22 @@ class MergedEntry(Entry):
         if not self.base.shape:
             return self.base.tensor().to(torch_dtype(self.dtype))
         first, width = self.offset // self.itemsize, math.prod(self.base.shape[1:])
-        start = first // (width * _BLOCK) * _BLOCK
-        stop = math.ceil((first + self.size) / (width * _BLOCK)) * _BLOCK
+        block = 1 if self._stacked else _BLOCK
+        start = first // (width * block) * block
+        stop = math.ceil((first + self.size) / (width * block)) * block
         return self._rows(start, stop).reshape(-1)[first - start * width :][: self.size].view(self.shape)
+
+    @property
+    def _stacked(self) -> bool:
+        return bool(self.factors) and len(self.base.shape) == 3
 
     def _rows(self, start: int, stop: int) -> "torch.Tensor":
         rows = self.base.rows(start, stop).tensor().to(torch_dtype(self.dtype), copy=True)
-        if self.factors:
+        if self._stacked:
+            for index, expert in enumerate(rows, start):
+                left, right = (factor.rows(index, index + 1).tensor()[0].float() for factor in self.factors)
+                expert.copy_((left @ right).mul_(self.scale).add_(expert))
+        elif self.factors:
             b, a = (factor.tensor() for factor in self.factors)
             left, right = (a.T, b.T) if self.transposed else (b, a)
             left, right = left[start:stop].float().contiguous(), right.float().contiguous()

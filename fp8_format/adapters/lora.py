@@ -15,12 +15,14 @@ from ..files.storage import FLOATS, Entry
 ELSEWHERE = "merge it with peft's merge_and_unload(), and quantize the result"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _APPLIED = {"peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "trainable_token_indices"}
+_APPLIED |= {"target_parameters"}
 # The tensors and the base model show what these say.
 _SHOWN = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save", "bias"}
 _SHOWN |= {"fan_in_fan_out", "task_type", "ensure_weight_tying", "modules_to_tie", "target_modules_to_tie"}
 _INERT = {"base_model_name_or_path", "revision", "auto_mapping", "peft_version", "inference_mode", "runtime_config"}
 _INERT |= {"lora_dropout", "eva_config", "megatron_core", "qalora_group_size"}
-_PLAIN_STARTS = (True, "gaussian", "eva", "orthogonal")  # the others, such as PiSSA, also change the base's weights
+# Values of init_lora_weights. The others, such as PiSSA, also change the base's weights.
+_PLAIN_STARTS = ("true", "gaussian", "eva", "orthogonal", "mica", "nora")
 _ROLES = {  # a tensor's ending: the parameter that it changes, and how
     "lora_A.weight": ("weight", "A"),
     "lora_B.weight": ("weight", "B"),
@@ -44,7 +46,7 @@ class Lora:
             )
             raise self.refusal(f"is an adapter of the kind {kind}, and fp8kit merges only LoRA", remedy)
         for key, value in config.items():
-            plain = key == "init_lora_weights" and value in _PLAIN_STARTS
+            plain = key == "init_lora_weights" and str(value).lower() in _PLAIN_STARTS
             if value and not plain and key not in _APPLIED | _SHOWN | _INERT:
                 shown = f"{key}={value}" if isinstance(value, str) else key
                 raise self.refusal(f"sets {shown}{' (DoRA)' * (key == 'use_dora')}, which fp8kit does not apply")
@@ -75,6 +77,13 @@ class Lora:
             changes[parameter][_ROLES[end][1] if end else "whole"] = entry
         return dict(changes)
 
+    @property
+    def target_parameters(self) -> tuple[str, ...]:
+        return self._names("target_parameters")
+
+    def targets(self, parameter: str) -> bool:
+        return any(f".{parameter}".endswith(f".{target}") for target in self.target_parameters)
+
     def has_own_copy(self, module: str) -> bool:
         return module.endswith(self._saved_modules) and not self.source.config.get("ensure_weight_tying")
 
@@ -92,8 +101,11 @@ class Lora:
 
     @property
     def _saved_modules(self) -> tuple[str, ...]:
-        saved = self.source.config.get("modules_to_save") or []
-        return tuple(map(str, saved if isinstance(saved, list) else [saved]))
+        return self._names("modules_to_save")
+
+    def _names(self, key: str) -> tuple[str, ...]:
+        names = self.source.config.get(key) or []
+        return tuple(map(str, names if isinstance(names, list) else [names]))
 
     def scale(self, module: str, rank: int) -> float:
         stated, alpha = self._setting(module, "rank_pattern", "r"), self._setting(module, "alpha_pattern", "lora_alpha")

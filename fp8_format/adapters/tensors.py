@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..checkpoint.validation import Checkpoint
 from ..errors import UnknownModel
@@ -13,6 +13,10 @@ from ..models.choice import why_not_native
 from ..models.inventory import Inventory
 from .entry import MergedEntry, same_values
 from .lora import Lora
+from .parameters import wrappers
+
+if TYPE_CHECKING:
+    from ..discovery.names import DiskNames
 
 RESIZED = "if tokens were added, save it with save_embedding_layers=True; or else check the base model"
 
@@ -46,7 +50,14 @@ class Merger:
                 known |= _as_transformers_loads(source)
         self.lora.check_complete(known)
         changes: dict[str, tuple[str, dict[str, Entry]]] = {}
-        for parameter, parts in self.lora.changes.items():
+        remaining = dict(self.lora.changes)
+        if self.lora.target_parameters:
+            renamed = {key: name for name, key in self.keys.items()}
+            for wrapper in wrappers(self.lora, _disk_names(source)):
+                del remaining[wrapper.saved_as]
+                for key, factors in wrapper.factors.items():
+                    changes[renamed[key]] = wrapper.parameter, factors._asdict()
+        for parameter, parts in remaining.items():
             name = known.get(parameter, "")
             if (name not in self.tables and name not in self.keys) or name in changes:
                 tensor = next(iter(parts.values())).name
@@ -78,6 +89,11 @@ class Merger:
             entry = replace(entry, tokens=tokens, indices=indices)
         if not parts:
             return entry
+        if "left" in parts:
+            left, right = parts["left"], parts["right"]
+            if (*left.shape[:-1], right.shape[-1]) != base.shape:
+                raise lora.refusal(f"has a LoRA for {module} that does not fit {name}, which is {base}")
+            return replace(entry, factors=(left, right), scale=lora.scale(module, left.shape[-1]))
         looked_up = "embedding_A" in parts
         roles = ("embedding_B", "embedding_A") if looked_up else ("B", "A")
         if parts.keys() != {*roles} or any(len(each.shape) != 2 for each in (base, *parts.values())):
@@ -121,12 +137,16 @@ def _same(one: Entry, other: Entry) -> bool | None:
     return one == other or (same_values(one, other) if one.path and other.path else None)
 
 
-def _as_transformers_loads(source: Source) -> dict[str, str]:
-    """Each parameter's name on disk, which is empty for one that is rearranged as it is loaded."""
+def _disk_names(source: Source) -> "DiskNames":
     from ..discovery.names import DiskNames  # these imports take seconds
     from ..discovery.structure import structure_of
 
-    names = DiskNames(source, structure_of(source.config))
+    return DiskNames(source, structure_of(source.config))
+
+
+def _as_transformers_loads(source: Source) -> dict[str, str]:
+    """Each parameter's name on disk, which is empty for one that is rearranged as it is loaded."""
+    names = _disk_names(source)
     ends = (names.structure.model.get_input_embeddings(), names.structure.model.get_output_embeddings())
     tables = {f"{path}.weight" for path, module in names.structure.model.named_modules() if module in ends}
     return {each: "" if names.steps(each) else names.sources(each)[0] for each in names.made_by.keys() - tables}

@@ -21,6 +21,8 @@ from quantize.recipe import load_recipe
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 WEIGHTS = "adapter_model.safetensors"
 Q = {"target_modules": ["q_proj"]}
+SEVEN = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+EXPERTS = {"target_parameters": ["experts.down_proj", "experts.gate_up_proj"]}
 PATTERNS = {"rank_pattern": {"k_proj": 2, r"^model.layers.1.mlp.\w+": 4}, "alpha_pattern": {"v_proj": 3, "k_proj": 20}}
 
 
@@ -71,6 +73,12 @@ def adapter(tiny, tmp_path_factory):
         ("qwen3", Q | {"modules_to_save": ["embed_tokens"]}),
         ("qwen3", Q | {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
         ("qwen3", Q | {"vocabulary": 520}),
+        ("llama", {"target_modules": ["q_proj", "embed_tokens"], "init_lora_weights": "mica"}),
+        ("llama", Q | {"init_lora_weights": "nora"}),
+        ("qwen3_moe", {"target_modules": SEVEN}),
+        ("qwen3_moe", Q | {"target_parameters": ["experts.down_proj"]}),
+        ("mixtral", {"target_modules": ["w1", "w2", "w3", "gate"], "use_rslora": True}),
+        ("granitemoe", Q | EXPERTS | {"rank_pattern": {"experts.down_proj": 3}}),
         ("qwen3", Q | {"trainable_token_indices": [300, 3]}),
         ("qwen3", Q | {"trainable_token_indices": [3, 515], "vocabulary": 520}),
     ],
@@ -82,6 +90,38 @@ def test_the_merged_tensors_are_pefts(tiny, tmp_path, family, options):
     assert_same_tensors(source, tmp_path / "merged")
     for key in ("vocab_size", "tie_word_embeddings"):
         assert source.config[key] == getattr(expected.config, key)
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [
+        ("gpt_oss", AutoModelForCausalLM),
+        ("deepseek_v3", AutoModelForCausalLM),
+        ("qwen3_vl_moe", AutoModelForImageTextToText),
+    ],
+)
+@pytest.mark.slow
+def test_a_lora_on_experts_is_merged_however_they_are_stored(census, tmp_path, family, kind):
+    base = census(family)
+    model = tune(base, tmp_path / "lora", kind=kind, target_modules=["o_proj"], **EXPERTS)
+    model.merge_and_unload().save_pretrained(tmp_path / "merged")
+    assert_same_tensors(merged(tmp_path / "lora"), tmp_path / "merged")
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
+def test_a_lora_on_experts_gives_the_checkpoint_of_pefts_merged_folder(tiny, tmp_path, family):
+    model = tune(tiny(family, dtype=torch.float32), tmp_path / "lora", **Q, **EXPERTS)
+    model.merge_and_unload().save_pretrained(tmp_path / "merged")
+    ours, theirs = (quantize(tmp_path / name, tmp_path / f"{name}8", verify=False) for name in ("lora", "merged"))
+    assert shards(ours) == shards(theirs)
+
+
+def test_a_lora_on_experts_that_lost_a_wrapper_is_refused(tiny, tmp_path):
+    tune(tiny("qwen3_moe"), tmp_path, target_modules=SEVEN)
+    tensors = load_file(tmp_path / WEIGHTS)
+    save_file({name: tensor for name, tensor in tensors.items() if "base_layer" not in name}, tmp_path / WEIGHTS)
+    with pytest.raises(Fp8KitError, match=r"no whole pair.*gate_up_proj"):
+        merged(tmp_path)
 
 
 def test_a_model_without_a_family_row_is_merged_tower_and_all(census, tmp_path):
@@ -179,7 +219,6 @@ def edit(folder, **changes):
         ({"peft_type": PromptTuningConfig().peft_type}, "PROMPT_TUNING"),
         ({"init_lora_weights": "pissa"}, "pissa"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
-        ({"target_parameters": ["gate_up_proj"]}, "target_parameters"),
         ({"an_option_of_next_year": 1}, "an_option_of_next_year"),
         ({"modules_to_save": ["lm_head", "score"]}, "lacks the tensors for lm_head,"),
         ({"trainable_token_indices": [3]}, "lacks the tensors"),
