@@ -14,7 +14,8 @@ from fp8_format.models.tokenizer import Tokenizer
 from ..params import StructuredOutputs
 
 MAX_GRAMMAR_CHARACTERS = 1 << 18
-_WHITESPACE = r"[ \n\t]{1,20}"  # between two parts of JSON: enough to indent, but a model cannot idle in it
+_MOST_BLANKS = 20  # between two parts of JSON: enough to indent, but a model cannot idle there
+_BLANKS = b" \n\t"
 
 
 class Shape(NamedTuple):
@@ -27,22 +28,56 @@ class Shape(NamedTuple):
     marker: str = ""  # if given, such calls follow it, and the structured answer may take their place
 
 
+class BlankLimit:
+    """Bounds a run of whitespace between two parts of JSON. llguidance 1.7 lets one bounded run follow another."""
+
+    def __init__(self, pieces: list[bytes]) -> None:
+        """`pieces` are the bytes of each token."""
+        self._pieces = pieces
+        leading = np.array([len(piece) - len(piece.lstrip(_BLANKS)) for piece in pieces])
+        self._too_long = [np.flatnonzero(leading + run > _MOST_BLANKS) for run in range(_MOST_BLANKS + 1)]
+        self._breaks = [token for token, piece in enumerate(pieces) if piece in (b"\n", b"\t")]
+        self._free_text = [token for token, piece in enumerate(pieces) if piece == b"~"]
+
+    def run_after(self, run: int, token: int) -> int:
+        piece = self._pieces[token]
+        rest = piece.rstrip(_BLANKS)
+        return len(piece) - len(rest) if rest else run + len(piece)
+
+    def applied(self, allowed: np.ndarray, run: int) -> np.ndarray:
+        """A JSON string allows no line break, and reasoning allows any text. Neither is bounded."""
+        if not allowed[self._breaks].any() or allowed[self._free_text].any():
+            return allowed
+        bounded = allowed.copy()
+        bounded[self._too_long[min(run, _MOST_BLANKS)]] = 0
+        return bounded if bounded.any() else allowed  # a regex beside the tools may demand more
+
+
+class Grammar(NamedTuple):
+    matcher: Any  # of which each answer takes a copy
+    blanks: BlankLimit | None  # None if it holds no JSON
+
+
 class Constraint:
     """One answer's place in a grammar."""
 
-    def __init__(self, matcher: Any, start: int) -> None:
+    def __init__(self, grammar: Grammar, start: int) -> None:
         """`start` is the position of the answer's first token."""
-        self._matcher, self._next = matcher, start
+        self._matcher, self._next = grammar.matcher.deep_copy(), start
+        self._blanks, self._run = grammar.blanks, 0
 
     def consume(self, position: int, token: int) -> None:
         """A token may be given twice: when the next draw needs it, and when it is appended."""
         if position == self._next:
             self._matcher.consume_token(token)
             self._next += 1
+            if self._blanks:
+                self._run = self._blanks.run_after(self._run, token)
 
     def allowed(self) -> np.ndarray:
         """A byte for each token, which is 0 if it may not come next."""
-        return np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
+        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
+        return self._blanks.applied(allowed, self._run) if self._blanks else allowed
 
     @property
     def complete(self) -> bool:
@@ -57,15 +92,18 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, eos: set[int]) -> None:
         self._tokenizer, self._vocabulary, self._eos = tokenizer, vocabulary, eos
         self._tokens: Any = None
+        self._blanks: BlankLimit | None = None
         self._lock = threading.Lock()
 
-    def compile(self, structured: StructuredOutputs | None, shape: Shape) -> Any:
-        """A matcher, of which each answer takes a copy."""
+    def compile(self, structured: StructuredOutputs | None, shape: Shape) -> Grammar:
         require("structured output or a forced tool call", "llguidance")
         import llguidance
 
         with self._lock:
-            self._tokens = self._tokens or self._read_tokens()
+            if self._tokens is None:
+                tokens = self._read_tokens()
+                self._blanks = BlankLimit([tokens.decode_bytes([token]) for token in range(tokens.vocab_size)])
+                self._tokens = tokens
         try:
             grammar = self._lark(structured, shape)
             grammar.encode()
@@ -83,7 +121,8 @@ class Grammars:
         if matcher.is_error():
             cause = re.split(r"\n +\d+ \||\. Enable ", re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error()))[0]
             raise Fp8KitError(f"the schema or regex cannot be used: {' '.join(cause.split())[:300]}")
-        return matcher
+        holds_json = shape.forced or (structured and structured.choice is None and structured.regex is None)
+        return Grammar(matcher, self._blanks if holds_json else None)
 
     def _read_tokens(self) -> Any:
         from llguidance.hf import from_tokenizer
@@ -146,5 +185,5 @@ def _structured(structured: StructuredOutputs | None) -> str:
 
 def _json(schema: dict[str, Any]) -> str:
     """A schema's own options for llguidance are replaced, since they could let an invalid answer through."""
-    options = {"x-guidance": {"whitespace_pattern": _WHITESPACE}}
+    options = {"x-guidance": {"whitespace_pattern": rf"[ \n\t]{{1,{_MOST_BLANKS}}}"}}
     return f"%json {json.dumps(schema | options, ensure_ascii=False, allow_nan=False)}"

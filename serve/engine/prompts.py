@@ -116,7 +116,7 @@ class Prompts:
         limit = room if params.max_tokens is None else min(params.max_tokens, room)
         shape, reading = chat[1:] if chat else (Shape(), None)
         structured: Any = params.structured_outputs
-        matcher = self._grammars.compile(structured, shape) if structured or shape.forced else None
+        grammar = self._grammars.compile(structured, shape) if structured or shape.forced else None
         text = (
             self.tokenizer,
             [] if chat else prompt,
@@ -127,7 +127,7 @@ class Prompts:
         return [
             Generation(
                 *(prompt, params, index, TextStream(*text), stop_tokens, limit, self.vocab),
-                matcher and Constraint(matcher.deep_copy(), len(prompt)),
+                Constraint(grammar, len(prompt)) if grammar else None,
                 reading and Reader(reading),
             )
             for index in range(params.n)

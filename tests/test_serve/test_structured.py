@@ -85,6 +85,19 @@ def test_whitespace_is_bounded_whatever_the_schema_asks(llm):
 
 
 @pytest.mark.parametrize(
+    ("structured", "expected"),
+    [
+        ({"json": {"type": "array", "prefixItems": [{"const": 1}], "items": False, "minItems": 1}}, "[_1_]"),
+        ({"json": {"type": "string", "maxLength": 40}}, '"__"'),
+        ({"regex": r"a\s{0,40}b"}, "a__b"),
+    ],
+)
+def test_each_gap_in_json_is_bounded_and_text_is_not(llm, structured, expected):
+    params = SamplingParams(structured_outputs=structured, logit_bias={ord(" "): 100}, max_tokens=60)
+    assert llm.generate("a", params)[0].outputs[0].text == expected.replace("_", " " * 20)
+
+
+@pytest.mark.parametrize(
     ("structured", "words"),
     [
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
