@@ -1,28 +1,25 @@
-"""Which column of a row holds the text or the conversation."""
+"""Which columns of a row make its text or its conversation."""
 
-import ast
 import contextlib
 import itertools
-import json
-import math
-import re
 from collections.abc import Iterator
 from numbers import Number
 from typing import Any
 
 from ..errors import Fp8KitError, some
-from .calls import read_calls, read_tools
+from ..models.conversation import REASONING_FIELDS
+from .calls import read_tools
+from .cells import Chat, is_chat, is_empty, python_or_json, read_cell, restored, text_of
 
 _CHATS = ("messages", "conversations", "conversation")
 _TEXTS = ("text", "content", "article", "document", "sentence")
 _PROMPTS = ("prompt", "instruction", "question", "input")
-_RESPONSES = ("response", "completion", "output", "answer")
+_CHOSEN = ("chosen", "chosen_response")  # the better answer of a preference pair
+_RESPONSES = ("response", "completion", "output", "answer", *_CHOSEN)
+_SYSTEMS = ("system", "system_prompt", "system_message")
+_HISTORIES = ("history", "chat_history")
 KNOWN = {*_CHATS, *_TEXTS, *_PROMPTS, *_RESPONSES}
-_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
-_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<=\})\s+(?=\{)""")
-_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "observation": "tool"}
-
-Chat = list[dict[str, Any]]
+BESIDE = {"context", "tools", *_SYSTEMS, *_HISTORIES, *REASONING_FIELDS}  # add to a conversation, but make none
 
 
 def named_rows(rows: Iterator[Any], known: set[str], patience: int) -> Iterator[Any]:
@@ -41,115 +38,136 @@ def _named(row: Any) -> Any:
     return {str(key).strip().lower(): value for key, value in row.items()} if isinstance(row, dict) else row
 
 
-def content(row: Any, column: str | None) -> str | Chat:
-    """A row's text or conversation; empty if it has none."""
-    if isinstance(row, Fp8KitError):
-        raise row
-    if not isinstance(row, dict):
-        return _cell(row, chat=isinstance(row, list))
-    filled = {key: value for key, value in row.items() if not _empty(value)}
-    if column in row or not filled:
-        value = filled.get(column or "")
-        return _cell(_restored(value, column in _CHATS), chat=column in _CHATS)
-    columns = some([name[:40] for name in row], 20)
-    if column:
-        raise Fp8KitError(f"there is no column {column!r}; the columns are {columns}")
-    if chat := next((key for key in _CHATS if key in filled), None):
-        return _cell(_restored(filled[chat], chat=True), chat=True)
-    texts = [key for key in _TEXTS if key in row]
-    if "text" in filled:
-        return _cell(filled["text"])
-    prompts, responses = ([_restored(filled[key]) for key in keys if key in filled] for keys in (_PROMPTS, _RESPONSES))
-    if prompts and (responses or not texts or any(map(_is_chat, prompts))):
-        plain = [part for part in (*prompts, filled.get("context")) if not _is_chat(part)]
-        turns = [turn for part in prompts if _is_chat(part) for turn in part]
-        if question := "\n\n".join(filter(None, map(_text, plain))):
-            turns.append({"role": "user", "content": question})
-        for response in responses[:1]:
-            turns += response if _is_chat(response) else [{"role": "assistant", "content": response}]
-        return _cell(turns, chat=True)
-    if not texts and any(key in row for key in (*_CHATS, *_PROMPTS)):
-        return ""
-    # A lone column needs no known name, unless that name is a whole header that was not split.
-    candidates = texts or [key for key in row if len(row) == 1 and isinstance(row[key], str) and not {*key} & {*";\t|"}]
-    if all(map(str.isdecimal, row)):  # without names, the text is the one cell that is not a number
-        candidates = [key for key in row if not isinstance(row[key], Number)]
-    if len(candidates) != 1 and "text" not in row:
-        raise Fp8KitError(f"it is not clear which column holds the text: give --text-column one of {columns}")
-    return _cell(filled.get(candidates[0]))
+class Row:
+    """Gives `content`, which is text or a conversation and may be empty, and a conversation's `tools`."""
 
+    def __init__(self, row: Any, column: str | None) -> None:
+        if isinstance(row, Fp8KitError):
+            raise row
+        cells = row if isinstance(row, dict) else {}
+        self._left = {key: value for key, value in cells.items() if not is_empty(value)}  # not used so far
+        self.tools: list[dict[str, Any]] = []
+        self.content = self._main(row, column) if row is cells else read_cell(row, chat=isinstance(row, list))
+        if self.content and isinstance(self.content, list):
+            self.content = self._with_system(self._with_history(self._with_reasoning(self.content)))
+            self.tools = read_tools(python_or_json(self._left.pop("tools", None)) or [])
 
-def tools_of(row: Any) -> list[dict[str, Any]]:
-    tools = row.get("tools") if isinstance(row, dict) else None
-    return [] if _empty(tools) else read_tools(_python_or_json(tools) or [])
+    @property
+    def unused(self) -> list[str]:
+        """The columns that hold more than a number, and are no part of the sample."""
+        return [key for key, value in self._left.items() if key and not _is_scalar(value)]
 
+    def _main(self, row: dict[str, Any], column: str | None) -> str | Chat:
+        left = self._left
+        if column in row or not left:
+            return read_cell(restored(left.pop(column or "", None), column in _CHATS), chat=column in _CHATS)
+        columns = some([name[:40] for name in row], 20)
+        if column:
+            raise Fp8KitError(f"there is no column {column!r}; the columns are {columns}")
+        if key := self._first(_CHATS):
+            turns = _chat(restored(left.pop(key), chat=True))
+            return self._answered(turns) if turns and turns[-1]["role"] != "assistant" else turns
+        if "text" in left:
+            return read_cell(left.pop("text"))
+        texts = [key for key in _TEXTS if key in row]
+        prompts = {key: restored(left[key]) for key in _PROMPTS if key in left}
+        if prompts and (self._response() or not texts or any(map(is_chat, prompts.values()))):
+            for key in prompts:
+                del left[key]
+            plain = [part for part in (*prompts.values(), left.pop("context", None)) if not is_chat(part)]
+            turns = [turn for part in prompts.values() if is_chat(part) for turn in part]
+            if question := "\n\n".join(filter(None, map(text_of, plain))):
+                turns.append({"role": "user", "content": question})
+            return self._answered(_chat(turns))
+        if not texts and (key := self._response()) in _CHOSEN:  # the prompt is a part of it
+            return read_cell(restored(left.pop(key)))
+        if not texts and any(key in row for key in (*_CHATS, *_PROMPTS)):
+            return ""
+        # A lone column needs no known name, unless that name is a whole header that was not split.
+        lone = [key for key in row if len(row) == 1 and isinstance(row[key], str) and not {*key} & {*";\t|"}]
+        candidates = texts or lone
+        if all(map(str.isdecimal, row)):  # without names, the text is the one cell that is not a number
+            candidates = [key for key in row if not isinstance(row[key], Number)]
+        if len(candidates) != 1 and "text" not in row:
+            raise Fp8KitError(f"it is not clear which column holds the text: give --text-column one of {columns}")
+        return read_cell(left.pop(candidates[0], None))
 
-def _is_chat(value: Any) -> bool:
-    return isinstance(value, list) and any(isinstance(part, dict) and "type" not in part for part in value)
+    def _first(self, keys: tuple[str, ...]) -> str:
+        return next((key for key in keys if key in self._left), "")
 
-
-def _restored(value: Any, chat: bool = False) -> Any:
-    """A table holds a conversation as JSON, as Python prints it, or as NumPy does, without commas."""
-    if not isinstance(value, str) or not (chat or _CHAT_AS_TEXT.match(value)):
-        return value
-    return _python_or_json(value, "the conversation")
-
-
-def _python_or_json(value: Any, what: str = "the list of tools") -> Any:
-    if not isinstance(value, str):
-        return value
-    with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(value, strict=False)
-    try:
-        return ast.literal_eval(_STRING_OR_GAP.sub(lambda found: found[1] or ",", value.strip()))
-    except (ValueError, SyntaxError, TypeError, RecursionError):
-        raise Fp8KitError(f"{what} is neither JSON nor a Python list") from None
-
-
-def _cell(value: Any, chat: bool = False) -> str | Chat:
-    if not chat and not isinstance(value, list):
-        return _text(value)
-    if not value:
-        return ""
-    if not chat and not any(isinstance(item, dict) for item in value):
-        raise Fp8KitError(
-            "expected text or a conversation, but found a list: token ids and lists of lines are not read"
+    def _response(self) -> str:
+        """A number under `chosen` only says which answer won."""
+        return self._first(
+            tuple(key for key in _RESPONSES if key not in _CHOSEN or not _is_scalar(self._left.get(key)))
         )
-    turns = [*map(_turn, value if isinstance(value, list) else [value])]
-    return turns if any(turn["content"] or "tool_calls" in turn for turn in turns) else ""
+
+    def _answered(self, prompt: Chat) -> Chat:
+        """The answer may be text, one message, those that follow the prompt, or the whole conversation again."""
+        if not (key := self._response()):
+            return prompt
+        value = restored(self._left.pop(key))
+        answer = _chat(
+            value if is_chat(value) or isinstance(value, dict) else [{"role": "assistant", "content": value}]
+        )
+        asked = {turn["content"] for turn in prompt if turn["role"] == "user"}
+        opening = (
+            [turn for turn in answer if turn["role"] == "user"] if answer and answer[0]["role"] != "assistant" else []
+        )
+        if asked.isdisjoint(turn["content"] for turn in opening):
+            return prompt + answer
+        return answer if answer[0]["role"] == "system" else _system_turns(prompt) + answer
+
+    def _with_reasoning(self, turns: Chat) -> Chat:
+        key, last = self._first(REASONING_FIELDS), turns[-1]
+        if not key or last["role"] != "assistant" or "reasoning" in last:
+            return turns
+        if not isinstance(self._left[key], str) or _is_scalar(self._left[key]):  # a switch, or a score
+            return turns
+        return [*turns[:-1], last | {"reasoning": text_of(self._left.pop(key))}]
+
+    def _with_history(self, turns: Chat) -> Chat:
+        """Messages, or pairs of a question and its answer. Anything else under that name is no history of a chat."""
+        key = self._first(_HISTORIES)
+        history = self._left.get(key)
+        if isinstance(history, str) and history.lstrip().startswith("["):
+            history = python_or_json(history, "the history")
+        if not isinstance(history, list | tuple):
+            return turns
+        if all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
+            roles = itertools.cycle(("user", "assistant"))
+            history = [{"role": next(roles), "content": said} for pair in history for said in pair]
+        elif not is_chat(history):
+            return turns
+        del self._left[key]
+        system = _system_turns(turns)
+        return system + _chat(history) + turns[len(system) :]
+
+    def _with_system(self, turns: Chat) -> Chat:
+        """A conversation's own system message wins."""
+        if not (key := self._first(_SYSTEMS)) or isinstance(self._left[key], dict) or is_chat(self._left[key]):
+            return turns
+        system = _chat([{"role": "system", "content": self._left[key]}])
+        if turns[0]["role"] != "system":
+            turns = system + turns
+        if system and turns[0]["content"] == system[0]["content"]:
+            del self._left[key]
+        return turns
 
 
-def _turn(given: Any) -> dict[str, Any]:
-    given = {str(key).strip().lower(): part for key, part in given.items()} if isinstance(given, dict) else {}
-    role = str(given.get("role") or given.get("from") or "").strip().lower()
-    if not role:
-        raise Fp8KitError("each message needs a role and content, or from and value")
-    role, said, calls = _ROLES.get(role, role), given.get("content"), given.get("tool_calls")
-    if role == "tool" and isinstance(said, dict):
-        said = json.dumps(said, ensure_ascii=False, default=str)
-    text = _text(said) or _text(given.get("value"))
-    if role == "function_call":  # as ShareGPT files have it
-        role, text, calls = "assistant", "", text
-    turn: dict[str, Any] = {"role": role, "content": text}
-    turn |= {key: given[key] for key in ("name", "tool_call_id") if isinstance(given.get(key), str)}
-    return turn if _empty(calls) or not (calls := read_calls(calls)) else turn | {"tool_calls": calls}
+def _chat(value: Any) -> Chat:
+    turns = read_cell(value, chat=True)
+    return turns if isinstance(turns, list) else []
 
 
-def _text(value: Any) -> str:
-    if isinstance(value, list):  # content parts, of which pictures and sound have no text; or lines
-        parts = [part.get("text") if isinstance(part, dict) and {"type", "text"} & {*part} else part for part in value]
-        if any(isinstance(part, int) for part in parts):
-            raise Fp8KitError("expected text, but found a list of numbers: token ids are not read")
-        return "\n".join(filter(None, map(_text, parts)))
-    if isinstance(value, dict | bytes):
-        raise Fp8KitError(f"expected text, but found a {type(value).__name__}")
-    if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
-        raise Fp8KitError("the text holds half a character (a lone surrogate)")
-    return "" if _empty(value) else str(value).replace("\r\n", "\n").replace("\r", "\n").strip()
+def _system_turns(turns: Chat) -> Chat:
+    return [*itertools.takewhile(lambda turn: turn["role"] == "system", turns)]
 
 
-def _empty(value: Any) -> bool:
-    """pandas saves an empty cell as NaN."""
-    if isinstance(value, str):
-        return not value.strip()
-    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
+def _is_scalar(value: Any) -> bool:
+    """A number or a truth value, also as a table spells it."""
+    if not isinstance(value, str):
+        return isinstance(value, Number)
+    with contextlib.suppress(ValueError):
+        float(value)
+        return True
+    return value.strip().lower() in ("true", "false")

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..errors import Fp8KitError
 from ..files.text_files import read_text
+from .columns import BESIDE
 
 _MOST_BYTES = 1 << 30  # a document is read whole, and takes several times its size in memory
 _WRAPPERS = {"data", "rows", "train"}
@@ -50,7 +51,7 @@ def _object_rows(path: Path, document: dict[str, Any], known: set[str]) -> Itera
 
 
 def _table_rows(path: Path, document: dict[str, Any], wanted: list[str]) -> Iterable[Any]:
-    names = [key for key in document if key in wanted or key.lower() in ("context", "tools") or not wanted]
+    names = [key for key in document if key in wanted or key.strip().lower() in BESIDE or not wanted]
     columns = [document[name] for name in names]
     has_messages = any(_is_list_of(column, dict) for column in columns)
     if all(isinstance(value, dict) for value in document.values()):
@@ -61,6 +62,10 @@ def _table_rows(path: Path, document: dict[str, Any], wanted: list[str]) -> Iter
         return [document]
     if len({len(column) for column in columns}) > 1:
         raise Fp8KitError(f"{path} holds columns of different lengths, so its rows are unclear: save it as JSONL")
+    for key, value in document.items():  # the other columns, so that they are counted as unused
+        if key not in names and columns and len(value) == len(columns[0]):
+            names.append(key)
+            columns.append(value.values() if isinstance(value, dict) else value)
     return (dict(zip(names, cells, strict=True)) for cells in zip(*columns, strict=True))
 
 

@@ -4,20 +4,24 @@ import itertools
 import json
 import operator
 import os
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..errors import Fp8KitError
+from ..errors import Fp8KitError, some
+from ..models.conversation import reasoning_of
 from ..models.tokenizer import Tokenizer
-from .calls import render, with_written_calls
-from .columns import KNOWN, content, named_rows, tools_of
+from .cells import UNREAD, Chat
+from .columns import KNOWN, Row, named_rows
 from .rows import READERS, dataset_rows, file_rows, text_pieces
 
 _CHARACTERS_PER_TOKEN = 32  # more than any tokenizer averages: longer text is cut before tokenizing
 _PATIENCE = 1000  # bad rows before the first good one: beyond it, the fault is the file's
 _CHANCE_OVERLAP = 16  # tokens that two texts may start with and still be unrelated
+_TAG_OR_BREAK = re.compile(r"<[^<>]*>|\n")  # where a template may respace an answer
 
 
 @dataclass
@@ -29,7 +33,8 @@ class Reader:
     config: str | None = None
     rows: Iterable[Any] | None = None
     _skipped: list[str] = field(default_factory=list, init=False)
-    _tools_unseen: bool = field(default=False, init=False)
+    _left_out: Counter[str] = field(default_factory=Counter, init=False)  # rows, by what they lost
+    _unused: Counter[str] = field(default_factory=Counter, init=False)  # rows, by column
 
     def __post_init__(self) -> None:
         self.column = self.column and self.column.strip().lower()
@@ -51,7 +56,10 @@ class Reader:
         notes = [
             f"skipped {len(self._skipped)} of the {self.flag} rows; the first is {row}" for row in self._skipped[:1]
         ]
-        return notes + [f"the chat template has no place for the tools of the {self.flag} rows"] * self._tools_unseen
+        notes += [f"left out of {count} of the {self.flag} rows: {what}" for what, count in self._left_out.items()]
+        if columns := [f"{name[:40]!r} in {count}" for name, count in self._unused.most_common()]:
+            notes.append(f"columns of the {self.flag} rows that were not used: {some(columns, 12)}")
+        return notes
 
     def samples(self, tokenizer: Tokenizer, count: int, length: int) -> list[list[int]]:
         """The first `count`, or as many as there are, of up to `length` tokens."""
@@ -90,20 +98,53 @@ class Reader:
         name = str(self._path) if self._path.is_dir() else self.name
         return dataset_rows(name, self.config, self.split, known, f"--{self.flag}-split")
 
-    def _encode(self, row: Any, tokenizer: Tokenizer, most: int) -> list[int]:
-        found = content(row, self.column)
-        if not found:
+    def _encode(self, given: Any, tokenizer: Tokenizer, most: int) -> list[int]:
+        row = Row(given, self.column)
+        if not row.content:
             raise Fp8KitError("it holds no text")
-        if isinstance(found, str):
-            return tokenizer.encode(found[:most])
-        turns, tools = [turn | {"content": turn["content"][:most]} for turn in found], tools_of(row)
-        if not tokenizer.has_chat_template:
-            parts = [json.dumps(tool, ensure_ascii=False) for tool in tools]
-            parts += [with_written_calls(turn)["content"] for turn in turns]
-            return tokenizer.encode("\n\n".join(parts)[:most])
-        text = render(tokenizer, turns, tools)
-        self._tools_unseen |= bool(tools) and "tools" not in str(tokenizer.backend.chat_template)
-        return tokenizer.encode(text, special_tokens=False)
+        if isinstance(row.content, str):
+            ids = tokenizer.encode(row.content[:most])
+        else:
+            ids = self._encode_chat(row.content, row.tools, tokenizer, most)
+        self._unused.update(row.unused)
+        return ids
+
+    def _encode_chat(self, chat: Chat, tools: list[Any], tokenizer: Tokenizer, most: int) -> list[int]:
+        turns = [turn | {key: turn[key][:most] for key in ("content", "reasoning") if key in turn} for turn in chat]
+        lost = [f"content of type {kind[:40]!r}" for turn in turns for kind in turn.pop(UNREAD)]
+        if tokenizer.has_chat_template:
+            conversations, reply = tokenizer.conversations, turns[-1]["role"] in ("user", "tool")
+            variables = {"tools": tools} if tools else {}
+            text = conversations.render(turns, reply, variables, conversations.written_form or "{}")
+            ids = tokenizer.encode(text, special_tokens=False)
+            lost += _dropped(turns, text)
+            if tools and not conversations.shows_tools:
+                lost.append("tools, for which the chat template has no place")
+        else:
+            ids = tokenizer.encode(_as_plain_text(turns, tools)[:most])
+        self._left_out.update(dict.fromkeys(lost, 1))
+        return ids
+
+
+def _dropped(turns: Chat, prompt: str) -> Iterator[str]:
+    """Most templates show only the last answer's reasoning, and some cut it out of an earlier answer's text."""
+
+    def shown(text: str) -> bool:
+        return all(piece.strip() in prompt for piece in _TAG_OR_BREAK.split(text))
+
+    for turn in turns:
+        if not shown(reasoning_of(turn)):
+            yield "reasoning that the chat template drops"
+        if turn["role"] == "assistant" and not shown(turn["content"]):
+            yield "text that the chat template cuts from an answer"
+
+
+def _as_plain_text(turns: Chat, tools: list[Any]) -> str:
+    parts = [json.dumps(tool, ensure_ascii=False) for tool in tools]
+    for turn in turns:
+        calls = [json.dumps(call["function"], ensure_ascii=False) for call in turn.get("tool_calls", ())]
+        parts.append("\n".join(filter(None, [reasoning_of(turn), turn["content"], *calls])))
+    return "\n\n".join(parts)
 
 
 def unseen_parts(windows: list[list[int]], seen: Sequence[list[int]] = ()) -> list[tuple[list[int], int]]:

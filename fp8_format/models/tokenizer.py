@@ -15,6 +15,8 @@ from ..errors import Fp8KitError, first_line
 from ..files.source import PROCESSOR_FILES, VOCABULARIES, Source, template_in
 from ..files.text_files import read_json_object
 from .chat import ChatTemplate
+from .conversation import Conversations
+from .ranks import find_ranks, from_ranks
 
 logger = logging.getLogger(__name__)
 
@@ -62,6 +64,10 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         """One that a message is known to get through."""
         return self._chat is not None
+
+    @cached_property
+    def conversations(self) -> Conversations:
+        return Conversations(self.render_chat)
 
     @cached_property
     def control_tokens(self) -> dict[int, str]:
@@ -116,7 +122,7 @@ class Tokenizer:
 
 
 def _load(source: Source) -> Any:
-    if not find_vocabulary(source):
+    if not find_vocabulary(source) and not find_ranks(source.folder):
         raise Fp8KitError(f"{source.name} has no tokenizer: copy tokenizer.json and tokenizer_config.json into it")
     if not source.text_model:
         return _load_folder(source.name, source.folder)
@@ -134,6 +140,8 @@ def _load_folder(model: str, folder: Path) -> Any:
     verbosity, file = library_logging.get_verbosity(), folder / "tokenizer.json"
     library_logging.set_verbosity_error()
     try:
+        if ranks := find_ranks(folder):  # transformers would split the text by another model's pattern
+            return _load_ranks(ranks)
         options = {"config": _bare_config(folder), "trust_remote_code": False, "local_files_only": True}
         backend = AutoTokenizer.from_pretrained(folder, **options)
         # A subclass takes only the vocabulary from the file, and builds the other steps its own way.
@@ -150,6 +158,20 @@ def _load_folder(model: str, folder: Path) -> Any:
         library_logging.set_verbosity(verbosity)
     if len(backend) <= len(backend.added_tokens_decoder):  # a class that finds none of its files starts empty
         raise Fp8KitError(f"the tokenizer of {model} lacks the files of a {type(backend).__name__}: add tokenizer.json")
+    return backend
+
+
+def _load_ranks(path: Path) -> Any:
+    from tokenizers.processors import ByteLevel
+    from transformers import PreTrainedTokenizerFast
+
+    with tempfile.TemporaryDirectory() as scratch:
+        from_ranks(path).save(str(Path(scratch, "tokenizer.json")))
+        for name in ("tokenizer_config.json", "chat_template.jinja", "additional_chat_templates"):
+            if path.with_name(name).exists():
+                Path(scratch, name).symlink_to(path.with_name(name).absolute())
+        backend = PreTrainedTokenizerFast.from_pretrained(scratch, local_files_only=True)
+    backend.backend_tokenizer.post_processor = ByteLevel()  # the maker's class adds no token, whatever the settings say
     return backend
 
 

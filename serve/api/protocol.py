@@ -6,6 +6,8 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from fp8_format.models.conversation import reasoning_of
+
 from ..chat.requests import ChatOptions
 from ..params import MAX_LISTED_TOKENS, SamplingParams, StructuredOutputs
 from .errors import ApiError
@@ -199,8 +201,8 @@ def _turn(message: Any) -> dict[str, Any]:
         raise ApiError(400, f"{feature!r} is not supported by this server", "messages", "unsupported_parameter")
     turn = {"role": "system" if role == "developer" else role, "content": message.get("content")}
     turn |= {key: message[key] for key in ("name", "tool_call_id") if isinstance(message.get(key), str)}
-    if isinstance(reasoning := message.get("reasoning") or message.get("reasoning_content"), str):
-        turn |= {"reasoning": reasoning, "reasoning_content": reasoning, "content": turn["content"] or ""}
+    if reasoning := reasoning_of(message):
+        turn |= {"reasoning": reasoning, "content": turn["content"] or ""}
     return turn | ({"tool_calls": message["tool_calls"]} if message.get("tool_calls") else {})
 
 

@@ -1,21 +1,15 @@
 """Finds how a model writes tool calls and reasoning, by trying its chat template."""
 
-import contextlib
 import json
 import re
 from typing import Any
 
 from fp8_format.errors import Fp8KitError, first_line
+from fp8_format.models.conversation import REASONING_FIELDS, SAMPLE_ARGUMENTS, SAMPLE_TOOLS
 from fp8_format.models.tokenizer import Tokenizer
 
 from .formats import THINKING, TOOL_FORMATS, Thinking, ToolFormat
-from .reader import REASONING_FIELDS, Reader, Reading, Template, read_whole
-
-_ARGUMENTS = {"place": "Sample town", "days": 3}
-_PROPERTIES = {"place": {"type": "string", "description": "A"}, "days": {"type": "integer", "description": "B"}}
-_PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": ["place"]}
-_TOOLS = [{"type": "function", "function": {"name": "sample_tool", "description": "C", "parameters": _PARAMETERS}}]
-_QUESTION = {"role": "user", "content": "Hello"}
+from .reader import Reader, Reading, Template, read_whole
 
 
 class ChatConventions:
@@ -31,19 +25,9 @@ class ChatConventions:
                 remedy = "name a --tool-call-parser or --reasoning-parser in its place"
                 raise Fp8KitError(f"the response_template cannot be read ({first_line(error)}): {remedy}") from None
         self.thinking = THINKING.get(reasoning_parser) if reasoning_parser else self._find_thinking()
-        prompt = self._render([_QUESTION], True) or ""
-        self.shows_tools = "sample_tool" in prompt
-        # Most templates take an earlier call's arguments as a dict, some only as JSON, and some show no call at all.
-        self.arguments_as: type | None = None
-        written, self.parallel = "", True
-        for kind, arguments in ((dict, _ARGUMENTS), (str, json.dumps(_ARGUMENTS))):
-            call = {"id": "abcde1234", "type": "function", "function": {"name": "sample_tool", "arguments": arguments}}
-            text = self._render([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}], False) or ""
-            if "Sample town" in text and str(_ARGUMENTS) not in text:
-                self.arguments_as, written = kind, _answer_in(text, prompt, tokenizer)
-                twice = {"role": "assistant", "content": "", "tool_calls": [call, call]}
-                self.parallel = self._render([_QUESTION, twice], False) is not None
-                break
+        trial = tokenizer.conversations
+        self.shows_tools, self.parallel, prompt = trial.shows_tools, trial.parallel, trial.sample_prompt
+        written = trial.sample_call and _answer_in(trial.sample_call, prompt, tokenizer)
         self.tools = TOOL_FORMATS[tool_parser] if tool_parser else None if self.own else _find_format(written, prompt)
 
     @property
@@ -57,11 +41,6 @@ class ChatConventions:
             return Thinking(*markers) if all(isinstance(each, str) for each in markers) else None
         template = str(self._tokenizer.backend.chat_template)
         return next((each for each in THINKING.values() if each.close in template or each.open in template), None)
-
-    def _render(self, messages: list[dict[str, Any]], reply: bool) -> str | None:
-        with contextlib.suppress(Fp8KitError):
-            return self._tokenizer.render_chat(messages, reply, tools=_TOOLS)
-        return None
 
 
 def template_for(tools: ToolFormat | None, thinking: Thinking | None) -> Template:
@@ -90,9 +69,12 @@ def _find_format(written: str, prompt: str) -> ToolFormat | None:
     if not written:
         return next((each for each in TOOL_FORMATS.values() if each.written and each.marker in prompt), None)
     read = [
-        (each, read_whole(Reading(template_for(each, None), "", _TOOLS), written)) for each in TOOL_FORMATS.values()
+        (each, read_whole(Reading(template_for(each, None), "", SAMPLE_TOOLS), written))
+        for each in TOOL_FORMATS.values()
     ]
     right = [
-        (each, piece) for each, piece in read if [json.loads(call.arguments) for call in piece.calls] == [_ARGUMENTS]
+        (each, piece)
+        for each, piece in read
+        if [json.loads(call.arguments) for call in piece.calls] == [SAMPLE_ARGUMENTS]
     ]
     return min(right, key=lambda found: len(found[1].content), default=(None,))[0]

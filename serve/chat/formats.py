@@ -3,6 +3,8 @@
 import re
 from typing import Any, NamedTuple
 
+from fp8_format.models.conversation import WRITTEN_CALLS
+
 Field = dict[str, Any]  # of a response template
 
 FORCED = "\ufdd3"  # a key that no model writes
@@ -13,7 +15,12 @@ _NAME = r"(?P<name>[\w.-]+)"
 class ToolFormat(NamedTuple):
     fields: tuple[Field, ...]  # each gives a call, or a list of them
     marker: str = ""  # what a call starts with
-    written: str = ""  # a call's JSON goes in here, for a template that has no way to show earlier calls
+    plain_json: bool = False  # a call is the marker and its JSON
+
+    @property
+    def written(self) -> str:
+        """A call's JSON goes in here, for a template that has no way to show earlier calls."""
+        return WRITTEN_CALLS[self.marker] if self.plain_json else ""
 
 
 class Thinking(NamedTuple):
@@ -54,9 +61,7 @@ _GLM_PAIR = r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_v
 _MISTRAL = rf"{_GAP}\[TOOL_CALLS\]"
 # In the order in which they are tried on a template's sample call.
 _TOOLS = {
-    "hermes": ToolFormat(
-        (_field(f"{_GAP}<tool_call>", "</tool_call>"),), "<tool_call>", "<tool_call>\n{}\n</tool_call>"
-    ),
+    "hermes": ToolFormat((_field(f"{_GAP}<tool_call>", "</tool_call>"),), "<tool_call>", plain_json=True),
     "qwen3_coder qwen3_xml": ToolFormat(
         (_field(f"{_GAP}<tool_call>{_GAP}<function={_NAME}>", f"</function>{_GAP}</tool_call>", _QWEN_PAIR),),
         "<tool_call>",
@@ -76,7 +81,7 @@ _TOOLS = {
     "granite": ToolFormat(
         (_field(rf"{_GAP}<\|tool_call\|>|^{_GAP}(?:<tool_call>{_GAP})?(?=\[)", None),),
         "<|tool_call|>",
-        "<|tool_call|>[{}]",
+        plain_json=True,
     ),
     "llama3_json llama4_json": ToolFormat((_field(rf"^{_GAP}(?:<\|python_tag\|>)?(?=\{{)", None),)),
 }

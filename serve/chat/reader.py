@@ -9,12 +9,13 @@ import re
 import string
 from typing import Any, NamedTuple
 
+from fp8_format.models.conversation import REASONING_FIELDS
+
 from ..engine.text import DEFUSED
 from ..outputs import ToolCall
 from .formats import FORCED, PAIRS
 from .pairs import read_pairs
 
-REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
 TEXT_FIELDS = ("content", *REASONING_FIELDS)
 _FORCED = re.compile(r'\{"name": ("[^"]*"), "arguments": ')
 _UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)

@@ -1,12 +1,11 @@
 """From a conversation, its tools and its schema to a prompt, a grammar and a way to read the answers."""
 
-import hashlib
-import json
 import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fp8_format.errors import Fp8KitError
+from fp8_format.models.conversation import Message, function_of
 from fp8_format.models.tokenizer import Tokenizer
 
 from ..engine.grammar import Shape
@@ -15,7 +14,6 @@ from .formats import bound_after
 from .reader import Reading
 
 MAX_TOOLS = 256
-Message = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,32 +79,14 @@ def _render(
         raise Fp8KitError(f"chat_template_kwargs cannot set {min(taken)!r}")
     variables = options.chat_template_kwargs | ({"tools": tools} if tools else {})
     variables |= {"continue_final_message": True} if options.continue_final_message else {}
-    turns = [_turn(message, conventions) for message in messages]
-    try:
-        return tokenizer.render_chat(turns, options.add_generation_prompt, **variables)
-    except Fp8KitError:
-        return tokenizer.render_chat(_for_strict_templates(turns), options.add_generation_prompt, **variables)
-
-
-def _for_strict_templates(turns: list[Message]) -> list[Message]:
-    """Some take only one system message, and Mistral's only ids of nine letters and digits."""
-
-    def short(item: Message, key: str) -> Message:
-        return item | {key: hashlib.sha256(ascii(item[key]).encode()).hexdigest()[:9]} if key in item else item
-
-    count = next((index for index, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
-    system = [{"role": "system", "content": "\n\n".join(turn["content"] for turn in turns[:count])}] * bool(count)
-    return system + [
-        short(turn, "tool_call_id")
-        | ({"tool_calls": [short(call, "id") for call in turn["tool_calls"]]} if turn.get("tool_calls") else {})
-        for turn in turns[count:]
-    ]
+    written_form = conventions.tools.written if conventions.tools else ""
+    return tokenizer.conversations.render(messages, options.add_generation_prompt, variables, written_form)
 
 
 def _checked_tools(tools: Any) -> list[dict[str, Any]]:
     if not isinstance(tools, list | tuple) or len(tools) > MAX_TOOLS:
         raise Fp8KitError(f"tools must be a list of up to {MAX_TOOLS} tools")
-    names = [_function(tool, "each of the tools").get("name") for tool in tools]
+    names = [function_of(tool, "each of the tools").get("name") for tool in tools]
     if not all(isinstance(name, str) and re.fullmatch(r"[\w.-]{1,128}", name, re.ASCII) for name in names) or len(
         {*names}
     ) < len(names):
@@ -116,64 +96,13 @@ def _checked_tools(tools: Any) -> list[dict[str, Any]]:
     return [*tools]
 
 
-def _function(item: Any, what: str) -> dict[str, Any]:
-    if not (
-        isinstance(item, dict) and item.get("type", "function") == "function" and isinstance(item.get("function"), dict)
-    ):
-        raise Fp8KitError(f'{what} must be {{"type": "function", "function": {{"name": ...}}}}')
-    return item["function"]
-
-
 def _chosen(tools: list[dict[str, Any]], choice: Any) -> tuple[list[dict[str, Any]], bool]:
     """The tools that may be called, and whether one must be."""
     if choice in (None, "auto", "none"):
         return [] if choice == "none" else tools, False
     if choice != "required":
-        name = _function(choice, "a tool_choice other than none, auto or required").get("name")
+        name = function_of(choice, "a tool_choice other than none, auto or required").get("name")
         tools = [tool for tool in tools if tool["function"]["name"] == name]
     if not tools:
         raise Fp8KitError("tool_choice asks for a tool that is not in tools")
     return tools, True
-
-
-def _turn(message: Message, conventions: ChatConventions) -> Message:
-    if not (calls := message.get("tool_calls")):
-        silent = message.get("content") is None and message["role"] in ("assistant", "tool")
-        return message | {"content": "" if silent else _content(message.get("content"))}
-    if not isinstance(calls, list):
-        raise Fp8KitError("tool_calls must be a list")
-    content, functions = _content(message.get("content") or ""), [_earlier_call(call) for call in calls]
-    if conventions.arguments_as is None:
-        if not (conventions.tools and conventions.tools.written):
-            raise Fp8KitError("this model's chat template would drop the earlier tool_calls: pass --chat-template")
-        texts = [json.dumps(function, ensure_ascii=False) for function in functions]
-        form = conventions.tools.written
-        written = form.format(", ".join(texts)) if "[{}]" in form else "\n".join(map(form.format, texts))
-        return {"role": message["role"], "content": content + written}
-    if conventions.arguments_as is str:
-        functions = [each | {"arguments": json.dumps(each["arguments"], ensure_ascii=False)} for each in functions]
-    calls = [call | {"type": "function", "function": each} for call, each in zip(calls, functions, strict=True)]
-    return message | {"content": content, "tool_calls": calls}
-
-
-def _earlier_call(call: Any) -> dict[str, Any]:
-    function = _function(call, "each of a message's tool_calls")
-    try:
-        arguments = function.get("arguments") or {}
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        arguments = None
-    if not isinstance(arguments, dict) or not isinstance(function.get("name"), str):
-        raise Fp8KitError("each of a message's tool_calls needs a name, and a JSON object as its arguments")
-    return {"name": function["name"], "arguments": arguments}
-
-
-def _content(content: Any) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
-        raise Fp8KitError("a message's content must be a string or a list of text parts")
-    for part in content:
-        if part.get("type") != "text" or not isinstance(part.get("text"), str):
-            raise Fp8KitError(f"content of type {str(part.get('type'))[:40]!r} is not supported: only text parts are")
-    return "\n".join(part["text"] for part in content)

@@ -15,6 +15,8 @@ from models import BOS, TEMPLATE
 from quantize import quantize
 from quantize.calibration.samples import CORPUS, load_samples
 from quantize.recipe import Recipe
+from serve.chat.conventions import ChatConventions
+from serve.chat.requests import ChatOptions, prepare_chat
 from serve.tools.evaluate import read_windows
 
 WITH_TOOLS = (
@@ -87,6 +89,81 @@ def test_a_template_without_tools_keeps_the_calls_as_text_and_says_so(read):
 def test_a_damaged_call_or_tool_skips_its_row_with_a_note(read, bad):
     texts, (note,) = read(rows=[bad, row()])
     assert texts == [EXPECTED] and "row 1" in note and "tool" in note
+
+
+def said(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def thinking(field):
+    return AS_DICT.replace(
+        "{{ m.content }}", f"{{% if m.{field} %}}({{{{ m.{field} }}}}){{% endif %}}{{{{ m.content }}}}"
+    )
+
+
+SYSTEM, ASKED, ANSWERED = said("system", "S"), said("user", "Q"), said("assistant", "A")
+BEFORE = [said("user", "q"), said("assistant", "a")]
+WHOLE = "[system]S[user]q[assistant]a[user]Q[assistant]A"
+LAYOUTS = [
+    {"system": "S", "history": [["q", "a"]], "instruction": "Q", "output": "A"},
+    {"system_prompt": "S", "history": BEFORE, "question": "Q", "response": "A"},
+    {"system": "S", "messages": [*BEFORE, ASKED, ANSWERED]},
+    {"system": "S", "history": [["q", "a"]], "prompt": "Q", "chosen": "A"},
+    {"prompt": [SYSTEM, *BEFORE, ASKED], "chosen": [ANSWERED]},
+    {"prompt": "Q", "chosen": [SYSTEM, *BEFORE, ASKED, ANSWERED]},
+    {"chosen": [SYSTEM, *BEFORE, ASKED, ANSWERED]},
+    {"conversations": [said("developer", "S"), *BEFORE, ASKED], "chosen": {"from": "gpt", "value": "A"}},
+]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "columns.json", "a.csv", "a.parquet"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_all_of_a_row_is_used_and_the_other_columns_are_counted(read, tmp_path, layout, name):
+    table, path = pd.DataFrame([layout | {"rejected": "B", "score": 0.5}] * 2), tmp_path / name
+    if name == "a.parquet":
+        table.to_parquet(path)
+    elif name == "a.csv":
+        table.to_csv(path)
+    else:
+        table.to_json(path, orient="columns" if "columns" in name else "records", lines=name == "a.jsonl")
+    note = "columns of the calibration rows that were not used: 'rejected' in 2"
+    assert read(calibration=str(path)) == ([WHOLE] * 2, [note])
+
+
+@pytest.mark.parametrize("field", ["reasoning_content", "reasoning", "thinking"])
+def test_reasoning_reaches_the_template_under_the_name_that_it_reads(read, field):
+    names = ("reasoning_content", "reasoning", "thinking")
+    rows = [[ASKED, ANSWERED | {name: "hm"}] for name in names]
+    rows += [{"prompt": "Q", "answer": "A", name: "hm"} for name in names]
+    rows += [[ASKED, said("assistant", [{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "A"}])]]
+    assert read(thinking(field), rows=rows) == (["[user]Q[assistant](hm)A"] * 7, [])
+
+
+def test_what_is_left_out_is_counted_in_the_rows_that_were_used(read):
+    picture = said("user", [{"type": "image_url", "image_url": {"url": "a.png"}}, {"type": "text", "text": "Q"}])
+    rows = [[picture, ANSWERED | {"thinking": "hm"}], [picture, said("assistant", "<think>hm</think>A")]] * 2
+    texts, notes = read(AS_DICT.replace("m.content", "m.content.split('</think>')[-1]"), rows=rows, samples=3)
+    assert texts == ["[user]Q[assistant]A"] * 3
+    assert notes == [
+        "left out of 3 of the calibration rows: content of type 'image_url'",
+        "left out of 2 of the calibration rows: reasoning that the chat template drops",
+        "left out of 1 of the calibration rows: text that the chat template cuts from an answer",
+    ]
+
+
+ASKS_FOR_CALLS = "{{ (tools or []) | tojson }} Call in <tool_call>." + TEMPLATE
+
+
+@pytest.mark.parametrize(
+    "template", [thinking("thinking"), WITH_TOOLS.replace("ARGUMENTS", "{{ c.function.arguments }}"), ASKS_FOR_CALLS]
+)
+def test_a_sample_is_the_servers_prompt(tiny, template):
+    given, tokenizer = row(), Tokenizer(open_source(tiny()), template)
+    given["messages"][1] |= {"content": "Wait.", "reasoning_content": "hm"}
+    options = ChatOptions(tools=given["tools"], tool_choice="none")
+    chat = prepare_chat(tokenizer, ChatConventions(tokenizer, None, None), given["messages"], options, False)
+    samples = load_samples(Recipe(rows=[given]), tokenizer, Limits(512, 512))[0]
+    assert "1.5" in chat.text and samples == [tokenizer.encode(chat.text, special_tokens=False)]
 
 
 def test_a_system_prompt_that_fills_the_samples_is_noted(read):
