@@ -46,8 +46,8 @@ def test_the_same_model_is_replaced_and_another_only_on_request(tiny, tmp_path, 
     if not exchange:
         monkeypatch.setattr(staging, "_exchange", lambda *_: False)
     out = quantize(tiny(), tmp_path / "out")
-    quantize(tiny(), out, "block")
-    assert config_of(out)["quantization_config"]["quant_method"] == "fp8"
+    quantize(tiny(), out, "weight-only")
+    assert config_of(out)["quantization_config"]["config_groups"]["group_0"]["input_activations"] is None
     with pytest.raises(Fp8KitError, match=r"another model.*--overwrite"):
         quantize(tiny("mistral"), out)
     quantize(tiny("mistral"), out, overwrite=True)

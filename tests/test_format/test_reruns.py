@@ -48,11 +48,11 @@ def test_an_edit_to_every_file_survives_and_the_new_weights_get_their_own_config
         else:
             path.write_bytes(path.read_bytes() + b" ")
     edited = snapshot(out)
-    quantize(tiny(), out, "block")
+    quantize(tiny(), out, "weight-only")
     aside = snapshot(tmp_path / "out.kept-1")
     assert {name: (snapshot(out) | aside)[name] for name in edited} == edited
     assert {"config.json", "model-00001-of-00001.safetensors"} <= aside.keys() and "out.kept-1" in caplog.text
-    assert config_of(out)["quantization_config"]["quant_method"] == "fp8"
+    assert config_of(out)["quantization_config"]["config_groups"]["group_0"]["input_activations"] is None
 
 
 def test_an_edit_is_set_aside_when_the_sources_file_changed_too(tiny, tmp_path):
