@@ -85,10 +85,12 @@ def main() -> None:
         calibration = Path(scratch) / "calibration.txt"  # without blank lines, as fp8kit reads it
         calibration.write_text("".join(itertools.islice(text_pieces(args.calibration), 2000)))
         ours, data = [sys.executable, "-m", "quantize", "--config"], ["--calibration", calibration]
-        commands: dict[str, list[object]] = {name: [*ours, name] for name in args.recipes}
+        commands: dict[str, list[object]] = {name: [*ours, name, "--no-verify"] for name in args.recipes}
         for name in args.recipes:
+            if load_recipe(name).weights == "block":  # also where vLLM could not use them
+                commands[name] += ["--format", "fp8"]
             if load_recipe(name).calibrates:
-                commands[name] += [*data, "--samples", 32, "--max-length", 256, "--no-verify"]
+                commands[name] += [*data, "--samples", 32, "--max-length", 256]
         budgeted = [*ours, "accurate", *data, "--samples", 32, "--max-length", 256, "--max-kl"]
         commands |= {f"accurate, --max-kl {limit}": [*budgeted, limit] for limit in args.budgets}
         commands |= {f"{name}, built-in corpus": [*ours, name, "--no-verify"] for name in args.built_in}

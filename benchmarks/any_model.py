@@ -23,7 +23,7 @@ def main() -> int:
     parser.add_argument("--peer-python", required=True, help="the Python of an environment that has llmcompressor")
     args = parser.parse_args()
     ours, theirs = [], []
-    quantize = [sys.executable, "-m", "quantize", "--model"]
+    quantize = [sys.executable, "-m", "quantize", "--no-verify", "--model"]
     for _ in range(_ROUNDS):
         with tempfile.TemporaryDirectory() as scratch:
             ours.append(measured(*quantize, args.model, "--out", f"{scratch}/ours"))

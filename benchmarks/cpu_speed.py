@@ -131,7 +131,7 @@ def main() -> None:
         parser.error("--llama-bench and --gguf go together")
 
     with tempfile.TemporaryDirectory() as scratch:
-        out = quantize(args.model, Path(scratch) / "out")
+        out = quantize(args.model, Path(scratch) / "out", verify=False)
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             resident = pool.apply(loaded_bytes, (out,))
         size = sum(path.stat().st_size for path in out.glob("*.safetensors"))

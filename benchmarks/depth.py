@@ -12,7 +12,11 @@ import pathlib, sys
 from benchmarks.random_model import llama, save_random_model
 save_random_model(pathlib.Path(sys.argv[1]), llama(1024, 4096, int(sys.argv[2]), 16, 4, 32000))
 """
-RECIPES: dict[str, list[object]] = {"dynamic": [], "static": ["--samples", 8, "--max-length", 256, "--verify"]}
+RUNS: dict[str, list[object]] = {
+    "dynamic, with no verdict": ["--no-verify"],
+    "dynamic": [],
+    "static": ["--config", "static", "--samples", 2, "--max-length", 64],
+}
 
 
 def main() -> int:
@@ -24,16 +28,16 @@ def main() -> int:
         for layers in depths:
             source = Path(scratch) / str(layers)
             measured(sys.executable, "-c", _SAVE, source, layers)
-            for recipe, flags in RECIPES.items():
-                arguments = ["--model", source, "--out", f"{source}-{recipe}", "--config", recipe, *flags]
-                costs[recipe, layers] = measured(sys.executable, "-m", "quantize", *arguments)
+            for name, flags in RUNS.items():
+                arguments = ["--model", source, "--out", f"{source}-out", *flags]
+                costs[name, layers] = measured(sys.executable, "-m", "quantize", *arguments)
 
     from .harness import print_table
 
-    growth = {recipe: costs[recipe, depths[1]][1] / costs[recipe, depths[0]][1] - 1 for recipe in RECIPES}
+    growth = {name: costs[name, depths[1]][1] / costs[name, depths[0]][1] - 1 for name in RUNS}
     rows = [
         [name, *("{:.1f} s, {:.2f} GB".format(*costs[name, depth]) for depth in depths), f"{growth[name]:+.0%}"]
-        for name in RECIPES
+        for name in RUNS
     ]
     print_table(["", *(f"{depth} layers" for depth in depths), "memory"], rows)
     return int(max(growth.values()) >= 0.2)

@@ -216,7 +216,9 @@ def main() -> int:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             flags += ["--chat-template", "{% for message in messages %}{{ message.content }}{% endfor %}"]
             args.model = quantize(
-                save_random_model(scratch / "source", TINY | {"max_position_embeddings": 1 << 17}), scratch / "out"
+                save_random_model(scratch / "source", TINY | {"max_position_embeddings": 1 << 17}),
+                scratch / "out",
+                verify=False,
             )
         process, port = stack.enter_context(server(args.model, *flags))
         faults = asyncio.run(

@@ -21,7 +21,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     with tempfile.TemporaryDirectory() as scratch:
-        llm = LLM(quantize(parser.parse_args().model, f"{scratch}/out"), speculative_config=None)
+        llm = LLM(quantize(parser.parse_args().model, f"{scratch}/out", verify=False), speculative_config=None)
 
     def rate(schema: dict[str, object] | None) -> float:
         structured = {"json": schema} if schema else None

@@ -69,7 +69,7 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        llm = LLM(quantize(args.model, f"{scratch}/out"), speculative_config={"method": "ngram"})
+        llm = LLM(quantize(args.model, f"{scratch}/out", verify=False), speculative_config={"method": "ngram"})
     engine, speculator = llm._engine, llm._engine.speculator  # one engine, so that both ways read the same memory
     assert speculator, "this model cannot speculate"
 

@@ -40,8 +40,8 @@ def main() -> None:
     add("--max-length", type=int, metavar="N", help="tokens in a sample, at most (default: 512)")
     add("--text-column", metavar="NAME", help="the column to calibrate on")
     add("--keep-worst", type=int, metavar="N", help="leave the N most damaging fused groups in 16 bits")
-    add("--max-kl", metavar="NATS", help="spare the worst groups until the KL from the original is at most this")
-    add("--verify", action=argparse.BooleanOptionalAction, help="measure the result (default: if the recipe uses data)")
+    add("--max-kl", metavar="NATS", help="compensate, then spare the worst groups, until the KL is at most this")
+    add("--verify", action=argparse.BooleanOptionalAction, help="measure the result (default: where that is quick)")
     add("--kv-cache", action="store_true", default=None, help="calibrate scales for an FP8 KV cache")
     add("--format", metavar="compressed-tensors|fp8", help="default: compressed-tensors, or fp8 for blocks")
     add("--revision", help="of a hub model")
@@ -69,6 +69,8 @@ def main() -> None:
         )
         print(describe_measurements(job, measurements, outcome))
         print(describe_verdicts(findings(open_checkpoint(job.out)), [*ENGINES]))
+        if outcome.too_slow:
+            print("\nMeasure it with:\n ", parser.prog, shlex.join(["--verify", *sys.argv[1:]]))
         print("\nServe it with:\n ", serve_command(parser), shlex.quote(os.path.join(out, "")))
     except BaseException as error:
         error.add_note(f"{job.out} is complete")

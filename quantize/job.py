@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fp8_format.adapters.merge import merge, open_fine_tune
@@ -16,12 +16,16 @@ from fp8_format.files.source import Source, open_source
 from fp8_format.files.staging import check_destination, resolve_destination
 from fp8_format.files.text_files import read_json_object
 from fp8_format.models.choice import read_limits
+from fp8_format.models.inventory import CONV1D
 from fp8_format.models.tokenizer import Tokenizer, check_tokenizer, find_vocabulary
 from fp8_format.process.heap import keep_few_kernels
 
 from .calibration.samples import load_samples
 from .compat.quirks import respellings
+from .compat.vllm_blocks import block_obstacles
 from .ignore import resolve_ignore
+from .quality.allowance import allowed_seconds, allowed_tokens
+from .quality.outcome import Outcome
 from .quality.texts import Texts, choose_texts
 from .recipe import Recipe
 
@@ -93,13 +97,30 @@ def prepare(
     if defaults := source.find("generation_config.json"):
         read_json_object(defaults)  # the server reads it too
     checkpoint = Checkpoint(source)
+    plain = replace(recipe, rounding="nearest")
+    if recipe.max_kl and checkpoint.inventory.repeats and recipe.calibrates and not plain.calibrates:
+        recipe, samples = plain, []
+        notes.append("its layers run more than once, so weights are rounded to nearest, with no compensation")
     if recipe.calibrates and checkpoint.inventory.repeats:
         raise Fp8KitError(
             f"the architecture {checkpoint.inventory.model_type!r} runs its layers more than once, so it cannot be "
             "calibrated one layer at a time: use the dynamic, block or weight-only recipe"
         )
+    conv1d = any(matrix.caveat == CONV1D for matrix in checkpoint.inventory.projections)
+    if conv1d and recipe.built_in and recipe.weights == "channel":
+        recipe = replace(recipe, weights="tensor")
+        notes.append("one weight scale per tensor: transformers loads Conv1D layers with no other")
     ignored, widened = resolve_ignore(recipe.ignore, checkpoint.inventory, [*source.entries])
     spared = resolve_ignore(recipe.keep_activations, checkpoint.inventory, [*source.entries])[0]
+    if recipe.weights == "block" and not recipe.format:
+        inventory = checkpoint.inventory
+        obstacle = next(block_obstacles(inventory, lambda matrix: matrix.name not in ignored, recipe.dialect), None)
+        if obstacle:
+            notes.append(
+                f"scales are per channel, because vLLM cannot use {obstacle.what}; "
+                f"--format {recipe.dialect} writes blocks anyway"
+            )
+            recipe = replace(recipe, weights="channel")
     plan = Plan(
         checkpoint,
         recipe.scheme,
@@ -110,3 +131,21 @@ def prepare(
         spared,
     )
     return Job(plan, recipe, samples, destination, device, overwrite, notes + widened, first_sample, texts=texts)
+
+
+def with_default_verdict(job: Job, device_type: str) -> tuple[Job, Outcome]:
+    """Gives texts to a job that says nothing of a verdict, if one is quick. The outcome holds if there are none."""
+    if job.texts or job.recipe.verify is False:
+        return job, Outcome()
+    tokens = allowed_tokens(job.plan.inventory, device_type, allowed_seconds())
+    if not tokens:
+        return job, Outcome(too_slow=True)
+    source = job.plan.checkpoint.source
+    if not find_vocabulary(source):
+        return job, Outcome(failure="the model has no tokenizer")
+    try:
+        texts = choose_texts(job.recipe, Tokenizer(source), read_limits(source.config), tokens)
+    except Fp8KitError as error:
+        logger.warning("there is no verdict: %s", error)
+        return job, Outcome(failure="the built-in text could not be tokenized for it")
+    return replace(job, texts=texts, notes=job.notes + texts.notes), Outcome()

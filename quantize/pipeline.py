@@ -1,6 +1,7 @@
 """Carries out a job in one pass over the layers: calibrate, round, write."""
 
 import contextlib
+import gc
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -13,16 +14,17 @@ from rich.console import Console
 from rich.progress import track
 
 from fp8_format.checkpoint.writer import Writer, write_checkpoint
-from fp8_format.errors import Fp8KitError, UnknownModel, first_line, some
+from fp8_format.errors import Fp8KitError, first_line, some
 from fp8_format.files.staging import check_room
 from fp8_format.models.inventory import Layer
 from fp8_format.process.heap import release_heap
 
 from .algorithms.layers import LayerQuantizer, empty_statistics
-from .job import Job
+from .job import Job, with_default_verdict
 from .progress import Progress, work_key
 from .quality.budget import Budget
-from .quality.outcome import Outcome
+from .quality.outcome import Effects, Outcome
+from .quality.sources import as_written, error_sources
 from .recipe import Recipe
 from .report.card import write_card
 from .report.pages import Measurement, saved_recipe, write_report
@@ -45,23 +47,29 @@ def run(job: Job) -> tuple[Job, list[Measurement], Outcome]:
     device = _device(job.device)
     if job.recipe.keep_worst:
         job = _keeping_worst(job, device)
+    job, outcome = with_default_verdict(job, device.type)
     judge = budget = None
+    effects: Effects = {}
     if job.texts:
-        from .quality.ranking import predict_effects  # these import transformers' models, which takes seconds
-        from .quality.verdict import Judge
+        from .quality.verdict import Judge  # imports transformers' models, which takes seconds
 
         judge = Judge(job.plan.checkpoint, job.texts.held_out, device, job.texts.firsts)
         if job.recipe.max_kl:
             check_room(job.out, job.plan.nbytes)
-            budget = Budget(job, predict_effects(job.plan, job.texts.ranking, device))
+            effects = _effects(job, device)
     while True:
         try:
             with write_checkpoint(job.plan, job.out, job.overwrite, work_key(job, device)) as writer:
                 measurements = _write_layers(job, writer, device)
-                job, outcome = _judged(job, writer, judge, budget) if judge else (job, Outcome())
+                errors = [(measured.unit, measured.weight_error) for measured in measurements]
+                if judge and job.recipe.max_kl:
+                    budget = budget or Budget(job, as_written(effects, errors))
+                    job, outcome = _within_budget(job, writer, judge, budget), budget.outcome()
+                elif judge:
+                    outcome = _judged(job, writer, judge, errors)
                 writer.manifest["recipe"] = saved_recipe(job)
                 write_report(writer.folder, job, measurements, outcome)
-                writer.card = write_card(job, outcome).encode()
+                writer.card = write_card(job, outcome, writer.finish()).encode()
             return job, measurements, outcome
         except _Rewrite as rewrite:
             (job,) = rewrite.args
@@ -85,19 +93,38 @@ def _write_layers(job: Job, writer: Writer, device: torch.device) -> list[Measur
     return progress.measurements
 
 
-def _judged(job: Job, writer: Writer, judge: "Judge", budget: Budget | None) -> tuple[Job, Outcome]:
-    console = _Console(stderr=True)
-    with console.status("Measuring the result") if console.is_terminal else contextlib.nullcontext():
-        if budget is None:
-            try:
-                return job, Outcome(judge.measure(writer.finish()))
-            except UnknownModel as error:  # the checkpoint itself is sound
-                return job, Outcome(failure=str(error))
-        while revised := budget.revise(partial(judge.measure, writer.finish())):
-            if revised.plan.tensors != job.plan.tensors:
-                raise _Rewrite(revised)
-            job, writer.plan = revised, revised.plan
-        return job, budget.outcome()
+def _judged(job: Job, writer: Writer, judge: "Judge", weight_errors: list[tuple[str, float]]) -> Outcome:
+    """The checkpoint is sound, and is kept, even if it cannot be measured."""
+    written, outcome = writer.finish(), Outcome()
+    try:
+        with _status("Measuring the result"):
+            outcome.verdict = judge.measure(written)
+            outcome.sources = error_sources(job.plan, as_written(_effects(job, judge.device), weight_errors))
+    except (Fp8KitError, MemoryError, torch.OutOfMemoryError) as error:
+        reason = str(error) if isinstance(error, Fp8KitError) else "there was too little memory"
+        if outcome.verdict:
+            logger.warning("the report cannot say where the error comes from: %s", reason)
+        else:
+            logger.warning("there is no verdict: %s", reason)  # it may name a local path, so it is not published
+            outcome.failure = "the model could not be run"
+    return outcome
+
+
+def _within_budget(job: Job, writer: Writer, judge: "Judge", budget: Budget) -> Job:
+    with _status("Measuring the result"):
+        revised = budget.revise(partial(judge.measure, writer.finish()))
+    if revised.plan.tensors != job.plan.tensors:
+        raise _Rewrite(revised)
+    writer.plan = revised.plan
+    return revised
+
+
+def _effects(job: Job, device: torch.device) -> Effects:
+    from .quality.ranking import predict_effects  # imports transformers' models, which takes seconds
+
+    assert job.texts
+    gc.collect()  # a model is a cycle, and the last one's embedding and head are large
+    return predict_effects(job.plan, job.texts.ranking, device)
 
 
 def _keeping_worst(job: Job, device: torch.device) -> Job:
@@ -147,6 +174,11 @@ def _workers() -> Iterator[Executor]:
 class _Console(Console):
     def show_cursor(self, show: bool = True) -> bool:
         return False  # never hidden, since a run that is killed could not bring it back
+
+
+def _status(label: str) -> contextlib.AbstractContextManager[object]:
+    console = _Console(stderr=True)
+    return console.status(label) if console.is_terminal else contextlib.nullcontext()
 
 
 def _shown(steps: Sequence[Layer], label: str) -> Iterable[Layer]:

@@ -46,8 +46,9 @@ class Recipe:
     text_column: str | None = None
     keep_activations: tuple[str, ...] = ()  # patterns, as `ignore`: their weights alone become FP8
     max_kl: float | None = None
-    verify: bool | None = None  # None: if the recipe needs data anyway
+    verify: bool | None = None  # None: in full if the recipe needs data anyway, and otherwise as far as is quick
     rows: Any = field(default=None, compare=False, repr=False)  # data that Python gave in place of `calibration`
+    built_in: bool = field(default=False, compare=False, repr=False)  # it may adapt to the model, and a file may not
 
     @property
     def scheme(self) -> Scheme:
@@ -66,6 +67,7 @@ class Recipe:
 
     @property
     def verifies(self) -> bool:
+        """In full, however long it takes."""
         return bool(self.max_kl) or (self.calibrates if self.verify is None else self.verify)
 
     @property
@@ -81,7 +83,7 @@ class Recipe:
         # A bare name that is not found would be taken for a hub id, and other data be used.
         local = self.rows is not None or (self.calibration and os.path.exists(os.path.expanduser(self.calibration)))
         name = self.data_name if self.rows is None else "rows-given-from-python.jsonl"
-        values |= {"calibration": f"./{name}" if local else self.calibration, "rows": None}
+        values |= {"calibration": f"./{name}" if local else self.calibration, "rows": None, "built_in": None}
         uses_data = self.calibrates or self.verifies
         return {
             key: value for key, value in values.items() if value is not None and (uses_data or key not in _DATA_KEYS)
@@ -108,7 +110,9 @@ def load_recipe(config: str | os.PathLike[str], **overrides: Any) -> Recipe:
     if "calibration" in values and (beside := path.parent / values["calibration"]).exists():
         values["calibration"] = str(beside)
     values |= {key: _checked(key, value, "") for key, value in overrides.items() if value is not None}
-    recipe = Recipe(**values)
+    if "max_kl" in values:  # better weights cost nothing when serving, and spared activations do
+        values.setdefault("rounding", "compensated")
+    recipe = Recipe(**values, built_in=os.fspath(config) in known)
     if (recipe.weights, recipe.activations) == ("block", "static"):
         raise Fp8KitError("no engine runs block weights with static activations: use dynamic activations")
     if recipe.max_kl and recipe.verify is False:
@@ -120,7 +124,7 @@ def load_recipe(config: str | os.PathLike[str], **overrides: Any) -> Recipe:
     ):
         raise Fp8KitError(
             f"--{unused.replace('_', '-')} would not be used, because the recipe {path.stem} needs no data: "
-            "drop it, or use --config static or accurate"
+            "drop it, use --config static or accurate, or add --verify to measure on it"
         )
     choose_dialect(recipe.scheme, recipe.format)
     return recipe

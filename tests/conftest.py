@@ -23,6 +23,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 # Tests start processes beside this one. Threads that spin while they wait would starve them.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Only the tests of the default verdict, which unset this, pay for it.
+os.environ["FP8KIT_VERDICT_SECONDS"] = "0"
 # A full collection walks the million objects of torch and transformers, and their imports alone set off a dozen.
 gc.set_threshold(50_000, 20, 20)
 
@@ -103,6 +105,8 @@ def quantized(tmp_path_factory):
             data_free = config in ("dynamic", "block", "weight-only") and not options.get("kv_cache")
             small = {} if data_free or not isinstance(source, Path) else SMALL
             chosen = ({} if data_free else {"verify": False}) | small | options
+            if config == "block" and "keep_activations" not in options:  # tiny models would get per-channel scales
+                chosen.setdefault("format", "fp8")
             made[key] = quantize(source, tmp_path_factory.mktemp("fp8") / "out", config, **chosen)
         return made[key]
 

@@ -38,7 +38,7 @@ def time_decoding(model: Model, step_tokens: int) -> None:
         bases = {"transformers": theirs}
         bases["our bfloat16"] = time_ours("Ours in bfloat16", source, model, step_tokens, expected, {})
         release_memory()
-        out = quantize(source, Path(scratch) / "fp8", device="cuda")
+        out = quantize(source, Path(scratch) / "fp8", device="cuda", verify=False)
         time_ours("Ours in FP8", out, model, step_tokens, expected, bases)
 
 

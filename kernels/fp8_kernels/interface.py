@@ -1,5 +1,6 @@
 """The op interface: what every backend computes. The abstract methods are the ops."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
@@ -30,6 +31,10 @@ class Backend(ABC):
     def fp8_gain(self) -> float:
         """e4m3fnuz reads each e4m3fn code as half its value, so its scales are doubled."""
         return 1.0 if self.fp8 == FP8 else 2.0
+
+    def packing_briefly(self) -> contextlib.AbstractContextManager[None]:
+        """The weights that are packed inside are never used afterwards, so their memory may be."""
+        return contextlib.nullcontext()
 
     def pack(
         self, data: Tensor, scale: Tensor, bias: Tensor | None = None, group: int = 0, in_blocks: bool = False

@@ -38,8 +38,8 @@ class Skeleton:
         """For [samples, tokens]. All but the layers runs on the CPU."""
         return Pass(partial(self._model, input_ids=ids, use_cache=False))
 
-    def whole(self, step: Callable[[Layer, Call], Any]) -> Callable[[Tensor], Tensor]:
-        """From ids to logits in one thread, with `step` in each layer's place. No pass can be started afterwards."""
+    def whole(self, step: Callable[[Layer, Call], Any]) -> tuple[Any, nn.Module]:
+        """The model, and its part that holds the layers, with `step` in each layer's place. No pass can follow."""
 
         def forward(layer: Layer, *args: Any, **kwargs: Any) -> Any:
             return step(layer, Call(args, kwargs))
@@ -48,7 +48,8 @@ class Skeleton:
             self._model.get_submodule(self._inventory.path(layer)).forward = partial(forward, layer)
         head = self._model.get_output_embeddings()
         head.weight = nn.Parameter(self._head.tensor().to(head.weight.dtype), False)
-        return lambda ids: self._model(input_ids=ids, use_cache=False).logits
+        body = self._inventory.path(self._inventory.layers[-1]).rsplit(".", 2)[0]
+        return self._model, self._model.get_submodule(body)
 
     @contextlib.contextmanager
     def loaded(self, layer: Layer) -> Iterator[None]:

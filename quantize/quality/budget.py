@@ -10,11 +10,14 @@ from fp8_format.checkpoint.plan import Plan
 from fp8_format.errors import Fp8KitError
 
 from ..job import Job
-from .outcome import Outcome, Point, Verdict
+from .allowance import weights_used
+from .outcome import Effects, Outcome, Point, Verdict
+from .sources import error_sources, rounds_activations
 
 _MARGIN = 1.5  # standard errors, so that other text of the kind meets the budget too
 _NEAR_ENOUGH = 0.95  # of the budget: measuring is noisier than what a further search would gain
-_MOST_TRIALS, _MOST_REWRITES = 6, 4
+_LEAST_GAIN = 0.03  # of the arithmetic: less is not worth another trial
+_MOST_TRIALS, _MOST_REWRITES = 4, 4
 
 
 class Step(NamedTuple):
@@ -27,8 +30,8 @@ class Step(NamedTuple):
 class Budget:
     """A choice is a number of steps."""
 
-    def __init__(self, job: Job, effects: dict[tuple[str, str], float]) -> None:
-        self._job, self._limit = job, job.recipe.max_kl or 0.0
+    def __init__(self, job: Job, effects: Effects) -> None:
+        self._job, self._effects, self._limit = job, effects, job.recipe.max_kl or 0.0
         self._steps = _steps(job.plan, effects)
         self._cheap = sum(not step.weights for step in self._steps)  # these can be tried without writing again
         self._left = [
@@ -40,12 +43,15 @@ class Budget:
         self._tried: dict[int, Verdict] = {}
         self._chosen, self._rewrites = 0, 0
 
-    def revise(self, measure: Callable[[Container[str]], Verdict]) -> Job | None:
-        """What to write next, or None. `measure` judges what was last written, with more projections spared."""
-        written = self._chosen
-        self._tried[written] = measure(())
-        if self._passes(written) and (self._rewrites or not written):
-            return None
+    def revise(self, measure: Callable[[Container[str]], Verdict]) -> Job:
+        """The job to carry out: it meets the budget if it has the tensors that were last written.
+
+        `measure` judges those, with more projections spared.
+        """
+        if self._rewrites:
+            self._tried[self._chosen] = measure(())
+            if self._passes(self._chosen):
+                return self._job_for(self._chosen)
         while (count := self._next()) is not None and count <= self._cheap:
             self._tried[count] = measure(self._job_for(count).plan.spared)
         self._chosen = min(filter(self._passes, self._tried)) if count is None else count
@@ -56,7 +62,9 @@ class Budget:
         verdict, counts = self._tried[self._chosen], sorted(self._tried)
         predicted = [self._point(count, self._predict(count)) for count in range(len(self._steps) + 1)]
         measured = [self._point(count, self._tried[count].kl) for count in counts]
-        return Outcome(verdict, "", self._point(self._chosen, verdict.kl), measured, predicted)
+        sources = error_sources(self._job_for(self._chosen).plan, self._effects)
+        chosen = self._point(self._chosen, verdict.kl)
+        return Outcome(verdict, sources=sources, chosen=chosen, measured=measured, predicted=predicted)
 
     def _bound(self, count: int) -> float:
         verdict = self._tried[count]
@@ -69,28 +77,42 @@ class Budget:
         """The choice to try, between the nearest that failed and passed. None if the best so far is good enough."""
         last = len(self._steps)
         high = min(filter(self._passes, self._tried), default=last + 1)
-        low = max(count for count in self._tried if count < high)
+        low = max((count for count in self._tried if count < high), default=-1)
+        if low == last:
+            raise Fp8KitError(self._refusal())
         if high <= last and (
             high == low + 1 or self._bound(high) > _NEAR_ENOUGH * self._limit or len(self._tried) >= _MOST_TRIALS
         ):
             return None
-        if low == last:
-            raise Fp8KitError(self._refusal())
-        floor = self._bound(high) if high <= last else 0.0
-        part = ((1 + _NEAR_ENOUGH) / 2 * self._limit - floor) / (self._bound(low) - floor)
-        wanted = self._left[high] + part * (self._left[low] - self._left[high])
+        wanted = self._wanted(low, high)
         count = next((count for count in range(low + 1, high) if self._left[count] <= wanted), high - 1)
-        return min(count, self._cheap) if low < self._cheap else last if self._rewrites >= _MOST_REWRITES else count
+        if high <= last and count and sum(step.share for step in self._steps[count:high]) < _LEAST_GAIN:
+            return None
+        if low < self._cheap:
+            return min(count, self._cheap)
+        return last if self._rewrites >= _MOST_REWRITES else count
+
+    def _wanted(self, low: int, high: int) -> float:
+        """The predicted KL at which the measured one should just pass, by the trials on either side."""
+        aim = (1 + _NEAR_ENOUGH) / 2 * self._limit
+        known = [(self._left[count], self._bound(count)) for count in (low, high) if count in self._tried]
+        if not known:
+            return aim
+        (left, bound), (least_left, least_bound) = [*known, (0.0, 0.0)][:2]
+        if bound == least_bound:
+            return left
+        return least_left + (aim - least_bound) / (bound - least_bound) * (left - least_left)
 
     def _predict(self, count: int) -> float:
-        """The ranking's own figures, scaled to the first measurement."""
-        return max(self._left[count], 0) / (self._left[0] or 1) * self._tried[0].kl
+        """The ranking's own figures, scaled to the measurement that spared the least."""
+        least = min(self._tried)
+        return max(self._left[count], 0) / (self._left[least] or 1) * self._tried[least].kl
 
     def _point(self, count: int, kl: float) -> Point:
         plan, taken = self._job.plan, {(step.unit, step.weights) for step in self._steps[:count]}
         shares = {unit: share for unit, share in _shares(plan).items() if (unit, True) not in taken}
         rounded = (
-            share for unit, share in shares.items() if (unit, False) not in taken and _rounds_activations(plan, unit)
+            share for unit, share in shares.items() if (unit, False) not in taken and rounds_activations(plan, unit)
         )
         return Point(sum(rounded), sum(shares.values()), kl)
 
@@ -119,23 +141,17 @@ class Budget:
 
 def _shares(plan: Plan) -> dict[str, float]:
     """Each quantized unit's share of the arithmetic of all projections."""
-    inventory, work = plan.inventory, dict.fromkeys(plan.inventory.units, 0)
-    for gemm in inventory.gemms:
-        work[gemm.unit] += gemm.groups[0].rows * gemm.groups[0].columns * (inventory.top_k if gemm.routed else 1)
+    inventory, work = plan.inventory, weights_used(plan.inventory)
     total = sum(work.values())
     return {unit: count / total for unit, count in work.items() if inventory.units[unit][0].name not in plan.ignored}
 
 
-def _rounds_activations(plan: Plan, unit: str) -> bool:
-    return plan.scheme.activations != "none" and plan.inventory.units[unit][0].name not in plan.spared
-
-
-def _steps(plan: Plan, effects: dict[tuple[str, str], float]) -> list[Step]:
+def _steps(plan: Plan, effects: Effects) -> list[Step]:
     """Experts are spared whole or not at all, since vLLM refuses them with FP8 weights alone."""
     steps = []
     for unit, share in _shares(plan).items():
-        rounding = effects.get((unit, "activations"), 0.0) * _rounds_activations(plan, unit)
-        apart = _rounds_activations(plan, unit) and plan.inventory.units[unit][0].kind != "expert"
+        rounding = effects.get((unit, "activations"), 0.0) * rounds_activations(plan, unit)
+        apart = rounds_activations(plan, unit) and plan.inventory.units[unit][0].kind != "expert"
         steps += [Step(unit, False, rounding, share)] * apart
         steps.append(Step(unit, True, effects.get((unit, "weights"), 0.0) + rounding * (not apart), share))
     return sorted(steps, key=lambda step: (step.weights, -step.effect / step.share))

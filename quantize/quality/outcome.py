@@ -9,6 +9,8 @@ from ..recipe import Recipe
 _READINGS = {0.005: "practically the same model", 0.02: "close to the original", 0.05: "noticeably changed"}
 CLOSE = 0.02
 
+Effects = dict[tuple[str, str], float]  # predicted KL by unit, and "activations" or "weights"
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -37,10 +39,24 @@ class Point(NamedTuple):
     kl: float
 
 
+class Source(NamedTuple):
+    """One group's shares of the whole error."""
+
+    unit: str
+    weights: float
+    activations: float
+
+    @property
+    def share(self) -> float:
+        return self.weights + self.activations
+
+
 @dataclass
 class Outcome:
     verdict: Verdict | None = None
     failure: str = ""  # why there is none, though one was wanted
+    too_slow: bool = False  # there is none, since it would take too long unasked
+    sources: list[Source] = field(default_factory=list)
     # With a budget:
     chosen: Point | None = None
     measured: list[Point] = field(default_factory=list)

@@ -5,12 +5,13 @@ log-likelihood of tokens drawn from the model itself. One backward pass gives it
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from fp8_format.checkpoint.plan import Plan
@@ -18,16 +19,47 @@ from fp8_format.discovery.blank import refusing
 from fp8_format.discovery.products import Product
 from fp8_format.files.storage import torch_dtype
 from fp8_format.models.inventory import Group, Layer
+from fp8_format.numerics.scheme import Scheme
+from fp8_format.process.heap import release_heap
 
 from ..calibration.calibrator import batches, fast_dtype
 from ..calibration.damage import fitted
 from ..calibration.passes import Call
 from ..calibration.skeleton import Skeleton
 from ..calibration.taps import Taps
+from .outcome import Effects
 
-_BATCH_TOKENS = 512  # their logits, and those logits' gradients, are held whole
+_BATCH_TOKENS = 512  # their states are held for every layer
+_LOGITS = 1 << 23  # at a time
 
-Effects = dict[tuple[str, str], float]  # by unit, and "activations" or "weights"
+
+class _Probed(torch.autograd.Function):
+    """A product whose backward pass also notes g . e for each token, for both kinds of rounding."""
+
+    @staticmethod
+    def forward(ctx: Any, _anchor: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, note: Any) -> Tensor:
+        """The anchor wants a gradient, so that the first layer's products have a backward pass too."""
+        ctx.note = note
+        ctx.save_for_backward(x, weight)
+        return F.linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        flat, g = x.reshape(-1, x.shape[-1]), gradients[0].reshape(-1, len(weight))
+        input_gradient = g @ weight
+        ctx.note(flat, weight, g, input_gradient)
+        return None, input_gradient.view(x.shape), None, None, None
+
+
+def _slopes(scheme: Scheme, x: Tensor, weight: Tensor, g: Tensor, input_gradient: Tensor) -> dict[str, Tensor]:
+    """g . e, by kind of rounding: [tokens]."""
+    output_error = F.linear(x, fitted(weight, scheme.tile(*weight.shape)) - weight)
+    input_error = fitted(x, (1, scheme.activation_group or x.shape[1])) - x
+    return {
+        "weights": (g.float() * output_error).sum(dim=1),
+        "activations": (input_gradient.float() * input_error).sum(dim=1),
+    }
 
 
 def predict_effects(plan: Plan, samples: list[list[int]], device: torch.device) -> Effects:
@@ -40,23 +72,14 @@ def predict_effects(plan: Plan, samples: list[list[int]], device: torch.device) 
     effects: Effects = defaultdict(float)
     units = {group.name: gemm.unit for gemm in plan.inventory.gemms for group in gemm.groups}
     tokens, random = sum(map(len, samples)), torch.Generator().manual_seed(0)
+    anchor = torch.zeros((), requires_grad=True)
 
-    def note(key: tuple[str, str], slopes: Tensor) -> None:
-        effects[key] += float(slopes.float().square().sum()) / (2 * tokens)
+    def note(unit: str, *operands: Tensor) -> None:
+        for kind, slopes in _slopes(plan.scheme, *operands).items():
+            effects[unit, kind] += float(slopes.square().sum()) / (2 * tokens)
 
     def probed(group: Group, product: Product) -> Tensor:
-        (x, weight, _), y = product, F.linear(*product)
-        with torch.no_grad():
-            flat = x.reshape(-1, x.shape[-1])
-            errors = {"weights": F.linear(x, fitted(weight, plan.scheme.tile(*weight.shape)) - weight)}
-            errors["activations"] = F.linear(
-                fitted(flat, (1, plan.scheme.activation_group or flat.shape[1])).view(x.shape) - x, weight
-            )
-        for kind, error in errors.items():
-            amount = y.new_zeros(*y.shape[:-1], 1).requires_grad_()  # its gradient is g . e
-            amount.register_hook(partial(note, (units[group.name], kind)))
-            y = y + amount * error
-        return y
+        return _Probed.apply(anchor, *product, partial(note, units[group.name]))
 
     def run(layer: Layer, call: Call) -> Any:
         with skeleton.loaded(layer):
@@ -73,11 +96,41 @@ def predict_effects(plan: Plan, samples: list[list[int]], device: torch.device) 
         torch.enable_grad(),
         set_checkpoint_early_stop(False),
     ):
-        forward = skeleton.whole(run_again_for_gradients)
+        model, body = skeleton.whole(run_again_for_gradients)
         for ids in batches(samples, _BATCH_TOKENS):
-            logits = forward(ids).flatten(0, 1)
-            drawn = torch.cat(
-                [rows.detach().float().softmax(dim=1).multinomial(1, generator=random) for rows in logits.split(64)]
-            )
-            F.cross_entropy(logits.float(), drawn[:, 0], reduction="sum").backward()
-    return effects
+            _backward(model, body, ids, partial(_draw, random))
+            release_heap()
+    return dict(effects)
+
+
+def _backward(model: Any, body: nn.Module, ids: Tensor, draw: Callable[[Tensor], Tensor]) -> None:
+    """The layers run once. The head, and whatever the model does to its logits, then run on a few rows at a time."""
+    head, outputs, inputs = model.get_output_embeddings(), [], []
+
+    def logits_of(rows: Tensor | None) -> Tensor:
+        def replace_input(_head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+            if rows is None:
+                inputs.append(args[0].flatten(0, 1))
+                return args[0][:1, :1]
+            return rows[None]
+
+        with head.register_forward_pre_hook(replace_input):
+            return model(input_ids=ids, use_cache=False).logits[0].float()
+
+    with body.register_forward_hook(lambda *call: outputs.append(call[-1])):
+        logits_of(None)
+    body.forward = lambda *_args, **_kwargs: outputs[0]
+    gradients = []
+    for part in inputs[0].detach().split(max(_LOGITS // len(head.weight), 1)):
+        logits = logits_of(rows := part.requires_grad_())
+        slopes = logits.detach().softmax(dim=1)  # of the loss: the probabilities, less 1 at the label
+        slopes[range(len(slopes)), draw(slopes)] -= 1
+        gradients += torch.autograd.grad(logits, rows, slopes)
+    del body.forward
+    inputs[0].backward(torch.cat(gradients))
+
+
+def _draw(random: torch.Generator, probabilities: Tensor) -> Tensor:
+    """One token for each row. `multinomial` would draw a random number for every logit."""
+    sums = probabilities.cumsum(dim=1)
+    return torch.searchsorted(sums, torch.rand(len(sums), 1, generator=random) * sums[:, -1:])[:, 0]

@@ -1,4 +1,4 @@
-"""The text on which a checkpoint is judged. Neither calibration nor the ranking has seen it."""
+"""The text on which a checkpoint is judged. Neither calibration nor a budget's ranking has seen it."""
 
 import itertools
 import math
@@ -14,7 +14,7 @@ from ..calibration.samples import load_samples
 from ..recipe import Recipe
 
 HELD_OUT = Path(__file__).with_name("held_out.jsonl")  # model-written for this project
-_TOKENS, _BUDGET_TOKENS, _RANKING_TOKENS = 4096, 8192, 2048
+TOKENS, _BUDGET_TOKENS, _RANKING_TOKENS = 4096, 8192, 2048
 _MOST_SAMPLES, _LEAST_SAMPLES, _LEAST_TOKENS = 64, 4, 500
 _LEAST_LENGTH = 512  # the error grows with the position, so short calibration samples would flatter
 
@@ -25,11 +25,16 @@ class Texts(NamedTuple):
     held_out: list[list[int]]
     firsts: list[int]  # the first position to score in each
     origin: str  # of those, in words
-    ranking: list[list[int]]
+    ranking: list[list[int]]  # for finding where the error comes from
     notes: list[str]
 
 
-def choose_texts(recipe: Recipe, tokenizer: Tokenizer, limits: Limits) -> Texts:
+def source_tokens(tokens: int) -> int:
+    """How many of a verdict's tokens also show where its error comes from."""
+    return min(tokens // 4, 512)
+
+
+def choose_texts(recipe: Recipe, tokenizer: Tokenizer, limits: Limits, tokens: int = TOKENS) -> Texts:
     """The samples that follow the calibration's, or the built-in held-out text if they hold too little that is new."""
     count = recipe.samples if recipe.calibrates else min(recipe.samples, 8) if recipe.max_kl else 0
     length = max(recipe.max_length, _LEAST_LENGTH) if recipe.calibrates else recipe.max_length
@@ -48,8 +53,12 @@ def choose_texts(recipe: Recipe, tokenizer: Tokenizer, limits: Limits) -> Texts:
             )
         own = Recipe(calibration=str(HELD_OUT), max_length=max(length, _LEAST_TOKENS // 8))
         parts, origin = unseen_parts(load_samples(own, tokenizer, limits)[0]), "the built-in held-out text"
-    parts = _first(parts, _BUDGET_TOKENS if recipe.max_kl else _TOKENS)
-    ranking = [window for window, _ in _first([(sample[:256], 0) for sample in seen], _RANKING_TOKENS)]
+    parts = _first(parts, _BUDGET_TOKENS if recipe.max_kl else tokens)
+    if recipe.max_kl:
+        starts = _first([(sample[:256], 0) for sample in seen], _RANKING_TOKENS)
+    else:
+        starts = _first([(window[:128], 0) for window, _ in parts], source_tokens(tokens))
+    ranking = [window for window, _ in starts]
     return Texts([window for window, _ in parts], [first for _, first in parts], origin, ranking, notes)
 
 

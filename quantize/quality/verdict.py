@@ -1,6 +1,7 @@
 """Measures a written checkpoint against its original. It is the one module of the quantizer that uses the server."""
 
 import gc
+import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from fp8_format.checkpoint.validation import Checkpoint
 from fp8_format.discovery.blank import refusing
+from fp8_format.errors import Fp8KitError
 from serve.model.generic.layerwise import Layerwise, measuring_backend
 from serve.tools.evaluate import summarise, window_sums
 
@@ -48,7 +50,10 @@ class Judge:
                         rows = slice(start, min(start + _ROWS, len(window) - 1))
                         logits, reference = (model.logits(ids, states, index, rows) for states in (ours, theirs))
                         sums[-1] += window_sums(logits, reference, window[start : rows.stop + 1])
-        return _verdict(torch.stack(sums), scored)
+            verdict = _verdict(torch.stack(sums), scored)
+        if not math.isfinite(verdict.kl):
+            raise Fp8KitError("the original or the result gives NaN or infinite logits on the verdict's text")
+        return verdict
 
     def _batches(self) -> list[list[list[int]]]:
         batches: list[list[list[int]]] = []

@@ -18,31 +18,12 @@ from fp8_format.files.companions import public_name
 from fp8_format.files.text_files import write_json
 
 from ..job import Job
-from ..quality.outcome import Outcome, Point, advice
+from ..quality.outcome import Outcome, Point, Source, advice
 
 REPORT = "fp8kit-report"
 RECIPE = "fp8kit-recipe.yaml"
-# The title, the meaning, and the values at which a cell starts to be coloured and is fully so.
-_MAPS = {
-    "damage": (
-        "Damage",
-        "How much rounding this GEMM alone, weights and inputs, changes the layer's output.",
-        0.01,
-        0.1,
-    ),
-    "weight_error": (
-        "Weight error",
-        "The relative error that the rounded weights cause in the GEMM's own output.",
-        0.025,
-        0.1,
-    ),
-    "outlier_ratio": (
-        "Activation outliers",
-        "The largest input, over the typical channel's root mean square.",
-        100,
-        10_000,
-    ),
-}
+_LITTLE_FP8 = 0.5  # of the arithmetic
+_GROUPS_SHOWN = 10
 _STANDS_OUT = 2  # times the median group
 
 
@@ -85,12 +66,9 @@ def describe_scheme(plan: Plan) -> str:
 def outcome_rows(job: Job, outcome: Outcome, advise: bool = True) -> list[tuple[str, str]]:
     """For the terminal, the report and the card."""
     if not (job.texts and (verdict := outcome.verdict)):
-        return [
-            (
-                "Verdict",
-                f"not measured: {outcome.failure}" if outcome.failure else "not measured" + "; add --verify" * advise,
-            )
-        ]
+        if outcome.failure:
+            return [("Verdict", f"not measured: {outcome.failure}")]
+        return [("Verdict", "not measured; add --verify" if advise else "not measured")]
     rows = [
         ("Verdict", verdict.reading),
         ("Measured", f"{verdict}, on {verdict.tokens:,} unseen tokens of {job.texts.origin}"),
@@ -98,6 +76,13 @@ def outcome_rows(job: Job, outcome: Outcome, advise: bool = True) -> list[tuple[
     if chosen := outcome.chosen:
         shares = f"{chosen.fp8_activations:.0%} has FP8 activations and {chosen.fp8_weights:.0%} FP8 weights"
         rows.append(("Budget", f"KL {job.recipe.max_kl:g} is met. Of the arithmetic, {shares}"))
+        if chosen.fp8_activations < _LITTLE_FP8 and job.plan.scheme.activations != "none":
+            left = f"only {chosen.fp8_activations:.0%} of the arithmetic is still in FP8, so expect little more speed"
+            rows.append(("Warning", f"{left} than weight-only gives. A larger --max-kl keeps more"))
+    if outcome.sources and advise:
+        worst, activations = outcome.sources[0], sum(source.activations for source in outcome.sources)
+        kinds = f"about {activations:.0%} activations and {1 - activations:.0%} weights"
+        rows.append(("Error from", f"{kinds}; most of all {worst.unit}, with {worst.share:.0%}"))
     return rows + [("Try next", words) for words in [advice(job.recipe, verdict)] if words and advise]
 
 
@@ -131,6 +116,7 @@ def write_report(folder: Path, job: Job, measurements: list[Measurement], outcom
         "recipe": recipe,
         "command": shlex.join(["python", "-m", "quantize", "--model", *origin, "--config", RECIPE, "--out", "DIR"]),
         "versions": {name: importlib.metadata.version(name) for name in ("torch", "transformers")},
+        "sources": [source._asdict() for source in outcome.sources],
         "worst": worst_units(measurements),
         "measurements": [asdict(measured) for measured in measurements],
     }
@@ -138,13 +124,9 @@ def write_report(folder: Path, job: Job, measurements: list[Measurement], outcom
     template = Environment(autoescape=True, finalize=printable).from_string(
         Path(__file__).with_name("report.html").read_text(encoding="utf-8")
     )
-    layers = [layer.name for layer in job.plan.inventory.layers]
-    titles = {gemm.label: gemm.title for gemm in job.plan.inventory.gemms}
-    maps = list(filter(None, (_heat_map(field, layers, [*titles], measurements) for field in _MAPS)))
     page = template.render(
         report,
-        maps=maps,
-        titles=titles.values(),
+        charts=_charts(job, outcome.sources),
         rows=outcome_rows(job, outcome),
         plot=_plot(job, outcome),
         advised=worth_ignoring(job, measurements, outcome),
@@ -169,24 +151,21 @@ def _plot(job: Job, outcome: Outcome) -> dict[str, Any] | None:
     }
 
 
-def _heat_map(
-    field: str, layers: list[str], labels: list[str], measurements: list[Measurement]
-) -> dict[str, Any] | None:
-    """Shades are on a log scale that is the same for every model, so a good result looks pale."""
-    cells = {(measured.layer, measured.role): (measured.unit, getattr(measured, field)) for measured in measurements}
-    if not any(value for _, value in cells.values()):
-        return None
-    title, meaning, pale, full = _MAPS[field]
+def _charts(job: Job, sources: list[Source]) -> dict[str, list[Source]]:
+    """The same shares, by title: the largest, and summed by kind of group and by layer."""
+    if not sources:
+        return {}
+    kinds: dict[str, str] = {}
+    layers: dict[str, str] = {}
+    for index, layer in enumerate(job.plan.inventory.layers):
+        for gemm in layer.gemms:
+            kinds[gemm.unit], layers[gemm.unit] = gemm.unit.removeprefix(f"{layer.name}."), f"layer {index}"
 
-    def cell(layer: str, label: str) -> dict[str, Any]:
-        if (layer, label) not in cells:
-            return {"text": "16-bit", "name": layer, "heat": 0}
-        unit, value = cells[layer, label]
-        text = "-" if value is None else f"{value:,.0f}x" if field == "outlier_ratio" else f"{value:.2%}"
-        return {
-            "text": text,
-            "name": unit,
-            "heat": round(min(math.log(max(value or 0, pale) / pale, full / pale), 1), 2),
-        }
+    def summed(labels: dict[str, str]) -> list[Source]:
+        totals = {label: Source(label, 0.0, 0.0) for label in labels.values()}
+        for unit, weights, activations in sources:
+            total = totals[labels[unit]]
+            totals[total.unit] = Source(total.unit, total.weights + weights, total.activations + activations)
+        return [*totals.values()]
 
-    return {"title": title, "meaning": meaning, "rows": [[cell(layer, label) for label in labels] for layer in layers]}
+    return {"The largest groups": sources[:_GROUPS_SHOWN], "By kind": summed(kinds), "By layer": summed(layers)}

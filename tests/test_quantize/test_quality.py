@@ -118,7 +118,7 @@ def test_the_verdict_leads_and_advice_comes_only_where_it_would_help(tiny, tmp_p
     assert good.startswith("Verdict      practically the same model\nMeasured     KL 0.00") and " ± " in good
     assert "Try next" not in good and "--ignore" not in good
     page = (tmp_path / "out/fp8kit-report.html").read_text()
-    assert "<strong>practically the same" in page and max(map(float, re.findall(r"--heat: ([\d.]+)", page))) < 0.1
+    assert "<strong>practically the same" in page and "By layer" in page
     sharp = rewrite(
         tiny(),
         tmp_path / "sharp",
@@ -164,7 +164,7 @@ def test_the_ranking_predicts_what_each_group_and_each_kind_of_rounding_adds(tin
 @pytest.mark.parametrize(("recipe", "share"), [("dynamic", 0.7), ("static", 0.75), ("dynamic", 0.2)])
 def test_a_budget_is_met_by_activations_first_and_its_recipe_gives_the_same_bytes(tiny, tmp_path, recipe, share):
     source = tiny(dtype=torch.float32)
-    plain = quantize(source, tmp_path / "plain", recipe, verify=True, **SMALL)
+    plain = quantize(source, tmp_path / "plain", {"dynamic": "accurate"}.get(recipe, recipe), verify=True, **SMALL)
     limit = share * report_of(plain)["verdict"]["kl"]
     out = quantize(source, tmp_path / "out", recipe, max_kl=limit, **SMALL)
     report, groups = report_of(out), config_of(out)["quantization_config"]["config_groups"]
@@ -237,7 +237,7 @@ def test_an_expert_keeps_its_few_inputs_instead_of_a_matrix():
         assert_tight(seen.gram, x[:count].float().T @ x[:count].float())
 
 
-def test_the_defaults_verify_only_where_there_is_data_anyway():
+def test_the_defaults_verify_in_full_only_where_there_is_data_anyway():
     assert [Recipe().verifies, load_recipe("static").verifies, Recipe(max_kl=1).verifies] == [False, True, True]
 
 

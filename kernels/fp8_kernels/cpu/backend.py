@@ -3,6 +3,7 @@
 # ruff: noqa: C408
 # dict(name=...) reads like the keywords that it joins.
 
+import contextlib
 import math
 from collections.abc import Callable
 
@@ -44,6 +45,9 @@ class CpuBackend(Reference):
         self._arena = Arena()
         self._buffers: dict[tuple[str, torch.dtype], Tensor] = {}
         self._recording: list[tuple[str, Arguments]] | None = None
+
+    def packing_briefly(self) -> contextlib.AbstractContextManager[None]:
+        return self._arena.lending()
 
     def pack(
         self, data: Tensor, scale: Tensor, bias: Tensor | None = None, group: int = 0, in_blocks: bool = False

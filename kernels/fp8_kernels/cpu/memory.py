@@ -3,6 +3,7 @@
 import contextlib
 import math
 import mmap
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -23,6 +24,15 @@ class Arena:
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
+
+    @contextlib.contextmanager
+    def lending(self) -> Iterator[None]:
+        """What is stored inside is overwritten by what is stored later."""
+        free = self._free
+        try:
+            yield
+        finally:
+            self._free = free
 
     def store(self, tensor: Tensor) -> Tensor:
         """A contiguous copy, aligned to a cache line."""

@@ -31,6 +31,7 @@ class Layerwise:
         inventory, arithmetic = checkpoint.inventory, Arithmetic(ops, lambda whole: whole)
         self._loader = Loader(checkpoint, arithmetic, 0, 1, spared, fast_attention(inventory.config))
         self._model, self._device = self._loader.load(with_layers=False), ops.device
+        self._ops = ops
         for layer in inventory.layers:
             module = self._model.get_submodule(path := inventory.path(layer))
             module.forward = partial(self._run, layer, module.forward)
@@ -46,6 +47,7 @@ class Layerwise:
         outputs: list[Any] = []
         with self._body.register_forward_hook(lambda *call: outputs.append(call[-1])):
             self._logits(ids, 0, slice(0))
+        release_heap()
         return outputs[0]
 
     @torch.no_grad()
@@ -63,10 +65,8 @@ class Layerwise:
             return self._model(input_ids=ids.to(self._device), use_cache=False).logits[0].float().cpu()
 
     def _run(self, layer: Layer, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self._loader.loaded(layer):
-            output = forward(*args, **kwargs)
-        release_heap()
-        return output
+        with self._ops.packing_briefly(), self._loader.loaded(layer):
+            return forward(*args, **kwargs)
 
 
 def _rounded(scales: tuple[float, float], keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
