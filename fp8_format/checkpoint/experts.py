@@ -12,9 +12,11 @@ _SUFFIXES = {  # stacked: per expert
     ".weight": "weight",
     ".weight_scale": "weight_scale",
     "_scale": "weight_scale",
+    "_weight_scale": "weight_scale",  # ModelOpt
     ".weight_scale_inv": "weight_scale_inv",
     "_scale_inv": "weight_scale_inv",
     ".input_scale": "input_scale",
+    "_input_scale": "input_scale",
     "_activation_scale": "input_scale",
 }
 

@@ -6,12 +6,13 @@ from functools import cached_property
 from typing import Any
 
 from ..errors import Fp8KitError
-from ..files.companions import without_paths
+from ..files.privacy import public_json
 from ..files.storage import DTYPE_NAMES, DTYPES, E4M3, FLOATS, Entry
 from ..models.inventory import COMPRESSED_ONLY, UNLOADED, Gemm, Inventory, Matrix
 from ..models.rope import with_whole_rope
-from ..numerics.scheme import Scheme
+from ..numerics.scheme import Scheme, exact_for_one
 from . import dialects
+from .in_transformers import steering
 from .validation import Checkpoint
 
 
@@ -24,6 +25,7 @@ class Plan:
     kv_cache: bool = False
     respellings: tuple[tuple[str, str], ...] = ()  # re.sub's arguments, for more names that engines look up
     spared: frozenset[str] = frozenset()  # projections whose activations stay in 16 bits, in whole units
+    carried: tuple[Matrix, ...] = ()  # no projections, but FP8 in the source and to stay so: multi-token prediction
 
     def __post_init__(self) -> None:
         if not self.quantized:
@@ -42,9 +44,18 @@ class Plan:
     def has_input_scale(self, matrix: Matrix) -> bool:
         return self.scheme.activations == "static" and matrix.name not in self.spared
 
+    def input_scale(self, matrix: Matrix, calibrated: float) -> float:
+        return exact_for_one(calibrated) if dialects.decoded_by_identity(matrix.name) else calibrated
+
+    def kv_scale_name(self, attention: str, which: str) -> str:
+        name = f"{attention}.{which}_scale"
+        for rule in self.respellings:
+            name = re.sub(*rule, name)
+        return name
+
     @cached_property
     def quantized(self) -> list[Matrix]:
-        return [matrix for matrix in self.inventory.projections if matrix.name not in self.ignored]
+        return [matrix for matrix in self.inventory.projections if matrix.name not in self.ignored] + [*self.carried]
 
     @cached_property
     def float_dtype(self) -> str:
@@ -79,7 +90,8 @@ class Plan:
                 entries.append(Entry(f"{matrix.name}.input_scale", self.scale_dtype, scalar))
         if self.kv_cache:
             for attention in self.inventory.attentions:
-                entries += [Entry(f"{attention.name}.{which}_scale", self.scale_dtype, scalar) for which in "kv"]
+                names = [self.kv_scale_name(attention.name, which) for which in "kv"]
+                entries += [Entry(name, self.scale_dtype, scalar) for name in names]
         return {entry.name: entry for entry in entries}
 
     @cached_property
@@ -87,7 +99,8 @@ class Plan:
         """FP8 in the source, but not in the output."""
         stored, entries = self.checkpoint.stored, self.checkpoint.entries
         ignored = [matrix for matrix in self.inventory.projections if matrix.name in self.ignored]
-        kept = [*self.inventory.unquantized, *ignored]
+        carried = set(self.carried)
+        kept = [matrix for matrix in (*self.inventory.unquantized, *ignored) if matrix not in carried]
         return [matrix for matrix in kept if stored[matrix.name].scheme and f"{matrix.name}.weight" in entries]
 
     @cached_property
@@ -132,11 +145,18 @@ class Plan:
         config = portable(self.checkpoint.source.config)
         if isinstance(config.get("text_config"), dict):
             config["text_config"] = portable(config["text_config"])
-        spared = [
-            name for each in self.quantized if each.name in self.spared for name in self.inventory.spellings(each.name)
-        ]
+        rounded = [matrix for matrix in self.quantized if matrix.name not in self.spared]
+        spared = self._spelled([matrix.name for matrix in self.quantized if matrix.name in self.spared], rounded)
         ours = dialects.spell_config(self.dialect, self.scheme, self._ignore_list(), self.kv_cache, spared)
-        return without_paths(config) | {"quantization_config": ours}
+        ours |= steering(self.quantized, self.scheme, self.dialect)
+        return public_json(config) | {"quantization_config": ours}
+
+    def _spelled(self, modules: list[str], unlike: list[Matrix]) -> list[str]:
+        """Every name under which an engine looks for these modules, unless it belongs to one of `unlike`."""
+        names = [spelling for module in modules for spelling in self.inventory.spellings(module)]
+        taken = {spelling for matrix in unlike for spelling in self.inventory.spellings(matrix.name)}
+        respelled = (re.sub(*rule, name) for rule in self.respellings for name in names)
+        return list(dict.fromkeys(names + [name for name in respelled if name not in taken]))
 
     def _ignore_list(self) -> list[str]:
         """Full, unfused names: only those mean the same to every engine."""
@@ -144,12 +164,15 @@ class Plan:
         # One that lies unused inside a layer is not listed: engines would take it for a part of a fused group.
         layers = tuple(f"{layer.name}." for layer in inventory.layers)
         unused = {each.name for each in inventory.others if each.reason == UNLOADED and each.name.startswith(layers)}
+        unused |= {matrix.name for matrix in self.carried}
         others = [
             each for each in inventory.others if each.kind not in ("tower", "embedding") and each.name not in unused
         ]
         names = [matrix.name for matrix in (inventory.head, *others)] + [*inventory.linears]
-        carried = (name for name in sorted(inventory.unloaded) if len(self.checkpoint.entries[name].shape) == 3)
-        names += [block[0] for name in carried if (block := re.match(r".*\.experts(?=\.)", name))]
+        entries = self.checkpoint.entries
+        stacked = (name for name in sorted(inventory.unloaded) if len(entries[name].shape) == 3)
+        in_16_bits = (name for name in stacked if entries[name].dtype != E4M3 and "scale" not in name)
+        names += [block[0] for name in in_16_bits if (block := re.match(r".*\.experts(?=\.)", name))]
         for unit, matrices in inventory.units.items():
             if matrices[0].name in self.ignored:
                 if matrices[0].kind == "expert":
@@ -162,11 +185,7 @@ class Plan:
         whole = [f"re:(model\\.)?{tower}\\." for tower in towers]
         if self.dialect == dialects.FP8_DIALECT:
             whole = [prefix + tower for tower in towers for prefix in ("", "model.")]
-        names = [spelling for name in names for spelling in inventory.spellings(name)]
-        quantized = {spelling for matrix in self.quantized for spelling in inventory.spellings(matrix.name)}
-        names += [
-            other for rule in self.respellings for name in names if (other := re.sub(*rule, name)) not in quantized
-        ]
+        names = self._spelled(names, self.quantized)
         if self.dialect == dialects.COMPRESSED_TENSORS:  # vLLM asks for experts' matrices under names of its own
             blocks = filter(None, (re.match(r".*\.experts(?=\.\d+\.|$)", name) for name in names))
             whole += [f"re:{re.escape(block[0])}\\..*" for block in blocks]

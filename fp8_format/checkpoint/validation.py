@@ -16,7 +16,7 @@ from ..files.storage import DTYPES, E4M3, FLOATS, Entry
 from ..files.text_files import read_json_object
 from ..models.architecture import Architecture, text_config, unused_windows
 from ..models.choice import take_inventory, why_not_native
-from ..models.inventory import Attention, Gemm, Inventory, Matrix
+from ..models.inventory import UNLOADED, Attention, Gemm, Inventory, Matrix
 from ..models.layout import Layout
 from ..models.rope import shadowed_rope
 from ..numerics.scheme import BLOCK, Scheme
@@ -123,7 +123,7 @@ class Checkpoint:
         shared = inventory.tied and f"{absent.name}.weight" not in self.entries
         for matrix in inventory.unquantized:
             stored = None if shared and matrix is absent else self._take_matrix(matrix, None)
-            if stored and stored.scheme:
+            if stored and stored.scheme and matrix.reason != UNLOADED:
                 self.remarks["quantized by the writer, and dequantized at load"].append(matrix.name)
         if shared and twin.name in self.stored:
             self.stored[absent.name] = self.stored[twin.name]

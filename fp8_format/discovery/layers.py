@@ -3,12 +3,22 @@
 import re
 from dataclasses import replace
 
-from ..models.inventory import COMPRESSED_ONLY, ROW_SCALES_ONLY, Attention, Gemm, Group, Layer, Matrix, Stacked
+from ..models.inventory import (
+    COMPRESSED_ONLY,
+    CONV1D,
+    ONLY_STACKED,
+    ROW_SCALES_ONLY,
+    Attention,
+    Gemm,
+    Group,
+    Layer,
+    Matrix,
+    Stacked,
+)
 from .names import DiskNames
 
 _ROW_STEPS = {"Chunk", "Split", "Concatenate", "Interleave", "PermuteForRope"}  # they may move whole rows only
 _GATE_AND_UP = "gate_up_proj"  # transformers' name for the two in one tensor
-_ONLY_STACKED = "experts that it keeps only stacked"
 
 Parts = list[tuple[Matrix, ...]]  # one parameter's matrices: for each expert, or just once
 
@@ -87,7 +97,7 @@ class Layers:
         partly_kept = any(sibling in self._structure.kept for sibling in names.siblings(parameter))
         if partly_kept or any(size[1:] != (use.columns,) for size in sizes):
             return []
-        caveat = ROW_SCALES_ONLY if steps else "Conv1D layers" if transposed else ""
+        caveat = ROW_SCALES_ONLY if steps else CONV1D if transposed else ""
         caveat = "matrices that it transposes on loading" if steps == ["Transpose"] else caveat
         common = Matrix("", module, 0, use.columns, bias=f"{module}.bias" in names.state, transposed=transposed)
         common = replace(common, caveat=caveat, aliases=names.aliases(names.siblings(parameter)))
@@ -102,7 +112,7 @@ class Layers:
         known = names.conversions.expert_leaves(block, parameter)
         leaves = known or (["gate_proj", "up_proj"] if leaf == _GATE_AND_UP else [leaf.replace("weight", "proj")])
         transposed = listed and use.transposed != ("Transpose" in steps)
-        caveat = COMPRESSED_ONLY if names.conversions.unstacks_when_quantized(module) else _ONLY_STACKED
+        caveat = COMPRESSED_ONLY if names.conversions.unstacks_when_quantized(module) else ONLY_STACKED
         caveat = "" if known and not transposed else caveat
         common = Matrix("", "", use.rows // len(leaves), use.columns, "expert", transposed=transposed, caveat=caveat)
         return [

@@ -17,7 +17,9 @@ REASONS = {
     "tower": "it is not part of the language model",
 }
 UNLOADED = "transformers does not load it"
+ONLY_STACKED = "experts that it keeps only stacked"
 # Caveats that hold only for some schemes.
+CONV1D = "Conv1D layers, except with per-tensor scales and dequantize: true"
 ROW_SCALES_ONLY = "matrices that it splits or joins, unless their only scales are per channel"
 COMPRESSED_ONLY = "these experts, except in compressed-tensors"
 # Older files hold them, and models now compute them.

@@ -7,7 +7,9 @@ from ..files.source import Source
 from .architecture import Architecture, parse_architecture, text_config
 from .families import TOWERS, WRAPPERS
 from .inventory import (
+    CONV1D,
     OLD_BUFFERS,
+    ONLY_STACKED,
     REASONS,
     Attention,
     Gemm,
@@ -112,10 +114,14 @@ class Layout:
 
         def group(parent: str, parts: tuple[str, ...], rows: list[int], columns: int, role: str) -> Group:
             kind: Kind = "expert" if router and role == "mlp" else "projection"
+            caveat = CONV1D if family.transposed else ""
+            if kind == "expert" and family.experts and family.experts.stacked:
+                caveat = ONLY_STACKED
 
             def matrix(part: str, height: int, sections: tuple[int, ...] = ()) -> Matrix:
                 path, bias = f"{parent}.{part}", role in a.biases
-                return Matrix(path, self.module(path), height, columns, kind, "", bias, family.transposed, sections)
+                plain = Matrix(path, self.module(path), height, columns, kind, "", bias, family.transposed, sections)
+                return replace(plain, caveat=caveat)
 
             if len(parts) > 1:
                 fused = "qkv_proj" if role == "qkv" else "gate_up_proj"

@@ -12,12 +12,13 @@ from fp8_format.models.inventory import UNLOADED
 from fp8_format.process.command import Parser
 
 from ..report.summary import describe_verdicts, patterns, size, table
-from .engines import ENGINES, Finding, dialect_findings, findings
+from .engines import dialect_findings, findings
+from .finding import ENGINES, Finding, about, not_run
 
 Rows = list[tuple[str, str]]
 
 
-def examine(checkpoint: Checkpoint) -> tuple[Rows, list[Finding]]:
+def examine(checkpoint: Checkpoint, tensor_parallel_size: int = 1) -> tuple[Rows, list[Finding]]:
     inventory, stored = checkpoint.inventory, checkpoint.stored
     schemes = Counter(str(stored[matrix.name].scheme) for matrix in inventory.projections if stored[matrix.name].scheme)
     ignored = [name for name, unit in inventory.units.items() if not all(stored[matrix.name].scheme for matrix in unit)]
@@ -30,7 +31,8 @@ def examine(checkpoint: Checkpoint) -> tuple[Rows, list[Finding]]:
     rows += [("Ignored", some(ignored, 12) or "nothing"), ("KV scales", "yes" if checkpoint.kv_scales else "no")]
     if inventory.unloaded:
         rows.append(("Unused", f"{patterns(sorted(inventory.unloaded), 3)}: {UNLOADED}"))
-    return rows + [("Warning", warning) for warning in checkpoint.warnings], findings(checkpoint)
+    rows += [("Warning", warning) for warning in checkpoint.warnings]
+    return rows, findings(checkpoint, tensor_parallel_size)
 
 
 def examine_unknown_family(source: Source, reason: UnknownModel) -> tuple[Rows, list[Finding]]:
@@ -58,7 +60,11 @@ def examine_unknown_family(source: Source, reason: UnknownModel) -> tuple[Rows, 
         ("Warning", f"only the dialect and the pairing of scales were checked; {reason}"),
     ]
     schemes = {scheme for _, scheme in quant.rules if scheme}
-    return rows, [*dialect_findings(quant, schemes, set(scales.values()), str(source.config.get("model_type")))]
+    model_type = str(source.config.get("model_type"))
+    found = [*dialect_findings(quant, schemes, set(scales.values()), model_type)]
+    # The rules for a type that was run need the inventory too.
+    unchecked = [engine for engine in ENGINES if all(finding.covered for finding in about(engine, found))]
+    return rows, [*found, not_run(" ".join(unchecked), model_type)]
 
 
 def main() -> int:
@@ -67,8 +73,13 @@ def main() -> int:
     parser.add_argument(
         "--for", dest="engine", choices=ENGINES, help="also exit with 1 if this engine would refuse or misread it"
     )
+    parser.add_argument(
+        "--tensor-parallel-size", "-tp", type=int, default=1, metavar="N", help="the ranks that vLLM splits it over"
+    )
     parser.add_argument("--revision", help="of a hub model")
     args = parser.parse_args()
+    if args.tensor_parallel_size < 1:
+        raise Fp8KitError(f"--tensor-parallel-size must be at least 1, not {args.tensor_parallel_size}")
 
     source = open_source(args.model, args.revision, headers_only=True)
     quant, entries = read_quant_config(source), source.entries.values()
@@ -85,7 +96,7 @@ def main() -> int:
         return 0
     try:
         checkpoint = Checkpoint(source)
-        (rows, found), inconsistent = examine(checkpoint), bool(checkpoint.disagreements)
+        (rows, found), inconsistent = examine(checkpoint, args.tensor_parallel_size), bool(checkpoint.disagreements)
     except UnknownModel as reason:
         (rows, found), inconsistent = examine_unknown_family(source, reason), False
     if not fp8_bytes:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from fp8_format.checkpoint.dialects import COMPRESSED_TENSORS, choose_dialect
+from fp8_format.checkpoint.dialects import COMPRESSED_TENSORS, FP8_DIALECT, choose_dialect
 from fp8_format.checkpoint.plan import Plan
 from fp8_format.checkpoint.reader import read_finite, read_kv_scales, read_matrix, row_scales
 from fp8_format.checkpoint.validation import Checkpoint, open_checkpoint
@@ -15,16 +15,17 @@ from fp8_format.checkpoint.writer import Writer, write_checkpoint
 from fp8_format.errors import Fp8KitError, some
 from fp8_format.files.companions import CARD
 from fp8_format.files.staging import resolve_destination
-from fp8_format.models.inventory import Matrix
+from fp8_format.models.inventory import CONV1D, UNLOADED, Matrix
 from fp8_format.numerics import cast
 from fp8_format.numerics.scheme import BLOCK, Scheme
 from fp8_format.process.command import Parser
 
 from ..algorithms.scale_search import channel_scales
-from ..report.card import LINKS
+from ..report.card import converted_card
 from ..report.summary import describe_verdicts, size, table
-from .engines import ENGINES, findings
+from .engines import ENGINES, blocks_are_portable, findings
 from .quirks import respellings
+from .vllm_blocks import block_obstacles
 
 
 def portable_plan(checkpoint: Checkpoint) -> tuple[Plan, list[str]]:
@@ -49,30 +50,48 @@ def portable_plan(checkpoint: Checkpoint) -> tuple[Plan, list[str]]:
         for scheme in schemes
     }
     scheme = _portable_scheme(checkpoint, fp8, schemes)
+    # vLLM checks blocks only in compressed-tensors, so there it refuses what it would otherwise misread.
+    obstacles = block_obstacles(inventory, lambda matrix: matrix.name not in ignored, FP8_DIALECT)
+    misread = any(obstacle.silent for obstacle in obstacles)
     kv_cache = 0 < len(checkpoint.kv_scales) == len(inventory.attentions)
     plan = Plan(
         checkpoint,
         scheme,
-        choose_dialect(scheme, COMPRESSED_TENSORS if spared else None),
+        choose_dialect(scheme, COMPRESSED_TENSORS if spared or misread else None),
         frozenset(ignored),
         kv_cache,
         respellings(inventory.model_type),
         frozenset(spared),
+        carried=_carried(checkpoint, {stored[matrix.name].scheme for matrix in fp8}),
     )
     return plan, list(_changes(plan, schemes))
+
+
+def _carried(checkpoint: Checkpoint, schemes: set[Scheme | None]) -> tuple[Matrix, ...]:
+    """The FP8 matrices of extra layers, such as multi-token prediction, that are quantized as the projections are."""
+    layers = tuple(f"{layer.name}." for layer in checkpoint.inventory.layers)
+    extra = (matrix for matrix in checkpoint.inventory.others if matrix.reason == UNLOADED)
+    held = ((matrix, checkpoint.stored[matrix.name]) for matrix in extra if not matrix.name.startswith(layers))
+    return tuple(
+        matrix
+        for matrix, stored in held
+        if stored.scheme and stored.scheme in schemes
+        if stored.input_scale or stored.scheme.activations != "static"
+    )
 
 
 def _portable_scheme(checkpoint: Checkpoint, fp8: list[Matrix], schemes: set[Scheme]) -> Scheme:
     modes = {scheme.activations for scheme in schemes}
     activations = modes.pop() if len(modes) == 1 else "dynamic"
-    whole_blocks = all(matrix.rows % BLOCK == 0 and matrix.columns % BLOCK == 0 for matrix in fp8)
-    if whole_blocks and all(scheme.weights == "block" and scheme.block == (BLOCK, BLOCK) for scheme in schemes):
+    if blocks_are_portable(checkpoint):
         return Scheme("block", "none") if activations == "none" else Scheme("block", "dynamic", activation_group=BLOCK)
+    per_tensor = all(scheme.weights == "tensor" for scheme in schemes)
+    one_scale_each = per_tensor and not any(checkpoint.stored[matrix.name].sections for matrix in fp8)
+    if one_scale_each and any(matrix.caveat == CONV1D for matrix in fp8):  # the one form that transformers loads
+        return Scheme("tensor", activations)
     # Per-channel scales hold per-tensor ones exactly, with no second rounding when engines fuse.
     if activations != "static":
         return Scheme("channel", activations)
-    per_tensor = all(scheme.weights == "tensor" for scheme in schemes)
-    one_scale_each = per_tensor and not any(checkpoint.stored[matrix.name].sections for matrix in fp8)
     if any(matrix.kind == "expert" for matrix in fp8):  # static experts have no per-channel form
         return Scheme("tensor", "static") if one_scale_each else Scheme("channel", "dynamic")
     return Scheme("tensor" if one_scale_each and _groups_share_scales(checkpoint) else "channel", "static")
@@ -108,19 +127,18 @@ def convert(plan: Plan, out: Path, overwrite: bool) -> None:
     key = hashlib.sha256(checkpoint.source.name.encode()).hexdigest()[:16]
     with write_checkpoint(plan, out, overwrite, key) as writer:
         writer.manifest["converted_from"] = checkpoint.quant and checkpoint.quant.dialect
-        card = checkpoint.source.find(CARD)
-        writer.card = card.read_bytes().replace(LINKS.encode(), b"") if card else None  # the report stays behind
         for projection in plan.quantized:
             _convert_projection(writer, projection)
-        for gemm in filter(plan.quantizes, plan.inventory.gemms):
-            if plan.has_input_scale(gemm.matrices[0]):
-                scales = [checkpoint.stored[matrix.name].input_scale for matrix in gemm.matrices]
-                writer.write_input_scale(
-                    gemm.matrices, torch.tensor(max(scale.scales()[0] for scale in scales if scale))
-                )
+        sharing_an_input = [gemm.matrices for gemm in plan.inventory.gemms if plan.quantizes(gemm)]
+        for matrices in sharing_an_input + [(matrix,) for matrix in plan.carried]:
+            if plan.has_input_scale(matrices[0]):
+                scales = [checkpoint.stored[matrix.name].input_scale for matrix in matrices]
+                writer.write_input_scale(matrices, torch.tensor(max(scale.scales()[0] for scale in scales if scale)))
         if plan.kv_cache:
             for attention in checkpoint.kv_scales:
                 writer.write_kv_scales(attention, *torch.tensor(read_kv_scales(checkpoint, attention)))
+        if card := checkpoint.source.find(CARD):
+            writer.card = converted_card(card.read_bytes(), writer.finish())
 
 
 def _convert_projection(writer: Writer, projection: Matrix) -> None:

@@ -7,14 +7,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from fp8_format.checkpoint.dialects import COMPRESSED_TENSORS, FBGEMM, FP8_DIALECT, MODELOPT, QuantConfig
+from fp8_format.checkpoint.in_transformers import STOP_KEYS, is_stopped
 from fp8_format.checkpoint.validation import NO_KV_SCALES, Checkpoint
 from fp8_format.errors import some
-from fp8_format.numerics.scheme import Scheme
+from fp8_format.numerics.scheme import BLOCK, Scheme
 
 from . import transformers, vllm
-from .finding import ALL, ENGINES, Finding, not_run
+from .finding import ALL, CONVERT, ENGINES, FROM_THE_ORIGINAL, Finding, not_run
 
-__all__ = ["ENGINES", "Finding", "dialect_findings", "findings"]
+__all__ = ["ENGINES", "Finding", "blocks_are_portable", "dialect_findings", "findings"]
 
 
 def findings(checkpoint: Checkpoint, tensor_parallel_size: int = 1) -> list[Finding]:
@@ -25,7 +26,7 @@ def findings(checkpoint: Checkpoint, tensor_parallel_size: int = 1) -> list[Find
     schemes = {stored.scheme for stored in held if stored.scheme}
     scales = [stored.scale for stored in held if stored.scale]
     scale_names = {"weight_scale_inv" if scale.name.endswith("_inv") else "weight_scale" for scale in scales}
-    return [
+    found = [
         *dialect_findings(quant, schemes, scale_names, checkpoint.source.config["model_type"]),
         *_config_findings(checkpoint, quant),
         *_scale_findings(checkpoint, quant),
@@ -33,6 +34,37 @@ def findings(checkpoint: Checkpoint, tensor_parallel_size: int = 1) -> list[Find
         *vllm.findings(checkpoint, quant, tensor_parallel_size),
         *transformers.findings(checkpoint, quant),
     ]
+    if is_stopped(quant.raw):
+        found = _with_stop(found, quant)
+    if any(scheme.weights == "block" for scheme in schemes) and not blocks_are_portable(checkpoint):
+        found = [_without_converting(finding) for finding in found]
+    return found
+
+
+def blocks_are_portable(checkpoint: Checkpoint) -> bool:
+    """Whether every FP8 projection is in whole blocks of the usual size. Converting rounds any others again."""
+    schemes = ((matrix, checkpoint.stored[matrix.name].scheme) for matrix in checkpoint.inventory.projections)
+    return all(
+        (scheme.weights, scheme.block) == ("block", (BLOCK, BLOCK))
+        and matrix.rows % BLOCK == matrix.columns % BLOCK == 0
+        for matrix, scheme in schemes
+        if scheme
+    )
+
+
+def _without_converting(finding: Finding) -> Finding:
+    """A maker's own FP8 weights may be the only ones there are, and a second rounding doubles their error."""
+    if CONVERT not in finding.remedy:
+        return finding
+    return finding._replace(remedy=FROM_THE_ORIGINAL if finding.fatal else "")
+
+
+def _with_stop(found: list[Finding], quant: QuantConfig) -> list[Finding]:
+    """The config holds the value that we write to keep transformers from loading it."""
+    found = [finding._replace(silent=False) if finding.engines == "transformers" else finding for finding in found]
+    engines = "tgi transformers" if quant.dialect == COMPRESSED_TENSORS else "transformers"  # they share a parser
+    problem = f"{STOP_KEYS.get(quant.dialect)} in config.json makes it stop, since transformers would give wrong values"
+    return [*found, Finding(engines, problem, "")]
 
 
 def dialect_findings(
@@ -43,7 +75,11 @@ def dialect_findings(
     yield not_run("sglang tgi", model_type)
     weights = {scheme.weights for scheme in schemes}
     if quant.where.endswith("compression_config"):
-        yield Finding("transformers", "it does not read compression_config, so it drops the scales and outputs garbage")
+        yield Finding(
+            "transformers",
+            "it does not read compression_config, so it drops the scales and outputs garbage",
+            silent=True,
+        )
     if quant.dialect == FP8_DIALECT:
         if "channel" in weights:
             yield Finding("vllm transformers", "the fp8 dialect has no per-channel form there")
@@ -54,7 +90,7 @@ def dialect_findings(
             if "weight_block_size" not in quant.raw:
                 yield Finding("transformers", "with no weight_block_size key it assumes 128 x 128 blocks")
         elif "tensor" in weights:
-            yield Finding("transformers", "it drops weight_scale and outputs garbage, with no error")
+            yield Finding("transformers", "it drops weight_scale and outputs garbage", silent=True)
         if "block" in weights and "weight_scale" in scale_names:
             yield Finding(ALL, "it expects block scales to be named weight_scale_inv")
         elif "block" in weights:
@@ -70,7 +106,7 @@ def dialect_findings(
         yield Finding("sglang tgi", "it cannot load fbgemm_fp8")
         yield Finding("transformers", "it needs fbgemm-gpu and an sm_90 GPU", fatal=False)
     elif quant.dialect == MODELOPT:
-        yield Finding("transformers", "it ignores ModelOpt's scales and outputs garbage")
+        yield Finding("transformers", "it ignores ModelOpt's scales and outputs garbage", silent=True)
         yield Finding("tgi", "ModelOpt checkpoints are unverified", fatal=False)
         if weights != {"tensor"}:
             yield Finding("sglang", "it reads only per-tensor ModelOpt checkpoints")
@@ -82,9 +118,13 @@ def _compressed_findings(raw: dict[str, Any]) -> Iterator[Finding]:
     """Labels that our reader has no need of, but from which transformers decides whether to apply the scales."""
     if (status := raw.get("quantization_status")) != "compressed":
         engines = "transformers" if status == "frozen" else "tgi transformers"
-        yield Finding(engines, f"quantization_status is {status!r}, not 'compressed', so it refuses or outputs NaN")
+        yield Finding(
+            engines, f"quantization_status is {status!r}, not 'compressed', so it refuses or outputs NaN", silent=True
+        )
     if raw["quant_method"] != COMPRESSED_TENSORS:
-        yield Finding("transformers", f"it does not know quant_method {raw['quant_method']!r}, and outputs garbage")
+        yield Finding(
+            "transformers", f"it does not know quant_method {raw['quant_method']!r}, and outputs garbage", silent=True
+        )
     if raw.get("format", "") is None:
         yield Finding("transformers", "it refuses a null format")
     for name, group in raw["config_groups"].items():
@@ -92,6 +132,7 @@ def _compressed_findings(raw: dict[str, Any]) -> Iterator[Finding]:
             yield Finding(
                 "transformers",
                 f"it takes the format {group['format']!r} of {name} at its word, and misreads the weights",
+                silent=True,
             )
 
 
@@ -99,13 +140,16 @@ def _config_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Fin
     for disagreement, names in checkpoint.disagreements.items():
         if disagreement != NO_KV_SCALES:  # a missing KV scale means 1.0 everywhere
             yield Finding(
-                "vllm sglang transformers", f"it trusts the config, which the tensors contradict at {some(names, 1)}"
+                "vllm sglang transformers",
+                f"it trusts the config, which the tensors contradict at {some(names, 1)}",
+                silent=True,
             )
     if quant.where.startswith("text_config"):
         unaware = ALL if checkpoint.source.text_model else "sglang tgi transformers"
         yield Finding(
             unaware,
             "it looks for the quantization config at the top level, so the scales raise a KeyError or are dropped",
+            silent=True,
         )
 
 

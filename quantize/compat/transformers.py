@@ -4,15 +4,16 @@ import re
 from collections.abc import Iterator
 
 from fp8_format.checkpoint.dialects import COMPRESSED_TENSORS, FP8_DIALECT, QuantConfig
+from fp8_format.checkpoint.in_transformers import lacks_form, miscuts_blocks
 from fp8_format.checkpoint.validation import Checkpoint
 from fp8_format.errors import some
 from fp8_format.models.architecture import text_config
 from fp8_format.models.choice import why_not_native
-from fp8_format.models.inventory import COMPRESSED_ONLY, ROW_SCALES_ONLY
+from fp8_format.models.inventory import CONV1D, Matrix
 from fp8_format.models.rope import shadowed_rope
-from fp8_format.numerics.scheme import BLOCK
+from fp8_format.numerics.scheme import BLOCK, Scheme
 
-from .finding import CONVERT, Finding
+from .finding import FROM_THE_ORIGINAL, Finding, not_run
 
 
 def findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Finding]:
@@ -39,42 +40,64 @@ def _config_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Fin
 
 
 def _block_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Finding]:
-    schemes = ((matrix, checkpoint.stored[matrix.name].scheme) for matrix in checkpoint.inventory.projections)
-    blocked = [matrix for matrix, scheme in schemes if scheme and scheme.weights == "block"]
-    if quant.dialect == COMPRESSED_TENSORS and any(matrix.kind == "expert" for matrix in blocked):
+    blocked = [(matrix, scheme) for matrix, scheme in _in_fp8(checkpoint) if scheme.weights == "block"]
+    if quant.dialect == COMPRESSED_TENSORS and any(matrix.kind == "expert" for matrix, _ in blocked):
         yield Finding("transformers", "it fails on experts with block scales in compressed-tensors")
     if quant.dialect != FP8_DIALECT and not quant.default_scheme.activation_group:
         return
-    for matrix in blocked:
+    ragged = []
+    for matrix, scheme in blocked:
         sizes = (matrix.rows, matrix.columns) if quant.dialect == FP8_DIALECT else (matrix.columns,)
         if any(size % BLOCK and size > BLOCK for size in sizes):
-            remedy = f"use the dynamic recipe, or {CONVERT}"
-            yield Finding("transformers", f"it cannot use the partial blocks of {matrix.name}", remedy)
-            return
+            ragged.append((matrix, scheme))
+    if ragged:
+        where = "on a CPU, or a GPU without FP8, " if quant.dialect == FP8_DIALECT else ""
+        problem = f"{where}it cannot use the partial blocks of {ragged[0][0].name}"
+        silent = all(miscuts_blocks(matrix, scheme, quant.dialect) for matrix, scheme in ragged)
+        yield Finding("transformers", problem, FROM_THE_ORIGINAL, silent=silent)
 
 
 def _layout_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Finding]:
     """Kinds of matrix that transformers has no FP8 form for."""
-    schemes = ((matrix, checkpoint.stored[matrix.name].scheme) for matrix in checkpoint.inventory.projections)
-    examples = {
-        matrix.caveat: matrix
-        for matrix, scheme in schemes
-        if scheme and matrix.caveat
-        if matrix.caveat != ROW_SCALES_ONLY or scheme.weights != "channel" or scheme.activations == "static"
-    }
     if known_as := checkpoint.inventory.known_as:
         problem = f"without remote code it knows this model only as {known_as!r}"
         yield Finding("transformers", problem, "set model_type to that in config.json")
+    elif not _is_known(checkpoint):
+        yield not_run("transformers", checkpoint.source.config["model_type"])
     if quant.dialect == COMPRESSED_TENSORS:
-        examples.pop(COMPRESSED_ONLY, None)
         experts = (gemm.matrices[0] for gemm in checkpoint.inventory.gemms if gemm.routed)
-        if any(checkpoint.stored[each.name].input_scale for each in experts if not each.caveat):
+        if any(checkpoint.stored[expert.name].input_scale for expert in experts if not expert.caveat):
             yield Finding("transformers", "it reports experts' input scales as unexpected, and drops them", "", False)
         if quant.kv_cache and why_not_native(checkpoint.source.config):
             text = text_config(checkpoint.source.config)
             varies = bool(text.get("per_layer_config") or text.get("global_head_dim"))
             problem = "its FP8 KV cache fails " + ("where head sizes vary by layer" if varies else "for some models")
             yield Finding("transformers", problem, "quantize without --kv-cache", fatal=varies)
+    examples = {
+        matrix.caveat: matrix
+        for matrix, scheme in _in_fp8(checkpoint)
+        if lacks_form(matrix, scheme, quant.dialect, bool(quant.raw.get("dequantize")))
+    }
     for caveat, matrix in examples.items():
-        remedy = "serve it with fp8kit" + ", or quantize with --ignore experts" * (matrix.kind == "expert")
-        yield Finding("transformers", f"it cannot load FP8 for {caveat} ({matrix.name})", remedy)
+        remedy = "serve it with fp8kit"
+        if matrix.kind == "expert":
+            remedy += ", or quantize with --ignore experts"
+        elif caveat == CONV1D:
+            remedy += ", or quantize with the dynamic recipe"
+        yield Finding("transformers", f"it cannot load FP8 for {caveat} ({matrix.name})", remedy, silent=True)
+
+
+def _is_known(checkpoint: Checkpoint) -> bool:
+    """A wrapper may need remote code although its language model does not, as Ultravox does."""
+    outer = checkpoint.source.config["model_type"]
+    if outer == checkpoint.inventory.model_type:
+        return True
+    from transformers import CONFIG_MAPPING  # takes seconds
+
+    return outer in CONFIG_MAPPING
+
+
+def _in_fp8(checkpoint: Checkpoint) -> Iterator[tuple[Matrix, Scheme]]:
+    for matrix in checkpoint.inventory.projections:
+        if scheme := checkpoint.stored[matrix.name].scheme:
+            yield matrix, scheme

@@ -8,7 +8,7 @@ from fp8_format.errors import printable, some
 from fp8_format.files.companions import left_behind
 from fp8_format.models.inventory import REASONS, UNLOADED, in_any
 
-from ..compat.engines import ENGINES, Finding
+from ..compat.finding import ENGINES, Finding, about, verdict
 from ..job import Job
 from ..quality.outcome import Outcome
 from .pages import REPORT, Measurement, describe_scheme, outcome_rows, worth_ignoring
@@ -101,13 +101,6 @@ def describe_measurements(job: Job, measurements: list[Measurement], outcome: Ou
 def describe_verdicts(findings: list[Finding], engines: list[str]) -> str:
     lines = ["", "In other engines, by the rules of these versions:"]
     for engine in engines:
-        own = [finding for finding in findings if engine in finding.engines.split()]
-        if any(finding.fatal for finding in own):
-            verdict = "WILL NOT WORK"
-        elif not all(finding.covered for finding in own):
-            verdict = "not known"
-        else:
-            verdict = "may work" if own else "no known problem"
-        lines.append(f"  {ENGINES[engine]:<21}{verdict}")
-        lines += ["    " + printable("; ".join(filter(None, [finding.problem, finding.remedy]))) for finding in own]
+        lines.append(f"  {ENGINES[engine]:<21}{verdict(engine, findings)}")
+        lines += [f"    {printable(str(finding))}" for finding in about(engine, findings)]
     return "\n".join(lines)

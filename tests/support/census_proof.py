@@ -7,12 +7,14 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
 import torch
 import transformers
 
 from census import CAUSAL, WRAPPERS, Unbuildable, load_plain, save_census_model
 from census_serving import assert_served
 from fp8_format import Fp8KitError
+from fp8_format.checkpoint.in_transformers import STOP
 from fp8_format.checkpoint.validation import open_checkpoint
 from fp8_format.models.choice import why_not_native
 from models import FP8, TOKENS, config_of, distance, tensors_of
@@ -43,11 +45,11 @@ def published():
 
 
 def decoded(tensors):
-    """Each FP8 matrix of a per-channel checkpoint, as it is stored, by the format's rules alone."""
+    """Each FP8 matrix of a per-channel or per-tensor checkpoint, as it is stored, by the format's rules alone."""
     matrices = {}
     for name, codes in tensors.items():
         if codes.dtype == FP8:
-            scale = tensors[f"{name}_scale"].float()
+            scale = tensors[f"{name}_scale"].float().reshape(-1, 1)
             matrices[name] = [codes.float() * each for each in (scale, scale.T) if each.shape[0] in (1, len(codes))
                               and each.shape[1] in (1, codes.shape[1])]  # fmt: skip
     return matrices
@@ -119,14 +121,12 @@ def prove(model_type, folder):
 
 def _in_transformers(source, out):
     fatal = [each for each in findings(open_checkpoint(out)) if each.fatal and "transformers" in each.engines]
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            assert_transformers_loads(source, out)
-    except Exception:
-        if not fatal:
-            raise
+    if fatal:
+        with pytest.raises(ValueError, match=STOP):
+            load_plain(out)
         return "no"
-    assert not fatal, fatal
+    with warnings.catch_warnings(action="ignore"):
+        assert_transformers_loads(source, out)
     return "yes"
 
 

@@ -114,7 +114,7 @@ def test_convert_keeps_the_bytes_and_transformers_reads_the_result(tiny, name, t
 
 def test_convert_rounds_partial_blocks_again_and_says_so(tiny, tmp_path):
     fp8, exact = dialect(tiny(**RAGGED), tmp_path, "fp8 block")
-    assert refusing(fp8) == {"vllm", "sglang", "transformers"}
+    assert refusing(fp8) == {"vllm", "transformers"}
     assert "rounded again" in portable_plan(open_checkpoint(fp8))[1][0]
     assert_distance(served_logits(assert_mended(fp8), weight_only=True), transformers_logits(exact), 0.04)
 
@@ -137,9 +137,8 @@ def test_verdicts(tiny, name, engines, tmp_path):
 
 
 def test_our_own_outputs_warn_of_transformers_where_it_would_give_garbage(tiny, quantized):
-    assert refusing(quantized(tiny("granitemoe"))) == {"transformers"}
-    assert refusing(quantized(tiny("gpt2"))) == {"tgi", "transformers"}
-    for family in ("llama", "mixtral", "qwen3_moe", "phi3"):
+    assert refusing(quantized(tiny("granitemoe"))) == {"tgi", "transformers"}
+    for family in ("llama", "gpt2", "mixtral", "qwen3_moe", "phi3"):
         assert not refusing(quantized(tiny(family))) | refusing(quantized(tiny(family), "static"))
 
 
@@ -273,7 +272,7 @@ def test_stacked_experts_with_stacked_scales(tiny, names, tmp_path):
     }
     fp8 = rewrite(tiny("granitemoe"), tmp_path / "fp8", tensors, config)
     assert_serves(fp8, rewrite(tiny("granitemoe"), tmp_path / "exact", exact), 0.015, routed=True)
-    assert "sglang" in refusing(fp8) and refusing(converted(fp8)) == {"transformers"}
+    assert refusing(converted(fp8)) == {"tgi", "transformers"}
 
 
 @pytest.mark.parametrize("stored", [["model.embed_tokens"], ["lm_head"], ["model.embed_tokens", "lm_head"]])
@@ -352,7 +351,7 @@ def test_check_exits_with_one_for_an_inconsistent_file_or_a_refusing_engine(tiny
     ]
     text = capsys.readouterr().out
     assert all(
-        part in text for part in ("per-tensor weights, static", "lm_head", "vLLM 0.35.0", "quantize.convert", "in FP8")
+        part in text for part in ("per-tensor weights, static", "lm_head", "vLLM 0.36.0", "quantize.convert", "in FP8")
     )
     assert status(rewrite(fp8, tmp_path / "odd", config=config_of(fp8) | {"quantization_config": DYNAMIC})) == 1
     unknown = rewrite(fp8, tmp_path / "unknown", config=config_of(fp8) | {"model_type": "llama9", "architectures": []})

@@ -38,15 +38,15 @@ def verdicts(found):
 @pytest.mark.parametrize(
     ("model_type", "wrapper", "known"),
     [
-        ("llama", None, 3),
-        ("llama", "llava", 2),
+        ("llama", None, 1),
+        ("llama", "llava", 1),
         ("gemma3_text", "gemma3", 1),
         ("cohere2", None, 0),
         ("cohere2", "llava", 0),
         ("llama", "aria", 0),
     ],
 )
-def test_a_type_that_was_not_read_gets_no_clean_verdict(tiny, quantized, model_type, wrapper, known):
+def test_a_type_that_was_not_run_gets_no_clean_verdict(tiny, quantized, model_type, wrapper, known):
     found = findings(posing(quantized(tiny()), model_type, wrapper))
     assert verdicts(found) == ["no known problem"] * known + ["not known"] * (3 - known)
     assert not any(finding.fatal for finding in found)
@@ -59,7 +59,9 @@ def test_a_refusal_outranks_not_known_which_outranks_a_doubt():
         Finding("vllm sglang", "not read", fatal=False, covered=False),
         Finding("vllm", "refused"),
     ]
-    assert verdicts(found) == ["WILL NOT WORK", "not known", "may work"]
+    assert verdicts(found) == ["WILL NOT WORK: it stops with an error", "not known", "may work"]
+    found.append(Finding("vllm", "misread", silent=True))
+    assert verdicts(found)[0] == "WILL NOT WORK: it can give wrong values with no error"
 
 
 @pytest.mark.parametrize(
@@ -97,7 +99,7 @@ def test_latent_attention_loses_its_kv_scales(tiny, quantized):
 def test_an_fp8_router_is_fatal_only_where_it_is_known_to_be_built_unquantized(tiny, tmp_path):
     folder, _ = foreign(tiny("mixtral"), tmp_path, AUTOFP8, inputs="input_scale", modules=rf"{PROJECTIONS}|\.gate$")
     engines = [saying(posing(folder, name), "routers") for name in ("mixtral", "qwen3_moe", "glm4_moe", "jamba")]
-    assert engines == [{"vllm", "sglang"}, {"sglang"}, {"vllm"}, set()]
+    assert engines == [{"vllm"}, set(), {"vllm"}, set()]
 
 
 def test_a_gate_that_vllm_never_quantizes(tiny, quantized):
@@ -115,10 +117,10 @@ def test_a_gate_that_vllm_quantizes_unless_it_is_listed(tiny, quantized):
 @pytest.mark.parametrize(
     ("model_type", "first", "second", "engines"),
     [
-        ("deepseek_v3", "self_attn.q_a_proj", "self_attn.kv_a_proj_with_mqa", {"vllm", "sglang"}),
-        ("qwen3_5_text", "linear_attn.in_proj_qkv", "linear_attn.in_proj_z", {"vllm", "sglang"}),
-        ("gemma4_text", "shared.q_proj", "shared.k_proj", {"sglang"}),
-        ("gemma4_text", "global.k_proj", "global.v_proj", {"vllm", "sglang"}),
+        ("deepseek_v3", "self_attn.q_a_proj", "self_attn.kv_a_proj_with_mqa", {"vllm"}),
+        ("qwen3_5_text", "linear_attn.in_proj_qkv", "linear_attn.in_proj_z", {"vllm"}),
+        ("gemma4_text", "shared.q_proj", "shared.k_proj", set()),
+        ("gemma4_text", "global.k_proj", "global.v_proj", {"vllm"}),
         ("llama", "shared.q_proj", "shared.k_proj", set()),
     ],
 )
