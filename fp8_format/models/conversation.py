@@ -32,21 +32,24 @@ class Conversations:
         self.written_form = next((form for marker, form in WRITTEN_CALLS.items() if marker in self.sample_prompt), "")
         # Most templates take an earlier call's arguments as a dict, some only as JSON, and some show no call at all.
         self.sample_call, self._as_json, self.parallel = "", False, True
+        self.shows_only_first_call = False
         for arguments in (SAMPLE_ARGUMENTS, json.dumps(SAMPLE_ARGUMENTS)):
             call = {"id": "abcde1234", "type": "function", "function": {"name": "sample_tool", "arguments": arguments}}
             text = self._trial([call]) or ""
             if "Sample town" in text and str(SAMPLE_ARGUMENTS) not in text:
                 self.sample_call, self._as_json = text, isinstance(arguments, str)
-                self.parallel = self._trial([call, call]) is not None
+                twice = self._trial([call, call])
+                self.parallel, self.shows_only_first_call = twice is not None, twice == text
                 break
 
     def render(self, messages: Messages, reply: bool, variables: dict[str, Any], written_form: str) -> str:
         """If the template shows no calls, they go into the text in `written_form`, or are refused without one."""
         turns = [self._turn(message, written_form) for message in messages]
-        try:
-            return self._render_chat(turns, reply, **variables)
-        except Fp8KitError:
-            return self._render_chat(_for_strict_templates(turns), reply, **variables)
+        for adapted in (_for_strict_templates, _with_one_text_beside_calls):
+            with contextlib.suppress(Fp8KitError):
+                return self._render_chat(turns, reply, **variables)
+            turns = adapted(turns)
+        return self._render_chat(turns, reply, **variables)
 
     def _trial(self, calls: list[Message]) -> str | None:
         messages: Messages = [{"role": "user", "content": "Hello"}]
@@ -96,7 +99,7 @@ def _written(functions: list[dict[str, Any]], form: str) -> str:
 
 
 def _for_strict_templates(turns: Messages) -> Messages:
-    """Some take only one system message, or only ids of nine letters and digits, or only one text beside a call."""
+    """Some take only one system message, and Mistral's only ids of nine letters and digits."""
 
     def short(item: Message, key: str) -> Message:
         return item | {key: hashlib.sha256(ascii(item.get(key)).encode()).hexdigest()[:9]}
@@ -108,14 +111,17 @@ def _for_strict_templates(turns: Messages) -> Messages:
             turn = short(turn, "tool_call_id")
         if turn.get("tool_calls"):
             turn = turn | {"tool_calls": [short(call, "id") for call in turn["tool_calls"]]}
-            if turn["content"]:
-                turn = _without(turn, "thinking")
         strict.append(turn)
     return strict
 
 
-def _without(message: Message, unwanted: str) -> Message:
-    return {key: value for key, value in message.items() if key != unwanted}
+def _with_one_text_beside_calls(turns: Messages) -> Messages:
+    """GPT-OSS's template takes content or reasoning there, and refuses both."""
+    return [_without(turn, *REASONING_FIELDS) if turn.get("tool_calls") and turn["content"] else turn for turn in turns]
+
+
+def _without(message: Message, *unwanted: str) -> Message:
+    return {key: value for key, value in message.items() if key not in unwanted}
 
 
 def _earlier_call(call: Any) -> dict[str, Any]:

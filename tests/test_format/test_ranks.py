@@ -16,6 +16,8 @@ from fp8_format.files.source import open_source
 from fp8_format.models.tokenizer import Tokenizer
 from models import TEMPLATE
 from quantize import quantize
+from serve.engine.grammar import Constraint, Grammars, Shape
+from serve.params import StructuredOutputs
 
 UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 KIMI = [  # Kimi K2's pattern
@@ -124,3 +126,13 @@ def test_another_class_does_not_get_transformers_default_pattern(folder, name):
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
     with pytest.raises(Fp8KitError, match=f"{name} does not say how text is split"):
         Tokenizer(open_source(folder))
+
+
+def test_structured_output_takes_these_tokens_and_bounds_a_gap_made_of_long_ones(folder):
+    tokenizer = Tokenizer(open_source(folder))
+    grammar = Grammars(tokenizer, 512, {SIZE + 1}).compile(StructuredOutputs(json={"type": "object"}), Shape())
+    constraint, (one,), (two,) = Constraint(grammar, 0), tokenizer.encode(" "), tokenizer.encode("  ")
+    for position, token in enumerate([*tokenizer.encode("{"), *[two] * 9, one]):
+        assert constraint.allowed()[token]
+        constraint.consume(position, token)
+    assert constraint.allowed()[one] and not constraint.allowed()[two]

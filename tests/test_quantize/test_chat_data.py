@@ -151,6 +151,19 @@ def test_what_is_left_out_is_counted_in_the_rows_that_were_used(read):
     ]
 
 
+def test_a_template_that_takes_one_text_and_one_call_keeps_the_row_and_counts_the_rest(read):
+    refusal = "{% if m.content and m.thinking %}{{ raise_exception('one text') }}{% endif %}"
+    template = AS_DICT.replace("m.tool_calls or []", "(m.tool_calls or [])[:1]").replace(
+        "[{{ m.role", refusal + "[{{ m.role"
+    )
+    given = row()
+    given["messages"][1] |= {"content": "Wait.", "reasoning": "hm"}
+    given["messages"][1]["tool_calls"] *= 2
+    texts, (reasoning, calls) = read(template, rows=[given])
+    assert texts == [EXPECTED.replace("<call>", "Wait.<call>")]
+    assert "reasoning" in reasoning and "calls after its first" in calls
+
+
 ASKS_FOR_CALLS = "{{ (tools or []) | tojson }} Call in <tool_call>." + TEMPLATE
 
 
