@@ -17,6 +17,8 @@ OUT ?= out
 PYTEST := OMP_NUM_THREADS=1 $(PYTHON) -m pytest $(if $(READY),--numprocesses 2 --dist loadfile)
 # The environment of `make test-oldest`. With a CUDA build of torch it takes about 7 GB.
 OLDEST ?= build/oldest
+# vLLM lies beside the environment, with only what its loaders import: it would bring its own torch.
+VLLM := build/vllm/vllm-0.36.0.dist-info
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_REVISION := 12fd25f77366fa6b3b4b768ec3050bf629380bac
 
@@ -28,7 +30,7 @@ export FP8KIT_OUT := $(value OUT)
 export FP8KIT_IGNORE := $(value IGNORE)
 export FP8KIT_CALIBRATION := $(value CALIBRATION)
 
-.PHONY: help setup demo quantize serve lint test test-all test-oldest census bench gpu-check
+.PHONY: help setup demo quantize serve lint test test-all test-oldest census vllm-check bench gpu-check
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-12s %s\n", $$1, $$2}'
@@ -63,7 +65,7 @@ lint: $(READY) ## ruff on everything, mypy on the source
 test: $(READY) ## The quick tests
 	$(PYTEST) -m "not slow" $(value ARGS)
 
-test-all: $(READY) ## Every test, and then test-oldest
+test-all: $(READY) $(if $(READY),$(VLLM)) ## Every test, and then test-oldest
 	$(if $(READY),$(PYTHON) -m pip install --quiet $(CONSTRAINTS) 'lm_eval[api]>=0.4.9' 'langchain>=1' langchain-openai)
 	$(PYTEST) $(if $(READY),--dist worksteal) $(value ARGS)
 	$(MAKE) test-oldest
@@ -75,6 +77,14 @@ test-oldest: ## The quick tests on the oldest torch, transformers and Triton [OL
 
 census: $(READY) ## Try every architecture of transformers, and rewrite docs/architectures.md
 	OMP_NUM_THREADS=1 $(PYTHON) tests/support/census_proof.py
+
+$(VLLM): | $(READY)
+	rm -rf build/vllm build/vllm.partial
+	$(PYTHON) -m pip install --quiet --no-deps --no-compile --target build/vllm.partial -r tests/support/vllm_proof/requirements.txt
+	mv build/vllm.partial build/vllm
+
+vllm-check: $(READY) $(VLLM) ## Load tiny checkpoints in vLLM's own code, on a CPU [ARGS="--types llama"]
+	OMP_NUM_THREADS=1 PYTHONPATH="tests/support$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m vllm_proof $(value ARGS)
 
 bench: $(READY) ## CPU speed beside transformers and llama.cpp [MODEL=...] [ARGS=...]
 	$(PYTHON) -m benchmarks.cpu_speed --model "$${FP8KIT_MODEL:-$(DEMO_MODEL)}" $(value ARGS)

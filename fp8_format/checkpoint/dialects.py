@@ -209,6 +209,11 @@ def _group_scheme(group: dict[str, Any]) -> Scheme | None:
     return Scheme(strategy, "dynamic", block, width) if inputs.get("dynamic") else Scheme(strategy, "static", block)
 
 
+def decoded_by_identity(module: str) -> bool:
+    """vLLM reads latent attention's matrix off by multiplying an identity, which a static input scale rounds."""
+    return module.endswith(".kv_b_proj")
+
+
 def choose_dialect(scheme: Scheme, requested: str | None) -> str:
     """compressed-tensors, unless blocks are asked for and the fp8 dialect can express them."""
     if requested is None:

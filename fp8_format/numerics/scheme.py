@@ -31,3 +31,8 @@ class Scheme:
         dynamic = f"dynamic per-{'group' if self.activation_group else 'token'}"
         activations = {"dynamic": dynamic, "static": "static", "none": "unquantized"}[self.activations]
         return f"{weights} weights, {activations} activations"
+
+
+def exact_for_one(scale: float) -> float:
+    """The least power of two, from `scale` up, by which 1.0 is quantized with no rounding and no clipping."""
+    return 2.0 ** math.ceil(math.log2(max(scale, 1 / FP8_MAX)))

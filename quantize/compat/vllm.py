@@ -1,46 +1,65 @@
-"""What vLLM would make of a checkpoint, beyond the dialect rules that it shares with other engines."""
+"""What vLLM would make of a checkpoint, beyond the dialect rules that it shares with other engines.
+
+`make vllm-check` holds these rules to vLLM's own loaders, for every layout that we write.
+"""
 
 import re
 from collections.abc import Iterator
 
-from fp8_format.checkpoint.dialects import COMPRESSED_TENSORS, FP8_DIALECT, MODELOPT, QuantConfig
+from fp8_format.checkpoint.dialects import COMPRESSED_TENSORS, FP8_DIALECT, MODELOPT, QuantConfig, decoded_by_identity
 from fp8_format.checkpoint.validation import Checkpoint
 from fp8_format.errors import some
-from fp8_format.numerics.scheme import BLOCK, Scheme
+from fp8_format.models.architecture import text_config
+from fp8_format.models.inventory import Matrix
+from fp8_format.numerics.scheme import Scheme, exact_for_one
 
 from .finding import CONVERT, Finding, not_run
-from .quirks import FUSED, VLLM_NEVER_QUANTIZES, VLLM_QUANTIZES_UNLESS_LISTED, quirks_of, unread
+from .quirks import FUSED, VLLM_NEVER_QUANTIZES, VLLM_QUANTIZES_UNLESS_LISTED, quirks_of, was_run
+from .vllm_blocks import KEEP_EXPERTS, block_obstacles
+
+_GARBAGE = "gives garbage with no error"
 
 
 def type_findings(
     quant: QuantConfig, schemes: set[Scheme], scale_names: set[str], model_type: str
 ) -> Iterator[Finding]:
     """What follows from the outer model type, the config and the tensors' suffixes, with no inventory."""
-    quirks, weights = quirks_of(model_type), {scheme.weights for scheme in schemes}
-    if "vllm" in unread(model_type):
+    if not was_run(model_type):
         yield not_run("vllm", model_type)
-    per_tensor_inv = quant.dialect == FP8_DIALECT and "tensor" in weights and "weight_scale_inv" in scale_names
-    if per_tensor_inv and not quirks.vllm_reads_scale_inv:
+    per_tensor = quant.dialect == FP8_DIALECT and any(scheme.weights == "tensor" for scheme in schemes)
+    if per_tensor and "weight_scale_inv" in scale_names and not quirks_of(model_type).vllm_reads_scale_inv:
         yield Finding("vllm", "it does not know per-tensor weight_scale_inv")
-    if quant.dialect == COMPRESSED_TENSORS and "block" in weights and quirks.with_compressed_blocks:
-        yield Finding(*quirks.with_compressed_blocks)
 
 
 def findings(checkpoint: Checkpoint, quant: QuantConfig, tensor_parallel_size: int) -> Iterator[Finding]:
     outer, inner = checkpoint.source.config["model_type"], checkpoint.inventory.model_type
-    if "vllm" in unread(inner) and "vllm" not in unread(outer):
+    if was_run(outer) and not was_run(inner):
         yield not_run("vllm", inner)
+    yield from _head_findings(checkpoint, tensor_parallel_size)
     yield from _config_findings(checkpoint, quant)
     yield from _module_findings(checkpoint, quant)
-    yield from _block_findings(checkpoint)
-    yield from _model_findings(checkpoint, quant)
+    yield from _block_findings(checkpoint, quant, tensor_parallel_size)
+    yield from _expert_findings(checkpoint, quant)
+    yield from _attention_findings(checkpoint, quant)
+
+
+def _head_findings(checkpoint: Checkpoint, ranks: int) -> Iterator[Finding]:
+    config = text_config(checkpoint.source.config)
+    heads = config.get("num_attention_heads") or config.get("n_head")
+    remedy = "choose another tensor-parallel size"
+    if isinstance(heads, int) and heads % ranks:
+        yield Finding("vllm", f"it cannot share {heads} attention heads among {ranks} ranks", remedy)
+        return
+    for kv_heads in sorted({attention.kv_heads for attention in checkpoint.inventory.attentions}):
+        if kv_heads % ranks and ranks % kv_heads:
+            yield Finding("vllm", f"it cannot share {kv_heads} KV heads among {ranks} ranks", remedy)
 
 
 def _config_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Finding]:
     inventory, stored = checkpoint.inventory, checkpoint.stored
     quirks = quirks_of(inventory.model_type)
     routers = [router.name for router in inventory.routers if stored[router.name].scheme]
-    if routers and not quirks.vllm_quantizes_routers and "vllm" not in unread(inventory.model_type):
+    if routers and not quirks.vllm_quantizes_routers and was_run(inventory.model_type):
         yield Finding("vllm", f"it builds routers unquantized: KeyError at {routers[0]}.weight_scale")
     if stored[inventory.embedding.name].scheme or (
         stored[inventory.head.name].scheme and quant.dialect not in (COMPRESSED_TENSORS, MODELOPT)
@@ -67,7 +86,8 @@ def _config_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Fin
         asked += [[re.sub(*quirks.vllm_asks_for, name) for name in names] for names in asked]
     missed = [*dict.fromkeys(names[0] for names in asked if not any(listed(name, tensors) for name in names))]
     if missed and quant.dialect != MODELOPT:
-        yield Finding("vllm", f"it wants full names in the ignore list, and would run {some(missed, 1)} as FP8")
+        problem = f"it wants full names in the ignore list, so it runs {some(missed, 1)} as FP8 and {_GARBAGE}"
+        yield Finding("vllm", problem, silent=True)
 
 
 def _module_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Finding]:
@@ -75,57 +95,87 @@ def _module_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Fin
     inventory, stored = checkpoint.inventory, checkpoint.stored
     if names := [name for name in stored if name.endswith(VLLM_NEVER_QUANTIZES) and stored[name].scheme]:
         yield Finding("vllm", f"it builds {some(names, 1)} unquantized, and has no place for the scale")
-    for engines, first, second in FUSED + quirks_of(inventory.model_type).fused:
-        for name in (name for name in stored if name.endswith(first) and "vllm" in engines):
+    quirks = quirks_of(inventory.model_type)
+    partners: list[tuple[list[str], list[str]]] = []  # a module's names, and others that it must agree with
+    for first, second in FUSED + quirks.fused:
+        for name in (name for name in stored if name.endswith(first)):
             names = inventory.spellings(name)
-            siblings = [spelling.removesuffix(first) + second for spelling in names]
-            if bool(quant.scheme_for(names)) != bool(quant.scheme_for(siblings)):
-                problem = f"it fuses {name} with {siblings[0]}, and the config quantizes only one"
-                yield Finding("vllm", problem, "ignore both or neither")
-                break
+            partners.append((names, [spelling.removesuffix(first) + second for spelling in names]))
+    for names, siblings in partners:
+        if bool(quant.scheme_for(names)) != bool(quant.scheme_for(siblings)):
+            problem = f"it fuses {names[0]} with {siblings[0]}, and the config quantizes only one"
+            yield Finding("vllm", problem, "ignore both or neither")
+            return
+    if quirks.vllm_asks_for:
+        for matrix in inventory.projections:
+            names = inventory.spellings(matrix.name)
+            partners.append((names, [re.sub(*quirks.vllm_asks_for, name) for name in names]))
+    for names, others in partners:
+        ours, theirs = quant.scheme_for(names), quant.scheme_for(others)
+        if ours and theirs and ours.activations == "none" and theirs.activations != "none":
+            problem = f"it looks for {others[0]}, so it rounds the spared activations of {names[0]}, with no error"
+            yield Finding("vllm", problem, silent=True)
+            return
 
 
-def _block_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
-    groups = (group for layer in checkpoint.inventory.layers for group in layer.groups if len(group.members) > 1)
-    for group in groups:
-        for member in group.members:
-            scheme = checkpoint.stored[member.name].scheme
-            ragged = scheme and scheme.weights == "block" and member.rows % BLOCK
-            if ragged and (member.kind == "expert" or member != group.members[-1]):
-                remedy = f"use the dynamic recipe, or {CONVERT}"
-                yield Finding("vllm", f"it cannot use the partial blocks of {member.name}", remedy)
-                return
+def _block_findings(checkpoint: Checkpoint, quant: QuantConfig, ranks: int) -> Iterator[Finding]:
+    def blocked(matrix: Matrix) -> bool:
+        scheme = checkpoint.stored[matrix.name].scheme
+        return scheme is not None and scheme.weights == "block"
+
+    obstacles = [*block_obstacles(checkpoint.inventory, blocked, quant.dialect, ranks)]
+    if not obstacles:
+        return
+    obstacle = min(obstacles, key=lambda obstacle: obstacle.silent)  # any refusal stops the load
+    remedy = obstacle.remedy
+    if not any(block_obstacles(checkpoint.inventory, blocked, quant.dialect)):
+        remedy = "choose a smaller tensor-parallel size"
+    if obstacle.silent:
+        yield Finding("vllm", f"it misreads {obstacle.what}, and {_GARBAGE}", remedy, silent=True)
+    else:
+        yield Finding("vllm", f"it cannot use {obstacle.what}", remedy)
 
 
-def _model_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Finding]:
+def _expert_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Finding]:
     quirks = quirks_of(checkpoint.inventory.model_type)
     routed = [[gemm for gemm in layer.gemms if gemm.routed] for layer in checkpoint.inventory.layers]
     # One group speaks for its layer's experts.
-    experts = {
-        member.name: checkpoint.stored[member.name]
-        for gemms in routed
-        if gemms
-        for member in gemms[0].groups[0].members
-    }
+    members = [member for gemms in routed if gemms for member in gemms[0].groups[0].members]
+    experts = {member.name: checkpoint.stored[member.name] for member in members}
     schemes = {(stored.scheme.weights, stored.scheme.activations) for stored in experts.values() if stored.scheme}
     if any(stored.scheme and f"{name}.weight" not in checkpoint.whole for name, stored in experts.items()):
-        tensor = next(iter(experts.values())).weight.name
-        if any(part in tensor and "vllm" in engines for part, engines in quirks.unmapped_stacks.items()):
-            yield Finding("vllm", "it cannot map the scales of stacked experts")
-        elif not quirks.unmapped_stacks:
+        if not quirks.vllm_unmapped_stack:
             yield Finding("vllm", "the scales of stacked experts are unverified", fatal=False)
-    if schemes and quirks.with_fp8_experts and quirks.with_fp8_experts[0] == "vllm":
-        yield Finding(*quirks.with_fp8_experts)
+        elif quirks.vllm_unmapped_stack in experts[members[0].name].weight.name:
+            yield Finding("vllm", "it cannot map the scales of stacked experts")
+    if quirks.vllm_loads_no_fp8_experts and any(weights != "block" for weights, _ in schemes):  # blocks: see above
+        yield Finding("vllm", "it cannot load this model's experts in FP8", KEEP_EXPERTS)
     if (endings := quirks.vllm_expert_names) and (odd := [name for name in experts if not name.endswith(endings)]):
         yield Finding("vllm", f"it wants experts' names to end in {', '.join(endings)}, unlike {odd[0]}", "")
-    if schemes and quant.dialect == FP8_DIALECT and quirks.vllm_expert_config:
-        key, value = quirks.vllm_expert_config
-        if checkpoint.source.config.get(key) != value:
-            yield Finding("vllm", "it takes the experts for another format", f"set {key} to {value!r} in config.json")
-    if checkpoint.kv_scales and quirks.vllm_drops_kv_scales:
-        yield Finding("vllm", "it drops the KV scales of latent attention, and uses 1.0", "", False)
     if quant.dialect == COMPRESSED_TENSORS:
         if schemes & {("channel", "static"), ("tensor", "dynamic")}:
             yield Finding("vllm", "its experts take only per-tensor static, per-channel dynamic or block scales")
         if any(activations == "none" for _, activations in schemes):
             yield Finding("vllm", "it refuses weight-only FP8 experts", "use the dynamic recipe")
+
+
+def _attention_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Finding]:
+    quirks = quirks_of(checkpoint.inventory.model_type)
+    for name, stored in checkpoint.stored.items():
+        scale = stored.input_scale
+        if quant.dialect == COMPRESSED_TENSORS and decoded_by_identity(name) and scale and scale.path:
+            value = scale.scales()[0]
+            if exact_for_one(value) != value:
+                problem = f"it decodes {name} through its static input scale, which can change it by 6% or more"
+                yield Finding("vllm", problem, CONVERT, fatal=False)
+                break
+    if not checkpoint.kv_scales:
+        return
+    name = next(iter(checkpoint.kv_scales.values()))[0].name
+    if quirks.vllm_asks_for and re.search(quirks.vllm_asks_for[0], name):
+        yield Finding("vllm", f"it has no place for {name}, and wants {re.sub(*quirks.vllm_asks_for, name)}")
+    if quirks.vllm_drops_kv_scales:
+        yield Finding("vllm", "it drops the KV scales of latent attention, and uses 1.0", "", fatal=False)
+    elif quant.dialect == FP8_DIALECT:
+        problem = "it uses the KV scales only with --kv-cache-dtype fp8, and otherwise keeps a 16-bit cache"
+        yield Finding("vllm", problem, "", fatal=False)

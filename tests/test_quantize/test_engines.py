@@ -67,7 +67,7 @@ def test_a_refusal_outranks_not_known_which_outranks_a_doubt():
 @pytest.mark.parametrize(
     ("model_type", "family", "recipe", "words", "control"),
     [
-        ("gpt_oss", "qwen3_moe", "dynamic", "GPT-OSS experts", ("gpt_oss", "llama", "dynamic")),
+        ("gpt_oss", "qwen3_moe", "dynamic", "experts in FP8", ("gpt_oss", "llama", "dynamic")),
         ("minimax_m2", "qwen3_moe", "dynamic", "names to end in", ("minimax_m2", "mixtral", "dynamic")),
         ("mixtral", "mixtral", "weight-only", "weight-only FP8 experts", ("llama", "llama", "weight-only")),
     ],
@@ -75,12 +75,6 @@ def test_a_refusal_outranks_not_known_which_outranks_a_doubt():
 def test_experts_that_vllm_cannot_load(tiny, quantized, model_type, family, recipe, words, control):
     assert saying(posing(quantized(tiny(family), recipe), model_type), words) == {"vllm"}
     assert not saying(posing(quantized(tiny(control[1]), control[2]), control[0]), words)
-
-
-def test_deepseek_v4_must_declare_its_fp8_experts(tiny, quantized):
-    folder = quantized(tiny("mixtral", **WIDE), "block")
-    assert saying(posing(folder, "deepseek_v4"), "another format") == {"vllm"}
-    assert not saying(posing(folder, "deepseek_v4", expert_dtype="fp8"), "another format")
 
 
 def test_llama4_takes_blocks_in_the_fp8_dialect_only(tiny, tmp_path):
