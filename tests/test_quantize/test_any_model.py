@@ -87,7 +87,8 @@ def test_stacked_experts_get_the_right_names(census, quantized, kind, turned, in
 def test_where_transformers_cannot_load_the_experts_both_commands_say_so_and_the_remedy_works(census, tmp_path):
     source = census("gpt_oss")
     for result in run("quantize", "--model", source, "--out", tmp_path / "a"), run("quantize.check", tmp_path / "a"):
-        assert re.search(r"transformers \S+ +WILL NOT WORK\n +it cannot load FP8 .*--ignore experts", result.stdout)
+        said = r"transformers \S+ +WILL NOT WORK: it stops with an error\n +it cannot load FP8 .*--ignore experts"
+        assert re.search(said, result.stdout)
     assert_transformers_loads(source, quantize(source, tmp_path / "b", ignore=["experts.gate_up_proj"]))
 
 
