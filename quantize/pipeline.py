@@ -61,12 +61,12 @@ def run(job: Job) -> tuple[Job, list[Measurement], Outcome]:
         try:
             with write_checkpoint(job.plan, job.out, job.overwrite, work_key(job, device)) as writer:
                 measurements = _write_layers(job, writer, device)
-                errors = [(measured.unit, measured.weight_error) for measured in measurements]
+                errors_left = [(measured.unit, measured.error_left) for measured in measurements]
                 if judge and job.recipe.max_kl:
-                    budget = budget or Budget(job, as_written(effects, errors))
+                    budget = budget or Budget(job, as_written(effects, errors_left))
                     job, outcome = _within_budget(job, writer, judge, budget), budget.outcome()
                 elif judge:
-                    outcome = _judged(job, writer, judge, errors)
+                    outcome = _judged(job, writer, judge, errors_left)
                 writer.manifest["recipe"] = saved_recipe(job)
                 write_report(writer.folder, job, measurements, outcome)
                 writer.card = write_card(job, outcome, writer.finish()).encode()
@@ -93,13 +93,13 @@ def _write_layers(job: Job, writer: Writer, device: torch.device) -> list[Measur
     return progress.measurements
 
 
-def _judged(job: Job, writer: Writer, judge: "Judge", weight_errors: list[tuple[str, float]]) -> Outcome:
+def _judged(job: Job, writer: Writer, judge: "Judge", errors_left: list[tuple[str, float]]) -> Outcome:
     """The checkpoint is sound, and is kept, even if it cannot be measured."""
     written, outcome = writer.finish(), Outcome()
     try:
         with _status("Measuring the result"):
             outcome.verdict = judge.measure(written)
-            outcome.sources = error_sources(job.plan, as_written(_effects(job, judge.device), weight_errors))
+            outcome.sources = error_sources(job.plan, as_written(_effects(job, judge.device), errors_left))
     except (Fp8KitError, MemoryError, torch.OutOfMemoryError) as error:
         reason = str(error) if isinstance(error, Fp8KitError) else "there was too little memory"
         if outcome.verdict:

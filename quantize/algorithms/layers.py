@@ -18,7 +18,7 @@ from ..calibration.statistics import InputStatistics, has_outliers
 from ..recipe import Recipe
 from ..report.pages import Measurement
 from .equalisation import equalise
-from .rounding import Rounded, output_error, round_groups_compensated, round_nearest
+from .rounding import Energies, Rounded, output_error, round_groups_compensated, round_nearest
 
 if TYPE_CHECKING:
     from ..calibration.calibrator import Observed
@@ -73,13 +73,13 @@ class LayerQuantizer:
             return False
         return self.recipe.rounding == "compensated" or has_outliers(seen.energy)
 
-    def _nearest(self, gemm: Gemm, group: Group) -> list[tuple[float, float]]:
+    def _nearest(self, gemm: Gemm, group: Group) -> list[Energies]:
         weights, importance = [self.tensors.matrix(member) for member in group.members], self._importance(gemm, group)
         rounded = round_nearest(weights, self.plan.scheme, self.dtype, importance)
         return list(map(partial(self._write, group, importance), group.members, weights, rounded))
 
-    def _compensated(self, stack: Stack) -> list[tuple[float, float]]:
-        errors: list[tuple[float, float]] = []
+    def _compensated(self, stack: Stack) -> list[Energies]:
+        errors: list[Energies] = []
         step = max(_SIDE_BY_SIDE // (stack[0].rows * stack[0].columns), 1)
         for groups in (stack[start : start + step] for start in range(0, len(stack), step)):
             weights = [[self.tensors.matrix(member) for member in group.members] for group in groups]
@@ -90,7 +90,7 @@ class LayerQuantizer:
 
     def _write(
         self, group: Group, importance: Tensor | None, member: Matrix, weight: Tensor, rounded: Rounded
-    ) -> tuple[float, float]:
+    ) -> Energies:
         self.writer.write_projection(member, *rounded)
         gram = self.inputs[group.name].gram if self.inputs else None
         return output_error(weight, rounded, self.plan.scheme, importance, gram)
@@ -108,8 +108,8 @@ class LayerQuantizer:
     def _seen(self, stack: Stack) -> list[InputStatistics]:
         return [self.inputs[group.name] for group in stack if self.inputs]
 
-    def _measurement(self, gemm: Gemm, errors: list[tuple[float, float]]) -> Measurement:
-        error, output = map(sum, zip(*errors, strict=True))
+    def _measurement(self, gemm: Gemm, errors: list[Energies]) -> Measurement:
+        error, plain_error, output = map(sum, zip(*errors, strict=True))
         return Measurement(
             layer=self.layer.name,
             role=gemm.label,
@@ -118,6 +118,7 @@ class LayerQuantizer:
             damage=self.observed.damage[gemm.label] if self.observed else None,
             outlier_ratio=self.outliers[gemm.label],
             unreached_experts=[index for index, seen in enumerate(self._seen(gemm.groups)) if not seen.tokens],
+            error_left=max(error, 0) / plain_error if plain_error > 0 else 1.0,
         )
 
 

@@ -22,6 +22,14 @@ class Rounded(NamedTuple):
     scale: Tensor  # the scheme's grid
 
 
+class Energies(NamedTuple):
+    """In a projection's output."""
+
+    error: float
+    plain_error: float  # had the scales merely fitted, and each weight gone to the nearest code
+    output: float
+
+
 def round_nearest(
     weights: list[Tensor], scheme: Scheme, dtype: torch.dtype, importance: Tensor | None
 ) -> Iterator[Rounded]:
@@ -67,19 +75,21 @@ def choose_scales(weights: list[Tensor], scheme: Scheme, dtype: torch.dtype, imp
 
 def output_error(
     weight: Tensor, rounded: Rounded, scheme: Scheme, importance: Tensor | None, gram: Tensor | None
-) -> tuple[float, float]:
-    """The energy of the output's error, and of the output, on evenly spaced rows."""
+) -> Energies:
+    """On evenly spaced rows."""
     rows = torch.arange(0, len(weight), max(len(weight) // _SAMPLED_ROWS, 1))
     height, width = scheme.tile(*weight.shape)
     codes = rounded.codes.view(torch.uint8)[rows].view(cast.FP8)
     exact = weight[rows].float()
-    both = torch.stack([cast.dequantize(codes, rounded.scale[rows // height], (1, width)) - exact, exact])
+    fitting = cast.scale_for(cast.absmax(exact, (1, width)))
+    plain = cast.dequantize(cast.quantize(exact, fitting, (1, width)), fitting, (1, width))
+    written = cast.dequantize(codes, rounded.scale[rows // height], (1, width))
+    parts = torch.stack([written - exact, plain - exact, exact])
     if gram is not None:
-        weighted = (both.to(gram) @ gram).cpu()
+        weighted = (parts.to(gram) @ gram).cpu()
     else:
-        weighted = both if importance is None else both * importance
-    error, output = (weighted * both).sum(dim=(1, 2)).tolist()
-    return error, output
+        weighted = parts if importance is None else parts * importance
+    return Energies(*(weighted * parts).sum(dim=(1, 2)).tolist())
 
 
 def _chunks(weight: Tensor, scheme: Scheme) -> Iterator[tuple[slice, slice]]:

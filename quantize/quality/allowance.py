@@ -1,4 +1,4 @@
-"""How many tokens a verdict that nobody asked for may use. Nothing is timed, so a model always gets the same."""
+"""What measuring may cost. Nothing is timed, so a model always gets the same number of tokens."""
 
 import contextlib
 import os
@@ -12,6 +12,7 @@ _VARIABLE, _SECONDS = "FP8KIT_VERDICT_SECONDS", "60"
 _LEAST_TOKENS = 512  # these may take twice the time: a rough verdict is worth more than none
 _CPU_FLOPS, _GPU_FLOPS = 1e11, 1e13  # in float32: two cores, and a guess at a card
 _WEIGHTS_PER_SECOND = 5e8  # read, checked and laid out
+_LOGITS = 7 << 20  # in float32 that is under 32 MB, above which glibc maps fresh pages for every tensor
 _LOADS = 4  # the original and the result, then the original's forward and backward pass
 
 
@@ -24,7 +25,7 @@ def allowed_seconds() -> float:
 
 
 def allowed_tokens(inventory: Inventory, device_type: str, seconds: float) -> int:
-    """0 if even the fewest would take too long."""
+    """For a verdict that nobody asked for: 0 if even the fewest would take too long."""
     head = inventory.head.rows * inventory.head.columns
     stored = head + sum(matrix.rows * matrix.columns for matrix in inventory.projections)
     used = head + sum(weights_used(inventory).values())
@@ -38,6 +39,11 @@ def allowed_tokens(inventory: Inventory, device_type: str, seconds: float) -> in
     while tokens > _LEAST_TOKENS and estimate(tokens) > seconds:
         tokens //= 2
     return tokens if estimate(tokens) <= 2 * seconds else 0
+
+
+def logit_rows(inventory: Inventory) -> int:
+    """How many to take at a time."""
+    return max(min(_LOGITS // inventory.head.rows, 128), 1)
 
 
 def weights_used(inventory: Inventory) -> dict[str, int]:

@@ -5,7 +5,6 @@ log-likelihood of tokens drawn from the model itself. One backward pass gives it
 """
 
 from collections import defaultdict
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -27,10 +26,10 @@ from ..calibration.damage import fitted
 from ..calibration.passes import Call
 from ..calibration.skeleton import Skeleton
 from ..calibration.taps import Taps
+from .allowance import logit_rows
 from .outcome import Effects
 
 _BATCH_TOKENS = 512  # their states are held for every layer
-_LOGITS = 1 << 23  # at a time
 
 
 class _Probed(torch.autograd.Function):
@@ -98,12 +97,12 @@ def predict_effects(plan: Plan, samples: list[list[int]], device: torch.device) 
     ):
         model, body = skeleton.whole(run_again_for_gradients)
         for ids in batches(samples, _BATCH_TOKENS):
-            _backward(model, body, ids, partial(_draw, random))
+            _backward(model, body, ids, logit_rows(plan.inventory), random)
             release_heap()
     return dict(effects)
 
 
-def _backward(model: Any, body: nn.Module, ids: Tensor, draw: Callable[[Tensor], Tensor]) -> None:
+def _backward(model: Any, body: nn.Module, ids: Tensor, step: int, random: torch.Generator) -> None:
     """The layers run once. The head, and whatever the model does to its logits, then run on a few rows at a time."""
     head, outputs, inputs = model.get_output_embeddings(), [], []
 
@@ -121,11 +120,11 @@ def _backward(model: Any, body: nn.Module, ids: Tensor, draw: Callable[[Tensor],
         logits_of(None)
     body.forward = lambda *_args, **_kwargs: outputs[0]
     gradients = []
-    for part in inputs[0].detach().split(max(_LOGITS // len(head.weight), 1)):
-        logits = logits_of(rows := part.requires_grad_())
+    for part in inputs[0].detach().split(step):
+        logits = logits_of(part.requires_grad_())
         slopes = logits.detach().softmax(dim=1)  # of the loss: the probabilities, less 1 at the label
-        slopes[range(len(slopes)), draw(slopes)] -= 1
-        gradients += torch.autograd.grad(logits, rows, slopes)
+        slopes[range(len(slopes)), _draw(random, slopes)] -= 1
+        gradients += torch.autograd.grad(logits, part, slopes)
     del body.forward
     inputs[0].backward(torch.cat(gradients))
 

@@ -8,14 +8,12 @@ from fp8_format.checkpoint.plan import Plan
 
 from .outcome import Effects, Source
 
-_PLAIN_ERROR = 0.0265  # relative, of rounding to the nearest code with a scale that merely fits
 
-
-def as_written(effects: Effects, weight_errors: Iterable[tuple[str, float]]) -> Effects:
-    """`effects` are of plain rounding. Searched scales and compensation leave less, as each GEMM's error shows."""
+def as_written(effects: Effects, errors_left: Iterable[tuple[str, float]]) -> Effects:
+    """`effects` are of plain rounding. Searched scales and compensation leave only a share, given by unit per GEMM."""
     left = defaultdict(list)
-    for unit, error in weight_errors:
-        left[unit].append((error / _PLAIN_ERROR) ** 2)
+    for unit, share in errors_left:
+        left[unit].append(share)
     return effects | {
         (unit, "weights"): effects.get((unit, "weights"), 0.0) * statistics.mean(parts) for unit, parts in left.items()
     }

@@ -15,10 +15,10 @@ from fp8_format.errors import Fp8KitError
 from serve.model.generic.layerwise import Layerwise, measuring_backend
 from serve.tools.evaluate import summarise, window_sums
 
+from .allowance import logit_rows
 from .outcome import Verdict
 
 _BATCH_TOKENS = 2048  # each batch reads the whole model once
-_ROWS = 64  # of logits at a time
 
 
 @dataclass
@@ -33,6 +33,7 @@ class Judge:
 
     def measure(self, written: Checkpoint, spared: Container[str] = ()) -> Verdict:
         batches, sums = self._batches(), []
+        step = logit_rows(written.inventory)
         firsts, scored = dict(zip(map(tuple, self.windows), self.firsts, strict=False)), []
         with refusing(written.inventory.model_type, "cannot run it layer by layer"):
             if self._states is None:
@@ -46,8 +47,8 @@ class Judge:
                 for index, window in enumerate(batch):
                     sums.append(torch.zeros(4, dtype=torch.float64))
                     scored.append(window[(first := firsts.get(tuple(window), 0)) :])
-                    for start in range(first, len(window) - 1, _ROWS):
-                        rows = slice(start, min(start + _ROWS, len(window) - 1))
+                    for start in range(first, len(window) - 1, step):
+                        rows = slice(start, min(start + step, len(window) - 1))
                         logits, reference = (model.logits(ids, states, index, rows) for states in (ours, theirs))
                         sums[-1] += window_sums(logits, reference, window[start : rows.stop + 1])
             verdict = _verdict(torch.stack(sums), scored)

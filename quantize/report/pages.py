@@ -29,7 +29,7 @@ _STANDS_OUT = 2  # times the median group
 
 @dataclass(frozen=True)
 class Measurement:
-    """Of one GEMM. The last three need calibration data."""
+    """Of one GEMM. Damage, outliers and unreached experts need calibration data."""
 
     layer: str
     role: str  # the GEMM's label
@@ -38,6 +38,7 @@ class Measurement:
     damage: float | None
     outlier_ratio: float | None
     unreached_experts: list[int]
+    error_left: float = 1.0  # the energy of the weights' error, over that of plain rounding
 
 
 def worst_units(measurements: list[Measurement], count: int = 5) -> dict[str, float]:

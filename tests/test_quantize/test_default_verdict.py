@@ -14,7 +14,7 @@ from fp8_format.checkpoint.validation import open_checkpoint
 from models import SMALL, rewrite, tensors_of
 from quantize import quantize
 from quantize.job import prepare
-from quantize.quality import ranking
+from quantize.quality import allowance, ranking
 from quantize.quality.allowance import allowed_seconds, allowed_tokens
 from quantize.quality.verdict import Judge
 from quantize.recipe import load_recipe
@@ -107,7 +107,7 @@ def test_the_ranking_is_the_same_however_few_logits_it_takes_at_a_time(census, t
     job = prepare(census("gemma2", dtype=torch.float32), tmp_path / "out", load_recipe("dynamic", verify=True))
     samples, rows, draw = [job.texts.ranking[0][:40]], [], ranking._draw
     whole = ranking.predict_effects(job.plan, samples, torch.device("cpu"))
-    monkeypatch.setattr(ranking, "_LOGITS", 16 * job.plan.inventory.head.rows)
+    monkeypatch.setattr(allowance, "_LOGITS", 16 * job.plan.inventory.head.rows)
     monkeypatch.setattr(ranking, "_draw", lambda random, odds: rows.append(len(odds)) or draw(random, odds))
     assert ranking.predict_effects(job.plan, samples, torch.device("cpu")) == pytest.approx(whole, rel=1e-3)
     assert rows == [16, 16, 8]
