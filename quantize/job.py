@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fp8_format.adapters.merge import merge, open_fine_tune
-from fp8_format.checkpoint.dialects import find_quant_config
+from fp8_format.checkpoint.dialects import COMPRESSED_TENSORS, find_quant_config
 from fp8_format.checkpoint.plan import Plan
 from fp8_format.checkpoint.validation import Checkpoint
 from fp8_format.errors import Fp8KitError
@@ -106,21 +106,15 @@ def prepare(
             f"the architecture {checkpoint.inventory.model_type!r} runs its layers more than once, so it cannot be "
             "calibrated one layer at a time: use the dynamic, block or weight-only recipe"
         )
+    ignored, widened = resolve_ignore(recipe.ignore, checkpoint.inventory, [*source.entries])
+    spared = resolve_ignore(recipe.keep_activations, checkpoint.inventory, [*source.entries])[0]
+    if recipe.weights == "block" and not recipe.format:
+        recipe, changes = _with_blocks_for_vllm(recipe, checkpoint, ignored)
+        notes += changes
     conv1d = any(matrix.caveat == CONV1D for matrix in checkpoint.inventory.projections)
     if conv1d and recipe.built_in and recipe.weights == "channel":
         recipe = replace(recipe, weights="tensor")
         notes.append("one weight scale per tensor: transformers loads Conv1D layers with no other")
-    ignored, widened = resolve_ignore(recipe.ignore, checkpoint.inventory, [*source.entries])
-    spared = resolve_ignore(recipe.keep_activations, checkpoint.inventory, [*source.entries])[0]
-    if recipe.weights == "block" and not recipe.format:
-        inventory = checkpoint.inventory
-        obstacle = next(block_obstacles(inventory, lambda matrix: matrix.name not in ignored, recipe.dialect), None)
-        if obstacle:
-            notes.append(
-                f"scales are per channel, because vLLM cannot use {obstacle.what}; "
-                f"--format {recipe.dialect} writes blocks anyway"
-            )
-            recipe = replace(recipe, weights="channel")
     plan = Plan(
         checkpoint,
         recipe.scheme,
@@ -131,6 +125,18 @@ def prepare(
         spared,
     )
     return Job(plan, recipe, samples, destination, device, overwrite, notes + widened, first_sample, texts=texts)
+
+
+def _with_blocks_for_vllm(recipe: Recipe, checkpoint: Checkpoint, ignored: frozenset[str]) -> tuple[Recipe, list[str]]:
+    """The built-in recipe gives up blocks that vLLM cannot use. A file keeps them, in a form that is not misread."""
+    for obstacle in block_obstacles(checkpoint.inventory, lambda matrix: matrix.name not in ignored, recipe.dialect):
+        if recipe.built_in:
+            note = f"no block scales, since vLLM cannot use {obstacle.what}"
+            return replace(recipe, weights="channel"), [f"{note}: --format {recipe.dialect} writes blocks anyway"]
+        if obstacle.silent:
+            note = f"written in {COMPRESSED_TENSORS}, which vLLM refuses: in fp8 it would misread {obstacle.what}"
+            return replace(recipe, format=COMPRESSED_TENSORS), [note]
+    return recipe, []
 
 
 def with_default_verdict(job: Job, device_type: str) -> tuple[Job, Outcome]:

@@ -36,8 +36,8 @@ def test_the_known_types_are_those_that_are_run():
         ("llama", RAGGED | {"intermediate_size": 256}, "channel"),
         ("llama", WHOLE | {"intermediate_size": 192}, "channel"),
         ("qwen3_moe", WHOLE | {"intermediate_size": 256, "moe_intermediate_size": 192}, "channel"),
-        ("gpt_bigcode", {"n_embd": 256, "n_head": 4, "n_inner": 256}, "channel"),
-        ("gpt_bigcode", {"n_embd": 256, "n_head": 2, "n_inner": 256}, "block"),
+        ("gpt_bigcode", {"hidden_size": 256, "num_attention_heads": 4, "n_inner": 256}, "channel"),
+        ("gpt_bigcode", {"hidden_size": 256, "num_attention_heads": 2, "n_inner": 256}, "block"),
     ],
 )
 def test_blocks_that_vllm_cannot_use_are_written_only_on_request(tiny, tmp_path, family, config, weights):
@@ -47,6 +47,13 @@ def test_blocks_that_vllm_cannot_use_are_written_only_on_request(tiny, tmp_path,
     assert any("--format fp8 writes blocks" in note for note in job.notes) == (weights == "channel")
     forced = prepare(tiny(family, **config), tmp_path / "out", load_recipe("block", format="fp8"))
     assert forced.plan.scheme.weights == "block"
+
+
+@pytest.mark.parametrize(("config", "dialect"), [(RAGGED, COMPRESSED_TENSORS), (WHOLE, FP8_DIALECT)])
+def test_a_recipe_file_keeps_its_blocks_in_a_form_that_is_not_misread(tiny, tmp_path, config, dialect):
+    (tmp_path / "mine.yaml").write_text("weights: block")
+    job = prepare(tiny(**config, intermediate_size=256), tmp_path / "out", load_recipe(tmp_path / "mine.yaml"))
+    assert (job.plan.scheme.weights, job.plan.dialect) == ("block", dialect)
 
 
 @pytest.mark.parametrize(("dialect", "expected"), [(FP8_DIALECT, MISREADS), (COMPRESSED_TENSORS, REFUSES)])

@@ -49,9 +49,9 @@ def chooses_format(case):
     return case in RECIPES and "format" in RECIPES[case][1]
 
 
-def _recipe(inventory, case):
+def _options(inventory, case):
     base, changes = RECIPES[case]
-    recipe = yaml.safe_load(built_in_recipes()[base].read_text()) | changes | {"verify": False}
+    recipe = changes | {"verify": False}
     if base not in ("dynamic", "block", "weight-only"):
         recipe |= _DATA
     if not inventory.attentions:
@@ -65,6 +65,16 @@ def _recipe(inventory, case):
     return recipe
 
 
+def _quantize(source, out, case):
+    config = RECIPES[case][0]
+    options = _options(open_checkpoint(source).inventory, case)
+    if "keep_activations" in options:  # it has no argument, only a key
+        values = yaml.safe_load(built_in_recipes()[config].read_text())
+        config = out.with_suffix(".yaml")
+        config.write_text(json.dumps(values | {"keep_activations": options.pop("keep_activations")}))
+    quantize(source, out, config, **options)
+
+
 def make(source, case):
     """The folder of this case, beside `source`. It is written unless it is there."""
     out = source.with_name(case)
@@ -75,9 +85,7 @@ def make(source, case):
             plan, _ = portable_plan(open_checkpoint(make(source, CONVERTED[case])))
             convert(plan, out, overwrite=False)
         else:
-            path = out.with_suffix(".yaml")
-            path.write_text(json.dumps(_recipe(open_checkpoint(source).inventory, case)))
-            quantize(source, out, path)
+            _quantize(source, out, case)
     return out
 
 
