@@ -22,7 +22,7 @@ _SHAPE = {"vocab_size": 260, "hidden_size": 64, "num_key_value_heads": 2}
 CHECKPOINTS = {
     "dynamic": ("llama", _SHAPE, "dynamic", {"ignore": ["layers.0.mlp.down_proj"]}),
     "static-kv": ("qwen2", _SHAPE, "static", {"kv_cache": True, "samples": 8, "max_length": 64}),
-    "block": ("llama", _SHAPE | {"intermediate_size": 160}, "block", {}),
+    "block": ("llama", _SHAPE | {"intermediate_size": 160}, "block", {"format": "fp8"}),
     "experts": ("mixtral", _SHAPE | {"intermediate_size": 32, "num_local_experts": 4}, "accurate", {"samples": 8}),
 }
 _SAMPLING = {"n": 2, "temperature": 0.5, "top_p": 0.9, "top_k": 5, "min_p": 0.01, "seed": 1, "stop": ["END"]}

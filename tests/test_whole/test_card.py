@@ -121,7 +121,8 @@ def test_attention_in_prefill_mixed_and_decode_steps(ops, both, fp8):
 
 def on_the_card(source, folder, recipe, **options):
     """The checkpoint, and transformers' logits in float32 on its dequantized weights."""
-    out = quantize(source, folder / "fp8", recipe, device="cuda", **options)
+    dialect = "fp8" if recipe == "block" else None  # so that a tiny model keeps its blocks
+    out = quantize(source, folder / "fp8", recipe, format=dialect, device="cuda", **options)
     return out, transformers_logits(dequantized(out, folder / "plain"), TOKENS[:STEP])
 
 

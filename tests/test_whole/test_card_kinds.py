@@ -45,7 +45,9 @@ def exact_logits(out):
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_is_quantized_and_served_on_the_card(ops, census, tmp_path, monkeypatch, kind):  # noqa: F811
     recipe, config, mode = KINDS[kind]
-    out = quantize(census(kind, dtype=torch.bfloat16, **config), tmp_path / "fp8", recipe, device="cuda")
+    dialect = "fp8" if recipe == "block" else None  # so that a tiny model keeps its blocks
+    source = census(kind, dtype=torch.bfloat16, **config)
+    out = quantize(source, tmp_path / "fp8", recipe, format=dialect, device="cuda")
     exact, served = exact_logits(out), runner_for(out, **SETTINGS)
     assert (served.ops.name, served.decoder.mode) == ("triton", mode)
     apart = distance(last_logits(served), exact)
