@@ -16,13 +16,13 @@ from fp8_format.files.source import Source, open_source
 from fp8_format.files.staging import check_destination, resolve_destination
 from fp8_format.files.text_files import read_json_object
 from fp8_format.models.choice import read_limits
-from fp8_format.models.inventory import CONV1D
+from fp8_format.models.inventory import CONV1D, Matrix
 from fp8_format.models.tokenizer import Tokenizer, check_tokenizer, find_vocabulary
 from fp8_format.process.heap import keep_few_kernels
 
 from .calibration.samples import load_samples
 from .compat.quirks import respellings
-from .compat.vllm_blocks import block_obstacles
+from .compat.vllm_blocks import block_obstacles, dialect_for_blocks
 from .ignore import resolve_ignore
 from .quality.allowance import allowed_seconds, allowed_tokens
 from .quality.outcome import Outcome
@@ -129,13 +129,19 @@ def prepare(
 
 def _with_blocks_for_vllm(recipe: Recipe, checkpoint: Checkpoint, ignored: frozenset[str]) -> tuple[Recipe, list[str]]:
     """The built-in recipe gives up blocks that vLLM cannot use. A file keeps them, in a form that is not misread."""
-    for obstacle in block_obstacles(checkpoint.inventory, lambda matrix: matrix.name not in ignored, recipe.dialect):
-        if recipe.built_in:
-            note = f"no block scales, since vLLM cannot use {obstacle.what}"
-            return replace(recipe, weights="channel"), [f"{note}: --format {recipe.dialect} writes blocks anyway"]
-        if obstacle.silent:
-            note = f"written in {COMPRESSED_TENSORS}, which vLLM refuses: in fp8 it would misread {obstacle.what}"
-            return replace(recipe, format=COMPRESSED_TENSORS), [note]
+
+    def blocked(matrix: Matrix) -> bool:
+        return matrix.name not in ignored
+
+    obstacle = next(block_obstacles(checkpoint, blocked, recipe.dialect), None)
+    if obstacle is None:
+        return recipe, []
+    reason = f"since vLLM cannot use {obstacle.what}"
+    if recipe.built_in and any(block_obstacles(checkpoint, blocked, COMPRESSED_TENSORS)):
+        note = f"no block scales, {reason}: --format {recipe.dialect} writes blocks anyway"
+        return replace(recipe, weights="channel"), [note]
+    if recipe.dialect != COMPRESSED_TENSORS and dialect_for_blocks(checkpoint, blocked) == COMPRESSED_TENSORS:
+        return replace(recipe, format=COMPRESSED_TENSORS), [f"written in {COMPRESSED_TENSORS}, {reason}"]
     return recipe, []
 
 

@@ -25,7 +25,7 @@ from ..report.card import converted_card
 from ..report.summary import describe_verdicts, size, table
 from .engines import ENGINES, blocks_are_portable, findings
 from .quirks import respellings
-from .vllm_blocks import block_obstacles
+from .vllm_blocks import dialect_for_blocks
 
 
 def portable_plan(checkpoint: Checkpoint) -> tuple[Plan, list[str]]:
@@ -50,14 +50,14 @@ def portable_plan(checkpoint: Checkpoint) -> tuple[Plan, list[str]]:
         for scheme in schemes
     }
     scheme = _portable_scheme(checkpoint, fp8, schemes)
-    # vLLM checks blocks only in compressed-tensors, so there it refuses what it would otherwise misread.
-    obstacles = block_obstacles(inventory, lambda matrix: matrix.name not in ignored, FP8_DIALECT)
-    misread = any(obstacle.silent for obstacle in obstacles)
+    dialect = choose_dialect(scheme, COMPRESSED_TENSORS if spared else None)
+    if dialect == FP8_DIALECT:
+        dialect = dialect_for_blocks(checkpoint, lambda matrix: matrix.name not in ignored)
     kv_cache = 0 < len(checkpoint.kv_scales) == len(inventory.attentions)
     plan = Plan(
         checkpoint,
         scheme,
-        choose_dialect(scheme, COMPRESSED_TENSORS if spared or misread else None),
+        dialect,
         frozenset(ignored),
         kv_cache,
         respellings(inventory.model_type),

@@ -15,7 +15,7 @@ from fp8_format.numerics.scheme import Scheme, exact_for_one
 
 from .finding import CONVERT, Finding, not_run
 from .quirks import FUSED, VLLM_NEVER_QUANTIZES, VLLM_QUANTIZES_UNLESS_LISTED, quirks_of, was_run
-from .vllm_blocks import KEEP_EXPERTS, block_obstacles
+from .vllm_blocks import KEEP_EXPERTS, block_obstacles, mamba_groups
 
 _GARBAGE = "gives garbage with no error"
 
@@ -35,7 +35,7 @@ def findings(checkpoint: Checkpoint, quant: QuantConfig, tensor_parallel_size: i
     outer, inner = checkpoint.source.config["model_type"], checkpoint.inventory.model_type
     if was_run(outer) and not was_run(inner):
         yield not_run("vllm", inner)
-    yield from _head_findings(checkpoint, tensor_parallel_size)
+    yield from _rank_findings(checkpoint, tensor_parallel_size)
     yield from _config_findings(checkpoint, quant)
     yield from _module_findings(checkpoint, quant)
     yield from _block_findings(checkpoint, quant, tensor_parallel_size)
@@ -43,7 +43,7 @@ def findings(checkpoint: Checkpoint, quant: QuantConfig, tensor_parallel_size: i
     yield from _attention_findings(checkpoint, quant)
 
 
-def _head_findings(checkpoint: Checkpoint, ranks: int) -> Iterator[Finding]:
+def _rank_findings(checkpoint: Checkpoint, ranks: int) -> Iterator[Finding]:
     config = text_config(checkpoint.source.config)
     heads = config.get("num_attention_heads") or config.get("n_head")
     remedy = "choose another tensor-parallel size"
@@ -53,6 +53,14 @@ def _head_findings(checkpoint: Checkpoint, ranks: int) -> Iterator[Finding]:
     for kv_heads in sorted({attention.kv_heads for attention in checkpoint.inventory.attentions}):
         if kv_heads % ranks and ranks % kv_heads:
             yield Finding("vllm", f"it cannot share {kv_heads} KV heads among {ranks} ranks", remedy)
+    groups = mamba_groups(checkpoint.inventory)
+    mixers = [stored.scheme for name, stored in checkpoint.stored.items() if name.endswith(".in_proj")]
+    # It repeats a single group on every rank, with a loader that cuts every scale by row.
+    repeatable = groups == 1 and all(scheme is None or scheme.weights == "channel" for scheme in mixers)
+    if mixers and groups % ranks and not repeatable:
+        yield Finding(
+            "vllm", f"it cannot share Mamba's groups ({groups}) among {ranks} ranks with these scales", remedy
+        )
 
 
 def _config_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Finding]:
@@ -123,12 +131,12 @@ def _block_findings(checkpoint: Checkpoint, quant: QuantConfig, ranks: int) -> I
         scheme = checkpoint.stored[matrix.name].scheme
         return scheme is not None and scheme.weights == "block"
 
-    obstacles = [*block_obstacles(checkpoint.inventory, blocked, quant.dialect, ranks)]
+    obstacles = [*block_obstacles(checkpoint, blocked, quant.dialect, ranks)]
     if not obstacles:
         return
     obstacle = min(obstacles, key=lambda obstacle: obstacle.silent)  # any refusal stops the load
     remedy = obstacle.remedy
-    if not any(block_obstacles(checkpoint.inventory, blocked, quant.dialect)):
+    if not any(block_obstacles(checkpoint, blocked, quant.dialect)):
         remedy = "choose a smaller tensor-parallel size"
     if obstacle.silent:
         yield Finding("vllm", f"it misreads {obstacle.what}, and {_GARBAGE}", remedy, silent=True)

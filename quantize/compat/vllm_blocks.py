@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from fp8_format.checkpoint.dialects import COMPRESSED_TENSORS, FP8_DIALECT
+from fp8_format.checkpoint.validation import Checkpoint
 from fp8_format.models.architecture import text_config
 from fp8_format.models.inventory import Gemm, Group, Inventory, Layer, Matrix
 from fp8_format.numerics.scheme import BLOCK
 
+from .finding import CONVERT
 from .quirks import VLLM_REPLICATES, quirks_of
 
 KEEP_EXPERTS = "serve it with fp8kit, or quantize with --ignore experts"
@@ -21,10 +23,26 @@ class Obstacle(NamedTuple):
     remedy: str = "quantize the 16-bit model with the dynamic recipe"
 
 
+def dialect_for_blocks(checkpoint: Checkpoint, blocked: Callable[[Matrix], bool]) -> str:
+    """fp8, unless vLLM misreads that, or loads only the other. It checks blocks only in compressed-tensors."""
+    obstacles = [*block_obstacles(checkpoint, blocked, FP8_DIALECT)]
+    if any(obstacle.silent for obstacle in obstacles):
+        return COMPRESSED_TENSORS
+    if obstacles and not any(block_obstacles(checkpoint, blocked, COMPRESSED_TENSORS)):
+        return COMPRESSED_TENSORS
+    return FP8_DIALECT
+
+
 def block_obstacles(
-    inventory: Inventory, blocked: Callable[[Matrix], bool], dialect: str, ranks: int = 1
+    checkpoint: Checkpoint, blocked: Callable[[Matrix], bool], dialect: str, ranks: int = 1
 ) -> Iterator[Obstacle]:
+    inventory = checkpoint.inventory
     quirks = quirks_of(inventory.model_type)
+    renames_scales = quirks_of(checkpoint.source.config["model_type"]).vllm_reads_scale_inv
+    if dialect == FP8_DIALECT and renames_scales and any(map(blocked, inventory.projections)):
+        yield Obstacle(
+            "this model's block scales in the fp8 dialect, which it takes for per-tensor ones", False, CONVERT
+        )
     for layer in inventory.layers:
         for gemm in layer.gemms:
             first = gemm.matrices[0]
@@ -81,11 +99,18 @@ def _parts(inventory: Inventory, matrix: Matrix) -> tuple[int, ...]:
         return (matrix.rows // 2,) * 2
     heads = config.get("mamba_num_heads") or config.get("mamba_n_heads")
     if heads and matrix.name.endswith(".in_proj"):  # Mamba-2: gate, x, B, C and the time steps
-        groups = config.get("n_groups") or config.get("mamba_n_groups") or 1
-        states = groups * (config.get("ssm_state_size") or config.get("mamba_d_state") or BLOCK)
+        states = mamba_groups(inventory) * (config.get("ssm_state_size") or config.get("mamba_d_state") or BLOCK)
         inner = (matrix.rows - heads) // 2 - states
         return inner, inner, states, states, heads
     return matrix.sections or (matrix.rows,)
+
+
+def mamba_groups(inventory: Inventory) -> int:
+    """How many sets of B and C its Mamba-2 layers have, or 0 if it has no such layers."""
+    config = text_config(dict(inventory.config))
+    if not (config.get("mamba_num_heads") or config.get("mamba_n_heads")):
+        return 0
+    return int(config.get("n_groups") or config.get("mamba_n_groups") or 1)
 
 
 def _blocks(size: int) -> int:

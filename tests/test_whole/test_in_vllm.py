@@ -51,6 +51,9 @@ def test_a_planted_fault_is_caught(vllm, source, fault):
         ("llama+ragged", "block", "right", "refused"),  # three heads
         ("llama+ragged", "block-fp8", "misread", "refused"),
         ("llama+odd-blocks", "block", "right", "refused"),
+        ("mistral3", "block", "right", "refused"),  # two KV heads of 64
+        ("mistral3", "converted-block", "right", "refused"),
+        ("granitemoehybrid", "static", "right", "refused"),
         ("gpt_oss", "block", "refused", "refused"),
         ("gpt_oss", "block-fp8", "misread", "misread"),
         ("gpt_oss", "converted-block", "refused", "refused"),
@@ -60,3 +63,11 @@ def test_vllm_does_what_check_says(vllm, source, kind, case, alone, on_two_ranks
     results = trials.try_case(vllm, source(kind), case)
     assert [trial.outcome for trial in results] == [alone, on_two_ranks], results
     assert [trial.predicted for trial in results] == [alone, on_two_ranks]
+
+
+def test_a_calibrated_input_scale_would_change_latent_attention(vllm, tmp_path, monkeypatch):
+    monkeypatch.setattr("fp8_format.checkpoint.plan.exact_for_one", lambda scale: 1 / 100)  # 100 rounds to 96
+    source = tiny_models.save_model(tmp_path / cases.SOURCE, "deepseek_v3")
+    alone, _ = trials.try_case(vllm, source, "static")
+    assert alone.outcome == "misread"
+    assert "absorbed with a gain of 0.96" in alone.evidence
