@@ -55,7 +55,7 @@ def test_a_planted_fault_is_caught(vllm, source, fault):
         ("mistral3", "converted-block", "right", "refused"),
         ("granitemoehybrid", "static", "right", "refused"),
         ("gpt_oss", "block", "refused", "refused"),
-        ("gpt_oss", "block-fp8", "misread", "misread"),
+        ("gpt_oss", "block-fp8", "misread", "refused"),  # two KV heads of 64
         ("gpt_oss", "converted-block", "refused", "refused"),
     ],
 )
