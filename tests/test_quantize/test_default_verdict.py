@@ -133,3 +133,12 @@ def test_a_budget_measures_each_choice_once_and_warns_of_little_fp8(tiny, tmp_pa
     out = quantize(source, tmp_path / "out", max_kl=share * kl, **SMALL)
     assert len(choices) == len({*choices}) and (warned or len(choices) == 1)
     assert ("of the arithmetic is still in FP8" in (out / "README.md").read_text()) == warned
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gpt2", "gpt_oss", "llama4_text", "qwen3_5_moe"])
+def test_every_group_of_other_kinds_of_model_has_a_share(census, tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(allowance, "TOKENS", 512)
+    sources = report_of(quantize(census(kind), tmp_path / "out"))["sources"]
+    assert {source["unit"] for source in sources} == {*open_checkpoint(census(kind)).inventory.units}
+    assert all(source["weights"] > 0 and source["activations"] > 0 for source in sources)
