@@ -2,11 +2,13 @@
 
 import itertools
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from ..files.storage import Entry
-from ..models.inventory import Inventory, Stack, Stacked
+from ..files.storage import E4M3, Entry
+from ..models.inventory import UNLOADED, Gemm, Inventory, Matrix, Stack, Stacked
 
+_BLOCK = re.compile(r".*\.experts(?=\.)")
 _SUFFIXES = {  # stacked: per expert
     "": "weight",
     ".weight": "weight",
@@ -32,10 +34,10 @@ def with_disk_names(entries: dict[str, Entry], inventory: Inventory) -> dict[str
     return renamed
 
 
-def unstack(entries: dict[str, Entry], inventory: Inventory) -> dict[str, Entry]:
+def unstack(entries: dict[str, Entry], gemms: Iterable[Gemm]) -> dict[str, Entry]:
     """A stacked tensor that does not fit stays as it is, to be reported as unexpected."""
     entries = dict(entries)
-    for gemm in inventory.gemms:
+    for gemm in gemms:
         for stacked, (end, suffix) in itertools.product(gemm.stacked, _SUFFIXES.items()):
             name = stacked.name + end
             parts = _split(entries[name], gemm.groups, stacked, suffix) if name in entries else {}
@@ -43,6 +45,32 @@ def unstack(entries: dict[str, Entry], inventory: Inventory) -> dict[str, Entry]
                 del entries[name]
                 entries |= parts
     return entries
+
+
+def unstack_unloaded(entries: dict[str, Entry], inventory: Inventory) -> tuple[dict[str, Entry], Inventory]:
+    """The FP8 experts of extra layers, such as multi-token prediction, become matrices as the model's own do."""
+    split = unstack(entries, _unloaded_gemms(entries, inventory))
+    added = [name for name in split if name not in entries]
+    shapes = {name.removesuffix(".weight"): split[name].shape for name in added if name.endswith(".weight")}
+    matrices = [Matrix(name, name, rows, columns, "other", UNLOADED) for name, (rows, columns) in shapes.items()]
+    if not matrices:
+        return entries, inventory
+    unloaded = frozenset(name for name in (*inventory.unloaded, *added) if name in split)
+    return split, replace(inventory, others=(*inventory.others, *matrices), unloaded=unloaded)
+
+
+def _unloaded_gemms(entries: dict[str, Entry], inventory: Inventory) -> Iterator[Gemm]:
+    """The model's own experts say how a stack is laid out, and what its parts are called."""
+    stacks = (name for name in inventory.unloaded if entries[name].dtype == E4M3 and len(entries[name].shape) == 3)
+    blocks = {block[0] for block in map(_BLOCK.match, stacks) if block}
+    routed = {gemm.label: gemm for gemm in inventory.gemms if gemm.routed}
+    for block, gemm in itertools.product(sorted(blocks), routed.values()):
+        groups = []
+        for group in gemm.groups:
+            members = (replace(member, name=_BLOCK.sub(block, member.name)) for member in group.members)
+            groups.append(replace(group, members=tuple(members)))
+        stacked = (stack._replace(name=_BLOCK.sub(block, stack.name)) for stack in gemm.stacked or gemm.in_memory)
+        yield replace(gemm, groups=tuple(groups), stacked=tuple(stacked))
 
 
 def _split(entry: Entry, stack: Stack, stacked: Stacked, suffix: str) -> dict[str, Entry]:

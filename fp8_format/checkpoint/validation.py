@@ -21,7 +21,7 @@ from ..models.layout import Layout
 from ..models.rope import shadowed_rope
 from ..numerics.scheme import BLOCK, Scheme
 from . import dialects
-from .experts import unstack, with_disk_names
+from .experts import unstack, unstack_unloaded, with_disk_names
 
 FORMAT_VERSION = 1
 NO_KV_SCALES = "the config asks for an FP8 KV cache, but has no scales for it"
@@ -54,7 +54,8 @@ class Checkpoint:
             raise Fp8KitError(f"{manifest} is not in format version {FORMAT_VERSION}: upgrade fp8kit")
         self.inventory = inventory = take_inventory(source)
         self.whole = with_disk_names(self._without_unused_heads(), inventory)  # experts still stacked, if they were
-        self.entries = unstack(self.whole, inventory)
+        self.entries, inventory = unstack_unloaded(unstack(self.whole, inventory.gemms), inventory)
+        self.inventory = inventory
         self.stored: dict[str, Stored] = {}
         self.kv_scales: dict[str, tuple[Entry, Entry]] = {}  # by attention module
         self.disagreements: dict[str, list[str]] = defaultdict(list)  # where the meaning is still certain

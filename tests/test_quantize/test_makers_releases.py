@@ -64,6 +64,31 @@ def test_converting_keeps_stacked_fp8_experts_of_such_a_layer_off_the_ignore_lis
     assert extra.keys() <= after.entries.keys() and "mtp" not in str(after.quant.ignore)
 
 
+@pytest.mark.parametrize(("width", "kind", "tolerance"), [(128, "tensor", 0), (128, "block", 0), (192, "block", 0.03)])
+def test_stacked_experts_of_such_a_layer_take_the_new_dialect(census, width, kind, tolerance, tmp_path):
+    config, suffix = (BLOCKS, "weight_scale_inv") if kind == "block" else (DYNAMIC, "weight_scale")
+    sizes = {"hidden_size": width, "moe_intermediate_size": 128, "intermediate_size": 128, "head_dim": 128}
+    fp8, _ = foreign(census("glm4_moe", **sizes), tmp_path, config, kind, suffix, modules=r"_proj$")
+    block, count = "mtp.layers.0.mlp.experts", open_checkpoint(fp8).inventory.experts
+    extra, exact = {}, {}
+    for stack, leaves, shape in ("gate_up", ["gate", "up"], (256, width)), ("down", ["down"], (width, 128)):
+        codes, scales, values = zip(*(round_matrix(torch.randn(shape), kind) for _ in range(count)), strict=True)
+        extra[f"{block}.{stack}_proj"] = torch.stack(codes)
+        extra[f"{block}.{stack}_proj{suffix.removeprefix('weight')}"] = torch.stack(scales)
+        for index, expert in enumerate(values):
+            names = (f"{block}.{index}.{leaf}_proj" for leaf in leaves)
+            exact |= zip(names, expert.chunk(len(leaves)), strict=True)
+    after = converted(rewrite(fp8, tmp_path / "stacked", tensors_of(fp8) | extra))
+    first = after.stored[after.inventory.projections[0].name]
+    ends = ("weight", first.scale.name.split(".")[-1])
+    assert {name for name in after.whole if "mtp" in name} == {f"{name}.{end}" for name in exact for end in ends}
+    assert "mtp" not in str(after.quant.ignore)
+    matrices = {matrix.name: matrix for matrix in after.inventory.others}
+    for name, values in exact.items():
+        assert after.stored[name].scheme == first.scheme
+        assert distance(read_matrix(after, matrices[name]), values) <= tolerance
+
+
 def test_modelopts_llama4_with_stacked_experts(census, tmp_path):
     source = census("llama4")
     tensors, exact = tensors_of(source), {}
