@@ -17,7 +17,8 @@ _SECRET_KEY = re.compile(
     r"|secrets?|password|passwd|credentials?|authorization|cookies?)$",
     re.I,
 )
-_OPAQUE = re.compile(r"(?=.*\d)[A-Za-z0-9_.=-]{20,}")  # as no special token is
+_OPAQUE = re.compile(r"(?=.*\d)[A-Za-z0-9_.=-]{20,}")  # as few special tokens are
+_SPECIAL_KEY = re.compile(r"(bos|eos|unk|sep|pad|cls|mask)_token")
 # Under these keys, a string that looks like a path is a piece of the vocabulary...
 _VOCABULARY_KEY = re.compile(r"(tokens?|tokens_decoder|vocab|merges|stop_strings|stop_words)$")
 # ...and under these, text for the model or a regex, unless it is nothing but a path on someone's machine.
@@ -105,7 +106,7 @@ def _public_string(value: str, is_text: bool) -> str:
 
 def _is_secret(key: str, value: object) -> bool:
     if isinstance(value, str) and key.lower().endswith("token"):
-        is_special = value.startswith(("<", "["))
+        is_special = value.startswith(("<", "[")) or _SPECIAL_KEY.fullmatch(key)
         return not is_special and bool(_SECRET_KEY.search(key) or _OPAQUE.fullmatch(value))
     if isinstance(value, dict) and "content" in value:  # a special token, with its settings
         return False

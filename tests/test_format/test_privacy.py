@@ -34,6 +34,7 @@ PLANTED = {
 }
 LOOK_ALIKES = {
     "image_token": "/home/image",
+    "eos_token": "reserved_special_token_250",
     "extra_special_tokens": {"access_token": "<access>", "cwd": "/usr/bin"},
     "added_tokens_decoder": {"7": {"content": "C:\\Users\\x"}},
     "access_token": "<|access|>",
