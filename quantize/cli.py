@@ -15,6 +15,7 @@ from .compat.engines import ENGINES, findings
 from .job import prepare
 from .recipe import built_in_recipes, load_recipe
 from .report.summary import describe_measurements, describe_outcome, describe_plan, describe_verdicts
+from .report.usage import NOT_SERVED
 
 
 def serve_command(parser: Parser) -> str:
@@ -71,7 +72,8 @@ def main() -> None:
         print(describe_verdicts(findings(open_checkpoint(job.out)), [*ENGINES]))
         if outcome.too_slow:
             print("\nMeasure it with:\n ", parser.prog, shlex.join(["--verify", *sys.argv[1:]]))
-        print("\nServe it with:\n ", serve_command(parser), shlex.quote(os.path.join(out, "")))
+        if job.plan.inventory.model_type not in NOT_SERVED:
+            print("\nServe it with:\n ", serve_command(parser), shlex.quote(os.path.join(out, "")))
     except BaseException as error:
         error.add_note(f"{job.out} is complete")
         raise

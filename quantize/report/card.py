@@ -16,7 +16,7 @@ from ..job import Job
 from ..quality.outcome import Outcome
 from .markdown import plain
 from .pages import RECIPE, REPORT, describe_scheme, outcome_rows
-from .usage import FIRST_LINE, LAST_LINE, describe_usage, working_engines
+from .usage import FIRST_LINE, FIRST_LINE_IF_NOT_SERVED, LAST_LINE, describe_usage, working_engines
 
 _CARRIED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
@@ -61,7 +61,8 @@ def converted_card(card: bytes, written: Checkpoint) -> bytes:
     """The source's card, in whatever encoding, with what it says of engines made true of the new checkpoint."""
     found = findings(written)
     card = card.replace(LINKS.encode(), b"")  # the report stays behind
-    start, stop = card.find(FIRST_LINE.encode()), card.rfind(LAST_LINE.encode())
+    start = max(card.find(line.encode()) for line in (FIRST_LINE, FIRST_LINE_IF_NOT_SERVED))
+    stop = card.rfind(LAST_LINE.encode())
     if 0 <= start < stop:
         card = card[:start] + describe_usage(written, found).encode() + card[stop + len(LAST_LINE) :]
     if front := re.match(rb"\s*---\s*\n.*?\n---", card, re.DOTALL):

@@ -6,7 +6,10 @@ from fp8_format.checkpoint.validation import Checkpoint
 from ..compat.finding import ENGINES, WORKS, Finding, about, verdict
 from .markdown import plain
 
+# The model types that quantize, and that the census finds our server to refuse.
+NOT_SERVED = ("bert-generation", "openai-gpt", "prophetnet", "recurrent_gemma", "rwkv", "xlnet")
 FIRST_LINE = "To serve it over the OpenAI API:"
+FIRST_LINE_IF_NOT_SERVED = "fp8kit's own server cannot run this architecture."
 LAST_LINE = "`fp8kit check FOLDER_OR_HUB_ID` says which other engines can load it.\n"
 _MODEL = "FOLDER_OR_HUB_ID"
 _KV_FLAG = "--kv-cache-dtype fp8"
@@ -18,7 +21,10 @@ def working_engines(findings: list[Finding]) -> list[str]:
 
 
 def describe_usage(written: Checkpoint, findings: list[Finding]) -> str:
-    parts = [FIRST_LINE, f"```sh\nfp8kit serve {_MODEL}\n```"]
+    if written.inventory.model_type in NOT_SERVED:
+        parts = [FIRST_LINE_IF_NOT_SERVED]
+    else:
+        parts = [FIRST_LINE, f"```sh\nfp8kit serve {_MODEL}\n```"]
     parts += [_SNIPPETS[engine](written) for engine in working_engines(findings)]
     for engine in ENGINES:
         if problems := [finding.problem for finding in about(engine, findings) if finding.fatal]:

@@ -5,13 +5,13 @@ import re
 import pytest
 import yaml
 
-from conftest import run
+from conftest import ROOT, run
 from foreign import dialect
 from fp8_format.checkpoint.validation import open_checkpoint
 from models import rewrite, tensors_of
 from quantize.compat.convert import convert, portable_plan
 from quantize.compat.finding import ENGINES, Finding
-from quantize.report.usage import describe_usage
+from quantize.report.usage import NOT_SERVED, describe_usage
 
 
 def card_of(folder):
@@ -39,6 +39,14 @@ def test_an_engine_that_refuses_is_warned_of_and_not_recommended(tiny, quantized
     metadata, body = card_of(quantized(tiny("granitemoe")))
     assert metadata["library_name"] == "vllm" and "transformers" not in metadata["tags"] and "```python" not in body
     assert f"**Do not load it in {ENGINES['transformers']}**: it stops with an error." in body
+
+
+def test_our_server_is_not_recommended_for_a_type_that_it_refuses(census, tiny, quantized):
+    table = (ROOT / "docs/architectures.md").read_text()
+    assert [*NOT_SERVED] == re.findall(r"(?m)^\| `(\S+)` \| yes.* \| refused \|$", table)
+    body = card_of(quantized(census("openai-gpt")))[1]
+    assert "fp8kit serve" not in body and "cannot run this architecture" in body
+    assert "fp8kit serve FOLDER_OR_HUB_ID" in card_of(quantized(tiny()))[1]
 
 
 def test_a_misread_is_called_one_and_a_doubt_gets_no_snippet(tiny, quantized):
