@@ -2,6 +2,9 @@
 
 import re
 from dataclasses import dataclass
+from typing import Any
+
+from fp8_format.models.architecture import text_config
 
 # The model types that `make vllm-check` loads, without the `_text` of a wrapper's language model.
 VLLM_TYPES = [
@@ -38,6 +41,7 @@ class Quirks:
     vllm_reads_scale_inv: bool = False  # as the name of a per-tensor scale
     vllm_quantizes_routers: bool = False  # unless the ignore list names them
     vllm_drops_kv_scales: bool = False
+    vllm_finds_no_class: bool = False  # for a wrapper's language model, unless its config names one
     vllm_expert_names: tuple[str, ...] = ()  # the only endings that it maps
 
 
@@ -54,6 +58,7 @@ _QUIRKS = {
     "llama4": Quirks(vllm_permutes_scales=True),
     "minimax_m2": Quirks(vllm_expert_names=(".w1", ".w2", ".w3")),
     "mistral3": Quirks(vllm_reads_scale_inv=True),
+    "mistral4": Quirks(vllm_finds_no_class=True),
     # Its experts have two matrices, and vLLM looks up the missing third as well.
     "nemotron_h": Quirks(vllm_asks_for=(r"(?<=\.experts\.0\.)up_proj$", "None")),
     "qwen3_moe": Quirks(vllm_quantizes_routers=True),
@@ -72,6 +77,12 @@ def respellings(model_type: str) -> tuple[Pair, ...]:
     if quirks.vllm_asks_for:
         rules.append(quirks.vllm_asks_for)
     return tuple(rules)
+
+
+def language_config(config: dict[str, Any]) -> dict[str, Any]:
+    """The language model's own, in any wrapper: `text_config` opens only those that have a family row."""
+    config = text_config(config)
+    return config.get("text_config") or config
 
 
 def was_run(model_type: str) -> bool:

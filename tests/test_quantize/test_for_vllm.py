@@ -10,11 +10,11 @@ from fp8_format.checkpoint.validation import open_checkpoint
 from fp8_format.numerics.scheme import exact_for_one
 from models import config_of, tensors_of
 from quantize.compat.engines import findings
-from quantize.compat.finding import MAY_WORK, MISREADS, REFUSES, WORKS, about, verdict
+from quantize.compat.finding import MAY_WORK, MISREADS, NOT_KNOWN, REFUSES, WORKS, about, verdict
 from quantize.compat.quirks import VLLM_TYPES
 from quantize.job import prepare
 from quantize.recipe import load_recipe
-from vllm_proof.tiny_models import KINDS
+from vllm_proof.tiny_models import KINDS, save_wrapped_model
 
 RAGGED = {"hidden_size": 192, "head_dim": 64, "num_attention_heads": 3, "num_key_value_heads": 1}  # as SmolLM2
 WHOLE = {"hidden_size": 256, "head_dim": 128, "num_attention_heads": 2, "num_key_value_heads": 2}
@@ -27,6 +27,11 @@ def said(folder, ranks=1):
 def test_the_known_types_are_those_that_are_run():
     assert set(VLLM_TYPES) == {kind.partition("+")[0].removesuffix("_text") for kind in KINDS}
     assert len(VLLM_TYPES) >= 35
+
+
+@pytest.mark.parametrize(("inner", "expected"), [("olmo2", WORKS), ("smollm3", NOT_KNOWN), ("mistral4", REFUSES)])
+def test_a_wrapper_is_known_only_as_far_as_its_language_model_is(quantized, tmp_path, inner, expected):
+    assert said(quantized(save_wrapped_model(tmp_path / "source", "mistral3", inner))) == expected
 
 
 @pytest.mark.parametrize(
@@ -68,6 +73,12 @@ def test_the_rules_take_the_number_of_ranks(tiny, quantized):
     source = tiny(**WHOLE, intermediate_size=384)
     assert [said(quantized(source, "block"), ranks) for ranks in (1, 2)] == [WORKS, REFUSES]
     assert [said(quantized(source), ranks) for ranks in (1, 2, 3)] == [WORKS, WORKS, REFUSES]
+
+
+def test_a_wrappers_heads_must_divide_among_the_ranks(census, quantized):
+    out = quantized(census("gemma3"))
+    ranks = 2 * config_of(out)["text_config"]["num_attention_heads"]  # over which the KV heads could be repeated
+    assert [said(out, 2), said(out, ranks)] == [WORKS, REFUSES]
 
 
 @pytest.mark.slow

@@ -65,6 +65,13 @@ def test_vllm_does_what_check_says(vllm, source, kind, case, alone, on_two_ranks
     assert [trial.predicted for trial in results] == [alone, on_two_ranks]
 
 
+def test_mistral_4_is_refused_for_want_of_a_class(vllm, tmp_path):
+    source = tiny_models.save_wrapped_model(tmp_path / cases.SOURCE, "mistral3", "mistral4")
+    for trial in trials.try_case(vllm, source, "dynamic"):
+        assert trial.outcome == trial.predicted == "refused"
+        assert "No model architectures are specified" in trial.evidence
+
+
 def test_a_calibrated_input_scale_would_change_latent_attention(vllm, tmp_path, monkeypatch):
     monkeypatch.setattr("fp8_format.checkpoint.plan.exact_for_one", lambda scale: 1 / 100)  # 100 rounds to 96
     source = tiny_models.save_model(tmp_path / cases.SOURCE, "deepseek_v3")

@@ -66,6 +66,20 @@ def _as_released(model_type, name, tensor):
     return _BARE_TOWER.sub("vision_tower.vision_model.", name), tensor.contiguous().clone()
 
 
+def save_wrapped_model(folder, wrapper, model_type):
+    """For a language model that transformers builds only inside another type's wrapper."""
+    shrunk = census.shrunk_config
+
+    def wrapped(_):
+        config = shrunk(wrapper)
+        config.text_config = shrunk(model_type)
+        config.tie_word_embeddings = config.text_config.tie_word_embeddings
+        return config
+
+    with mock.patch.object(census, "shrunk_config", wrapped):
+        return save_model(folder, wrapper)
+
+
 def save_model(folder, kind):
     model_type = kind.partition("+")[0]
     overrides = _AS_RELEASED.get(model_type, {}) | VARIANTS.get(kind, {})
