@@ -24,7 +24,9 @@ class UnknownModel(Fp8KitError):
 class ContextOverflow(Fp8KitError):
     """LiteLLM recognises it by its first words, and LangChain by its last."""
 
-    def __init__(self, context: int, need: str) -> None:
+    def __init__(self, context: int, need: str, parameter: str | None = None) -> None:
+        """`parameter` is the one to lower, if the prompt alone would fit."""
+        self.parameter = parameter
         super().__init__(
             f"This model's maximum context length is {context} tokens, and {need} (context_length_exceeded)"
         )

@@ -6,19 +6,13 @@ import json
 import os
 import signal
 import socket
-import sys
-from typing import TYPE_CHECKING
 
-from fp8_format.errors import Fp8KitError, printable, require
+from fp8_format.errors import Fp8KitError, require
 from fp8_format.process.command import Parser
 from fp8_format.process.heap import starting_up
 
 from .flags import add_engine_flags, read_settings
 from .params import SamplingParams
-
-if TYPE_CHECKING:
-    from .engine.core import Engine
-    from .engine.generation import Generation
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -68,23 +62,6 @@ def reserve_port(host: str, port: int) -> socket.socket:
     return listener
 
 
-def print_answer(engine: "Engine", generation: "Generation") -> str:
-    """Reasoning goes to stderr. Returns the rest."""
-    engine.add(generation)
-    answer = []
-    while engine.busy:
-        for update in engine.step():
-            if update.error:
-                raise Fp8KitError(update.error)
-            piece = generation.read(update.text, update.finish_reason)
-            answer.append(piece.content)
-            for text, file in ((piece.reasoning, sys.stderr), (piece.content + "\n" * update.last, sys.stdout)):
-                print(
-                    "".join(each if each in "\n\t" else printable(each) for each in text), end="", file=file, flush=True
-                )
-    return "".join(answer)
-
-
 def main() -> int:
     args = parse_arguments()
     world = int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 1
@@ -110,17 +87,19 @@ def main() -> int:
         listener = reserve_port(args.host, args.port)
 
     with starting_up():
-        from .engine.core import Engine  # torch is imported only now that the flags are known to be sound
+        from .chat.frontend import open_model  # torch is imported only now that the flags are known to be sound
 
-        engine = Engine(settings, ranks)
+        frontend, engine = open_model(settings, ranks)
     if listener is None:
-        prompts, question = engine.prompts, [{"role": "user", "content": args.prompt}]
-        chats = prompts.tokenizer.has_chat_template
-        print_answer(engine, *prompts.chat(question, params) if chats else prompts.complete(args.prompt, params))
+        from .chat.terminal import answer_once
+
+        answer_once(frontend, engine, args.prompt, params)
         return 0
     from .api.server import Server
 
     # On a CPU, a full step of prefill takes as long as some fifty of decoding.
     engine.scheduler.paced = engine.runner.ops.device.type == "cpu" and settings.max_num_batched_tokens is None
     name, log = args.served_model_name or args.model, not args.disable_log_requests
-    return Server(engine, listener, name, args.max_queued, args.api_key, args.allowed_origins, log).run()
+    return Server(
+        frontend, engine, listener, [name], args.max_queued, [*filter(None, [args.api_key])], args.allowed_origins, log
+    ).run()

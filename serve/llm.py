@@ -4,18 +4,18 @@ import contextlib
 import numbers
 import os
 import threading
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from fp8_format.errors import Fp8KitError
 
+from .chat.messages import Request
 from .outputs import CompletionOutput, RequestOutput
 from .params import SamplingParams
 from .settings import Settings
 
 if TYPE_CHECKING:
-    from .engine.generation import Generation, Update
+    from .chat.answers import Answer, Whole
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -28,9 +28,9 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         checked = Settings(model=os.fspath(model), **settings)
-        from .engine.core import Engine  # imports torch, which `--help` should not wait for
+        from .chat.frontend import open_model  # imports torch, which `--help` should not wait for
 
-        self._engine = Engine(checked)
+        self._frontend, self._engine = open_model(checked)
         self._lock = threading.Lock()
 
     def generate(
@@ -46,7 +46,8 @@ class LLM:
         """
         single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], numbers.Integral))
         many: list[Any] = [prompts] if single else list(prompts)
-        return self._run(many, self._engine.prompts.complete, sampling_params, use_tqdm)
+        paired = zip(many, _for_each(sampling_params, len(many)), strict=True)
+        return self._run([Request(params=params, prompts=[prompt]) for prompt, params in paired], use_tqdm)
 
     def chat(
         self,
@@ -61,68 +62,74 @@ class LLM:
         The options are as in the HTTP API: `tools`, `tool_choice`, `parallel_tool_calls`, `chat_template_kwargs`,
         `add_generation_prompt` and `continue_final_message`.
         """
-        from .chat.requests import ChatOptions
+        from .chat.dicts import read_conversation
 
         many: list[Any] = list(messages) if messages and isinstance(messages[0], list | tuple) else [messages]
-        return self._run(
-            many, partial(self._engine.prompts.chat, options=ChatOptions(**options)), sampling_params, use_tqdm
-        )
+        conversations = [read_conversation(turns, **options) for turns in many]
+        paired = zip(conversations, _for_each(sampling_params, len(many)), strict=True)
+        return self._run([Request(params=params, conversation=asked) for asked, params in paired], use_tqdm)
 
     def close(self) -> None:
         """End the tensor-parallel workers now, rather than when this object or the program ends."""
         self._engine.runner.close()
 
-    def _run(
-        self, prompts: list[Any], prepare: "Callable[..., list[Generation]]", params: Params, show: bool
-    ) -> list[RequestOutput]:
+    def _run(self, requests: list[Request], show: bool) -> list[RequestOutput]:
+        prepared = [self._frontend.prepare(request) for request in requests]
+        wholes = iter(self._generate([answer for answers in prepared for answer in answers], show))
+        outputs = []
+        for request, answers in zip(requests, prepared, strict=True):
+            first = answers[0].generation
+            text = next((prompt for prompt in request.prompts if isinstance(prompt, str)), None)
+            scores = None if first.params.prompt_logprobs is None else first.prompt_logprobs
+            completions = [_completion(answer, next(wholes)) for answer in answers]
+            outputs.append(RequestOutput(text, first.prompt, completions, scores))
+        return outputs
+
+    def _generate(self, answers: "list[Answer]", show: bool) -> "list[Whole]":
         from rich.console import Console
         from rich.progress import Progress
 
-        paired = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
-        if len(paired) != len(prompts):
-            raise Fp8KitError(f"there are {len(prompts)} prompts and {len(paired)} sampling params")
-        requests = list(map(prepare, prompts, paired))
-        outputs = {
-            generation: CompletionOutput(generation.index, logprobs=None if generation.params.logprobs is None else [])
-            for request in requests
-            for generation in request
-        }
+        from .chat.answers import Whole
+
+        running = {answer.generation: (answer, Whole()) for answer in answers}
         console = Console(stderr=True)
-        progress = Progress(
-            console=console, transient=True, refresh_per_second=2, disable=not (show and console.is_terminal)
-        )
-        bar = progress.add_task("Generating", total=len(outputs))
-        with self._lock, contextlib.nullcontext() if progress.disable else progress:
+        hidden = not (show and console.is_terminal)
+        progress = Progress(console=console, transient=True, refresh_per_second=2, disable=hidden)
+        bar = progress.add_task("Generating", total=len(answers))
+        with self._lock, contextlib.nullcontext() if hidden else progress:
             try:
-                for generation in outputs:
+                for generation in running:
                     self._engine.add(generation)
                 while self._engine.busy:
                     for update in self._engine.step():
                         if update.error:
                             raise RuntimeError(update.error)
-                        _record(update, outputs[update.generation])
+                        answer, whole = running[update.generation]
+                        whole.add(answer.read([update]))
                         if update.last:
                             progress.advance(bar)
             finally:  # after an error or Ctrl-C, the next call starts clean
-                for generation in outputs:
+                for generation in running:
                     self._engine.abort(generation)
-        return [
-            RequestOutput(
-                prompt if isinstance(prompt, str) else None,
-                request[0].prompt,
-                [outputs[generation] for generation in request],
-                None if request[0].params.prompt_logprobs is None else request[0].prompt_logprobs,
-            )
-            for prompt, request in zip(prompts, requests, strict=True)
-        ]
+        return [whole for _, whole in running.values()]
 
 
-def _record(update: "Update", output: CompletionOutput) -> None:
-    piece = update.generation.read(update.text, update.finish_reason)
-    output.text += piece.content
-    output.reasoning += piece.reasoning
-    output.tool_calls += piece.calls
-    output.token_ids += [] if update.token is None else [update.token]
-    output.finish_reason = "tool_calls" if piece.calls else update.finish_reason
-    if output.logprobs is not None and update.logprobs:
-        output.logprobs.append(update.logprobs)
+def _for_each(params: Params, count: int) -> Sequence[SamplingParams]:
+    if not isinstance(params, Sequence):
+        return [params or SamplingParams()] * count
+    if len(params) != count:
+        raise Fp8KitError(f"there are {count} prompts and {len(params)} sampling params")
+    return params
+
+
+def _completion(answer: "Answer", whole: "Whole") -> CompletionOutput:
+    generation = answer.generation
+    return CompletionOutput(
+        index=generation.index,
+        text=whole.text,
+        token_ids=generation.tokens[len(generation.prompt) :],
+        logprobs=None if generation.params.logprobs is None else whole.logprobs,
+        finish_reason=whole.done.reason if whole.done else None,
+        reasoning=whole.reasoning,
+        tool_calls=whole.calls,
+    )

@@ -28,6 +28,7 @@ Inbox = asyncio.Queue[Update]
 @dataclass
 class _Open:
     inbox: Inbox
+    arrival: float
     since: float  # its arrival, then its latest token
     begun: bool = False
 
@@ -59,7 +60,8 @@ class Bridge:
         self.check_room(len(generations))
         self._loop = asyncio.get_running_loop()
         inbox: Inbox = asyncio.Queue()
-        self._open |= {each: _Open(inbox, time.monotonic()) for each in generations}
+        now = time.monotonic()
+        self._open |= {generation: _Open(inbox, now, now) for generation in generations}
         self.metrics.prompt_tokens.inc(sum(len(each.prompt) for each in generations))
         self._commands.put((self.engine.add, generations))
         try:
@@ -86,6 +88,9 @@ class Bridge:
                     metrics.next_token.observe((now - entry.since) / count)
                 metrics.generation_tokens.inc()
                 entry.since, entry.begun = now, True
+            if update.finish_reason:
+                metrics.succeeded.labels(update.finish_reason).inc()
+                metrics.latency.observe(now - entry.arrival)
             if update.last:
                 del self._open[update.generation]
                 metrics.ended.labels(update.finish_reason or "error").inc()

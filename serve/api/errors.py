@@ -1,25 +1,53 @@
-"""Errors in the shape that OpenAI's clients read."""
+"""A refusal or a failure. Each protocol gives it its own shape."""
 
 import json
+import operator
 from typing import Any
 
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+from fp8_format.errors import ContextOverflow, Fp8KitError
+
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(message)
+        super().__init__(message[:1000])
         self.status = status
-        kind = _TYPES.get(status, "invalid_request_error")
-        self.body = {"error": {"message": message[:1000], "type": kind, "param": param and param[:100], "code": code}}
+        self.param = param and param[:100]
+        self.code = code
 
-    def response(self) -> Response:
-        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status)
-        return json_response(self.body, self.status, headers)
+    @property
+    def headers(self) -> dict[str, str] | None:
+        return _HEADERS.get(self.status)
+
+
+def as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, HTTPException):
+        return ApiError(error.status_code, error.detail)
+    if isinstance(error, ContextOverflow):
+        return ApiError(400, str(error), error.parameter, "context_length_exceeded")
+    if isinstance(error, Fp8KitError | ClientDisconnect):
+        return ApiError(400, str(error))
+    return ApiError(500, "the server failed")
+
+
+def encode_json(value: Any) -> bytes:
+    """Escaped to ASCII, so that no text can fail to encode.
+
+    A function stands for its result. A long list is best made of those: its items then never exist all at once,
+    and other threads get the interpreter between them.
+    """
+    return _ENCODER.encode(value).encode()
+
+
+_ENCODER = json.JSONEncoder(default=operator.call, check_circular=False)
 
 
 def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    """Escaped to ASCII, so that no text can fail to encode."""
-    return Response(json.dumps(body), status, headers, "application/json")
+    return Response(encode_json(body), status, headers, "application/json")

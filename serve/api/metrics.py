@@ -25,6 +25,8 @@ class Metrics:
         histogram = partial(Histogram, namespace="fp8kit", registry=registry, buckets=_SECONDS)
         self.first_token = histogram("time_to_first_token_seconds", "From arrival to the first token")
         self.next_token = histogram("inter_token_latency_seconds", "From one token to the next")
+        self.latency = histogram("e2e_request_latency_seconds", "From arrival to the last token")
+        self.succeeded = counter("request_success", "Sequences that were answered", ["finished_reason"])
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens admitted")
         self.generation_tokens = counter("generation_tokens", "Tokens generated")
         self.ended = counter("sequences_ended", "Sequences, by how they ended", ["reason"])

@@ -16,6 +16,7 @@ import uvicorn
 
 from fp8_format.errors import Fp8KitError
 
+from ..chat.frontend import Frontend
 from ..engine.core import Engine
 from .app import create_app
 from .bridge import Bridge
@@ -30,16 +31,17 @@ logger = logging.getLogger(__name__)
 class Server:
     def __init__(
         self,
+        frontend: Frontend,
         engine: Engine,
         listener: socket.socket,
-        name: str,
+        names: Sequence[str],
         max_queued: int,
-        api_key: str | None,
+        keys: Sequence[str],
         origins: Sequence[str] = (),
         log_requests: bool = True,
     ) -> None:
-        self.bridge, self._listener, self._name = Bridge(engine, max_queued), listener, name
-        app = create_app(self.bridge, name, api_key, origins, log_requests)
+        self.bridge, self._listener, self._name = Bridge(engine, max_queued), listener, names[0]
+        app = create_app(frontend, self.bridge, names, keys, origins, log_requests)
         # Idle connections outlast clients' pools, which would otherwise reuse one just as it closes.
         config = uvicorn.Config(
             app, log_level="warning", lifespan="off", ws="none", backlog=4096, timeout_keep_alive=75

@@ -94,7 +94,7 @@ class BlockManager:
         """Cryptographic, so that no prompt can be made to collide with another's."""
         while len(sequence.hashes) <= index:
             start = len(sequence.hashes) * self.block_tokens
-            before = sequence.hashes[-1] if sequence.hashes else bytes([sequence.long_context])
+            before = sequence.hashes[-1] if sequence.hashes else sequence.scope + bytes([sequence.long_context])
             tokens = array("i", sequence.tokens[start : start + self.block_tokens])
             sequence.hashes.append(hashlib.sha256(before + tokens.tobytes()).digest())
         return sequence.hashes[index]

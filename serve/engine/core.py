@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from fp8_format.checkpoint.validation import open_checkpoint
+from fp8_format.checkpoint.validation import Checkpoint
 from fp8_format.errors import first_line
 from fp8_format.models.inventory import Inventory
 from fp8_kernels.operands import PAGE, Attention
@@ -24,7 +24,6 @@ from ..runtime.transfers import upload
 from ..settings import Settings
 from .blocks import BlockManager
 from .generation import NOT_FINITE, Generation, Update
-from .prompts import Prompts, read_conventions
 from .readout import Readout
 from .sampler import Sampler
 from .scheduler import Scheduler
@@ -43,13 +42,12 @@ Work = list[tuple[Generation, Chunk]]
 
 
 class Engine:
-    """Not thread-safe, apart from `prompts`."""
+    """Takes generations, which hold token ids, sampling settings and a mask. Not thread-safe."""
 
-    def __init__(self, settings: Settings, ranks: Ranks | None = None) -> None:
-        checkpoint = open_checkpoint(settings.model, settings.revision)
-        conventions = read_conventions(checkpoint, settings)  # a fault here should not cost a model load
+    def __init__(self, checkpoint: Checkpoint, settings: Settings, ranks: Ranks | None = None) -> None:
         self.runner = runner = Runner(checkpoint, settings, ranks)
-        self.prompts = Prompts(conventions, runner.decoder.vocabulary, runner.max_length, settings.seed)
+        self.vocabulary = runner.decoder.vocabulary
+        self.max_length = runner.max_length
         self.sampler = Sampler(runner.ops, runner.token_counts)
         on_cpu = runner.ops.device.type == "cpu"
         # A CPU's cache costs memory only where it has been written, so old prefixes may not fill it.

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..chat.reader import Piece, Reader
 from ..outputs import TokenLogprobs
 from ..params import SamplingParams
 from ..runtime.sequence import Sequence
@@ -31,15 +30,15 @@ class Generation(Sequence):
         limit: int,
         vocabulary: int,
         constraint: Constraint | None = None,
-        reader: Reader | None = None,
+        scope: bytes = b"",
     ) -> None:
         """`params` has the model's defaults filled in, and `limit` is the tokens that it may generate."""
-        super().__init__(list(prompt), range(0 if params.prompt_logprobs is None else len(prompt) - 1))
+        super().__init__(list(prompt), range(0 if params.prompt_logprobs is None else len(prompt) - 1), scope=scope)
         self.prompt, self.params, self.index, self.text, self.stop_tokens = prompt, params, index, text, stop_tokens
         self.limit, self.full_length = limit, len(prompt) + limit
         self.prompt_logprobs: list[TokenLogprobs | None] = [None]
         self.ended = False  # then whatever the device still returns for it is dropped
-        self.constraint, self._reader = constraint, reader
+        self.constraint = constraint
         self.fetch_pending: Callable[[], int] | None = None  # waits for the token that the device has drawn last
 
         # The settings, as the sampler takes them.
@@ -67,10 +66,6 @@ class Generation(Sequence):
             self.constraint.consume(len(self.tokens), self.fetch_pending())
         return self.constraint.allowed()
 
-    def read(self, text: str, finish_reason: str | None) -> Piece:
-        """Give it each update's text in turn. It is not for the engine's thread."""
-        return self._reader.push(text, finish_reason) if self._reader else Piece(content=text)
-
     def roll(self) -> None:
         """The next draw's randomness. It changes only once a draw has been launched, so a step can be retried."""
         self.uniforms = min(self._random(), _BELOW_ONE), min(self._random(), _BELOW_ONE)
@@ -87,7 +82,12 @@ class Generation(Sequence):
         over = stop or bool(self.constraint and self.constraint.complete)
         may_stop = len(self.tokens) - len(self.prompt) > self.params.min_tokens
         text = self.text.push(None if stop else token, over or full, may_stop)
-        return Update(self, text, token, logprobs, "stop" if over or self.text.stopped else "length" if full else None)
+        reason = None
+        if over or self.text.stopped:
+            reason = "stop"
+        elif full:
+            reason = "length"
+        return Update(self, text, token, logprobs, reason, stop_string=self.text.stopped)
 
 
 def _columns(bias: Mapping[int, float]) -> tuple[np.ndarray, np.ndarray]:
@@ -103,6 +103,7 @@ class Update(NamedTuple):
     logprobs: TokenLogprobs | None = None
     finish_reason: str | None = None
     error: str | None = None
+    stop_string: str | None = None  # that ended it, and that `text` leaves out
 
     @property
     def last(self) -> bool:

@@ -131,7 +131,8 @@ class Scheduler(Generic[S]):
         self.running.append(sequence)
         self.admitted_tokens += len(sequence.tokens)
         self.reused_tokens += sequence.computed
-        sequence.cached_tokens = sequence.computed
+        if sequence.cached_tokens is None:  # after a preemption it finds its own blocks
+            sequence.cached_tokens = sequence.computed
         return True
 
     def _free_rows(self) -> Iterator[int]:

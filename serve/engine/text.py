@@ -40,7 +40,7 @@ class TextStream:
             self._context = _any_word(tokenizer)
         self._unfinished = b""  # the start of a character
         self._held = ""  # text that may be the start of a stop string
-        self.stopped = False
+        self.stopped: str | None = None  # the stop string that was found
 
     def push(self, token: int | None, last: bool, may_stop: bool = True) -> str:
         """The text that can now be released. With `last`, nothing is held back."""
@@ -77,8 +77,9 @@ class TextStream:
 
     def _release(self, text: str, last: bool) -> str:
         if found := [(text.find(stop) + len(stop), text.find(stop)) for stop in self._stops if stop in text]:
-            self.stopped = True
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.stopped = text[start:end]
+            return text[:start]
         doubtful = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
         safe = len(text) if last else next(doubtful, len(text))
         self._held = text[safe:]

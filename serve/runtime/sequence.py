@@ -13,7 +13,8 @@ class Sequence:
     unscored: range = range(0)  # prompt positions whose logits are still wanted
     long_context: bool = False  # beyond the architecture's `short_context`, so its cached keys differ
     pending: int = 0  # tokens that follow `tokens`, and that only the device knows so far
-    cached_tokens: int = 0  # that a shared prefix supplied when it was last admitted
+    scope: bytes = b""  # what is cached is shared only between sequences of one scope
+    cached_tokens: int | None = None  # that a shared prefix supplied when it was first admitted
     # While it runs:
     row: int = 0  # of the device's tables
     computed: int = 0  # tokens whose keys and values are in the cache, or on their way there

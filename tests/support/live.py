@@ -10,16 +10,16 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from serve.api.server import Server
+from serve.chat.frontend import open_model
 from serve.cli import reserve_port
-from serve.engine.core import Engine
 from serve.settings import Settings
 
 KEY = "a-test-key"
 
 
 class Live:
-    def __init__(self, port, engine=None):
-        self.port, self.engine = port, engine
+    def __init__(self, port, engine=None, frontend=None):
+        self.port, self.engine, self.frontend = port, engine, frontend
         url = f"http://127.0.0.1:{port}"
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0, timeout=120)
         self.http = httpx.Client(base_url=url, headers={"Authorization": f"Bearer {KEY}"}, timeout=120)
@@ -52,9 +52,11 @@ def eventually(condition, seconds=60):
 
 
 @contextlib.contextmanager
-def live_server(folder, max_queued=64, **settings):
-    engine, listener = Engine(Settings(model=str(folder), **settings)), reserve_port("127.0.0.1", 0)
-    server, live = Server(engine, listener, "tiny", max_queued, f"{KEY}\n"), Live(listener.getsockname()[1], engine)
+def live_server(folder, max_queued=64, keys=(f"{KEY}\n",), **settings):
+    frontend, engine = open_model(Settings(model=str(folder), **settings))
+    listener = reserve_port("127.0.0.1", 0)
+    server = Server(frontend, engine, listener, ["tiny"], max_queued, keys)
+    live = Live(listener.getsockname()[1], engine, frontend)
     listener.listen()
     live.server, live.status = server, []
     thread = threading.Thread(target=lambda: live.status.append(server.run()))

@@ -1,0 +1,40 @@
+"""/tokenize and /detokenize, in vLLM's shapes."""
+
+from typing import Any
+
+from ...chat.frontend import Frontend
+from ..errors import ApiError
+from ..limits import MAX_TOKENIZED
+from .body import Body
+from .chat import ChatFields
+from .exchange import Json
+
+
+class TokenizeBody(Body, ChatFields):
+    """With a prompt, or with messages."""
+
+    prompt: str | None = None
+    add_special_tokens: bool | None = None  # by default, only for a prompt
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    tokens: Any
+
+
+def tokenize(frontend: Frontend, body: TokenizeBody) -> Json:
+    if (body.prompt is None) == (body.messages is None):
+        raise ApiError(400, "give a prompt or messages", "prompt")
+    text = frontend.render(body.conversation()).text if body.prompt is None else body.prompt
+    if len(text) > MAX_TOKENIZED:
+        raise ApiError(400, f"up to {MAX_TOKENIZED} characters can be tokenized at once", "prompt")
+    special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
+    tokens = frontend.tokenizer.encode(text, special)
+    names = frontend.tokenizer.backend.convert_ids_to_tokens(tokens) if body.return_token_strs else None
+    return {"count": len(tokens), "max_model_len": frontend.max_length, "tokens": tokens, "token_strs": names}
+
+
+def detokenize(frontend: Frontend, body: DetokenizeBody) -> Json:
+    if not isinstance(body.tokens, list) or len(body.tokens) > MAX_TOKENIZED:
+        raise ApiError(400, f"tokens must be a list of up to {MAX_TOKENIZED} token ids", "tokens")
+    return {"prompt": frontend.tokenizer.decode(frontend.token_ids(body.tokens, "tokens"), skip_special=False)}

@@ -1,0 +1,58 @@
+"""From a conversation to the prompt's text, and from any prompt to tokens that fit the context."""
+
+from collections.abc import Sequence
+
+from fp8_format.errors import ContextOverflow, Fp8KitError
+from fp8_format.models.tokenizer import Tokenizer
+
+from ..params import SamplingParams
+from .dicts import spell_message, spell_tool
+from .messages import Conversation, Prompt
+
+_SLICE = 1 << 14  # characters
+_CUT_TOKENS = 32  # more than cutting a text in two can add
+_LONGEST_TOKEN = 128  # characters, for cutting a text of which only the last tokens are wanted
+
+
+def render(tokenizer: Tokenizer, conversation: Conversation, written_form: str) -> str:
+    """`written_form` is how earlier calls go into the text, if the template shows none."""
+    if conversation.reply and conversation.continues:
+        raise Fp8KitError("continue_final_message needs add_generation_prompt to be false")
+    if taken := conversation.variables.keys() & tokenizer.reserved_variables:
+        raise Fp8KitError(f"chat_template_kwargs cannot set {min(taken)!r}")
+    variables = dict(conversation.variables)
+    if conversation.tools:
+        variables["tools"] = [spell_tool(tool) for tool in conversation.tools]
+    if conversation.continues:
+        variables["continue_final_message"] = True
+    turns = [spell_message(message) for message in conversation.messages]
+    return tokenizer.conversations.render(turns, conversation.reply, variables, written_form)
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: Tokenizer, max_length: int) -> None:
+        self._tokenizer = tokenizer
+        self._max_length = max_length
+
+    def encode(self, prompt: Prompt, params: SamplingParams, rendered: bool = False) -> Sequence[int]:
+        """A text that was `rendered` by the chat template has its special tokens already."""
+        keep = params.truncate_prompt_tokens
+        if keep and not 0 < keep < self._max_length:
+            keep = max(self._max_length - (params.max_tokens or 1), 1)
+        if isinstance(prompt, str):
+            if keep:
+                prompt = prompt[-(keep + _CUT_TOKENS) * _LONGEST_TOKEN :]
+            else:
+                self._check_size(prompt)
+            prompt = self._tokenizer.encode(prompt, special_tokens=not rendered)
+        return prompt[-keep:] if keep else prompt
+
+    def _check_size(self, text: str) -> None:
+        """Refuses what cannot fit, for no more than the cost of tokenizing one context."""
+        if len(text) <= max(self._max_length // 2, _SLICE):
+            return
+        count = 0
+        for start in range(0, len(text), _SLICE):
+            count += len(self._tokenizer.encode(text[start : start + _SLICE], special_tokens=False)) - _CUT_TOKENS
+            if count > self._max_length:
+                raise ContextOverflow(self._max_length, f"the prompt has over {count}")
