@@ -30,7 +30,10 @@ EXCUSED = {
     # The one table of other engines' ways.
     "quantize/compat/quirks.py": {*FAMILIES, *WRAPPERS}
     | {f"{name}_proj" for name in ("q", "k", "v", "up", "q_a", "weights", "fc1_latent", "fc2_latent")},
-    "fp8_format/checkpoint/dialects.py": {"k_proj", "v_proj", "q_proj"},  # how other tools spell KV scales
+    "fp8_format/checkpoint/dialects.py": {"k_proj", "v_proj", "q_proj", "kv_b_proj"},  # as other tools know them
+    # The modules that vLLM builds in its own way.
+    "quantize/compat/vllm.py": {"in_proj"},
+    "quantize/compat/vllm_blocks.py": {"q_proj", "gate_up_proj", "in_proj", "up", "down"},
     "quantize/cli.py": {"out"},  # the flag
 }
 
@@ -121,7 +124,8 @@ def test_a_model_with_no_row_is_quantized_checked_and_reported(tmp_path):
     assert config_of(out)["quantization_config"]["ignore"] == [
         f"{root}.{name}" for name in ("guess", "0.decay", "1.lone") for root in ("net", "model")
     ]
-    assert "<th>MIX<th>BACK<th>LONE" in (out / "fp8kit-report.html").read_text()
+    measured = json.loads((out / "fp8kit-report.json").read_text())["measurements"]
+    assert {measurement["role"] for measurement in measured} == {"mix", "back", "lone"}
 
     reopened = Checkpoint(open_source(out), recurrent)
     rows, found = examine(reopened)

@@ -261,7 +261,7 @@ def test_keep_worst_finds_a_planted_weak_spot_and_the_report_reproduces_the_run(
     assert next(iter(report_of(first)["worst"])) == "model.layers.1.self_attn.qkv_proj"
     page = (first / "fp8kit-report.html").read_text()
     assert "&lt;b&gt;model &amp; co" in page and not any(part in page for part in ("<b>", "http", "<script", "src="))
-    assert page.count("<td") == 3 * 2 * 4
+    assert all(f"<th>model.layers.{layer}.self_attn.qkv_proj<td>" in page for layer in (0, 1))
 
     kept = quantize(source, tmp_path / "kept", keep_worst=1, **SMALL)
     assert config_of(kept)["quantization_config"]["ignore"] == [

@@ -117,4 +117,5 @@ def test_a_checkout_finds_its_venv(tmp_path, module):
 def test_the_oldest_versions_tested_are_the_lower_bounds():
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     pins = re.findall(r"^(\w+)==([\d.]+)\.\*$", (ROOT / "constraints-oldest.txt").read_text(), re.MULTILINE)
-    assert len(pins) == 3 and {f"{name}>={version}" for name, version in pins} <= {d.split(";")[0] for d in declared}
+    lower = {re.split("[;,]", requirement)[0] for requirement in declared}
+    assert len(pins) == 3 and {f"{name}>={version}" for name, version in pins} <= lower
