@@ -38,8 +38,9 @@ class Handlers:
         given = [http.headers.get("x-api-key", "").strip()]
         if scheme.lower() == "bearer":
             given.insert(0, bearer.strip())
+        given = [offer for offer in given if offer]  # or a blank key would let in whoever gives none
         if not self._keys:
-            return next(filter(None, given), None)
+            return next(iter(given), None)
         for key in self._keys:
             if any(hmac.compare_digest(offer.encode("latin-1"), key.encode()) for offer in given):
                 return key
@@ -57,7 +58,10 @@ class Handlers:
             self._bridge.check_room(1)  # under overload, refuse before the cost of parsing and tokenizing
             body = self._read(protocol.body_type, raw)
             request = protocol.parse(body)
-            begin = partial(self._begin, protocol, body, replace(request, owner=(key, *request.owner)))
+            # A key that nobody checks is most often a placeholder, such as "EMPTY", which strangers send too.
+            named = bool(self._keys) or any(request.owner)
+            request = replace(request, owner=(key, *request.owner), tell_cached=named)
+            begin = partial(self._begin, protocol, body, request)
             return begin if _has_grammar(request) else begin()
 
         async with self._lanes.body(http) as raw:

@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 
 REPORT_SECONDS = 10
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+_LONG = (*_SECONDS, 240, 480, 960, 1920, 7680)
 
 
 class Metrics:
@@ -25,8 +26,10 @@ class Metrics:
         histogram = partial(Histogram, namespace="fp8kit", registry=registry, buckets=_SECONDS)
         self.first_token = histogram("time_to_first_token_seconds", "From arrival to the first token")
         self.next_token = histogram("inter_token_latency_seconds", "From one token to the next")
-        self.latency = histogram("e2e_request_latency_seconds", "From arrival to the last token")
+        self.latency = histogram("e2e_request_latency_seconds", "From arrival to the last token", buckets=_LONG)
         self.succeeded = counter("request_success", "Sequences that were answered", ["finished_reason"])
+        for reason in ("stop", "length"):  # a series that starts at 1 loses its first from every rate
+            self.succeeded.labels(reason)
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens admitted")
         self.generation_tokens = counter("generation_tokens", "Tokens generated")
         self.ended = counter("sequences_ended", "Sequences, by how they ended", ["reason"])

@@ -8,26 +8,28 @@ from typing import Any
 from ..engine.generation import Generation, Update
 from ..outputs import TokenLogprobs, ToolCall
 from .events import CallArguments, CallEnd, CallStart, Done, Event, Reasoning, Text, Usage
+from .messages import Request
 from .requests import AnswerReader
 
 
 class Answer:
     """It is read outside the engine's thread."""
 
-    def __init__(self, generation: Generation, reader: AnswerReader | None, keep_stop_string: bool) -> None:
+    def __init__(self, generation: Generation, reader: AnswerReader | None, request: Request) -> None:
         """With no `reader`, all of it is text."""
         self.generation = generation
         self._reader = reader
-        self._keep_stop_string = keep_stop_string
+        self._keep_stop_string = request.keep_stop_string
+        self._tell_cached = request.tell_cached
         self._tokens = 0
         self._called = False
         self._broke = False
 
     @property
     def usage(self) -> Usage:
-        """So far. A client with no name shares its prefixes with strangers, so it is told of none."""
+        """So far."""
         generation = self.generation
-        cached = generation.cached_tokens if generation.scope else 0
+        cached = generation.cached_tokens if self._tell_cached else 0
         reasoning = self._reader.reasoning_tokens if self._reader else 0
         return Usage(len(generation.prompt), cached or 0, self._tokens, reasoning)
 

@@ -96,7 +96,7 @@ def _read_call(call: Any) -> ToolCall:
         raise Fp8KitError("each of a message's tool_calls needs a name, and a JSON object as its arguments")
     arguments = function.get("arguments") or "{}"
     if not isinstance(arguments, str):
-        arguments = json.dumps(arguments)
+        arguments = json.dumps(arguments, ensure_ascii=False)
     return ToolCall(str(call.get("id") or ""), function["name"], arguments)
 
 

@@ -60,7 +60,7 @@ def read_conventions(checkpoint: Checkpoint, settings: Settings) -> Conventions:
         named = file.get("eos_token_id")
         eos.update(named if isinstance(named, list) else [named])
     chat = ChatConventions(tokenizer, settings.tool_call_parser, settings.reasoning_parser)
-    return Conventions(tokenizer, defaults, eos - {None}, chat)
+    return Conventions(tokenizer, settings.sampling_defaults(defaults), eos - {None}, chat)
 
 
 class Frontend:
@@ -94,7 +94,7 @@ class Frontend:
         answers = []
         for generation in self.generations(ids, request.params, chat, _scope(request.owner)):
             reader = chat.reader() if chat else None
-            answers.append(Answer(generation, reader, request.keep_stop_string))
+            answers.append(Answer(generation, reader, request))
         return answers
 
     def generations(

@@ -68,4 +68,5 @@ class Request:
     prompts: Sequence[Prompt] = ()
     conversation: Conversation | None = None
     owner: tuple[str | None, ...] = ()  # whatever names its client. Nothing cached is shared with another's
+    tell_cached: bool = False  # only if strangers do not share its `owner`: they could test guesses at its prompt
     keep_stop_string: bool = False

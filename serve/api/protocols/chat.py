@@ -95,7 +95,7 @@ class ChatCompletions(Choices):
         return Request(
             params=body.params(None, logprobs=alternatives),
             conversation=body.conversation(),
-            owner=(body.user, body.cache_salt),
+            owner=body.owner,
             keep_stop_string=body.include_stop_str_in_output,
         )
 

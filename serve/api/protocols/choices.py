@@ -3,12 +3,14 @@
 import time
 import uuid
 from abc import abstractmethod
+from collections import Counter
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, ClassVar, Literal
 
 from fp8_format.models.tokenizer import Tokenizer
 
-from ...chat.answers import Whole
+from ...chat.answers import Answer, Whole
 from ...chat.events import Event
 from ...engine.text import token_bytes
 from ...params import SamplingParams, StructuredOutputs
@@ -34,16 +36,21 @@ UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "bad_words": ([],),
     "documents": ([],),
     "logits_processors": ([],),
-    "spaces_between_special_tokens": (True,),
+    "logprob_token_ids": ([],),
+    "vllm_xargs": ({},),
+    "watermarking": (False,),
     "truncation_side": ("left",),
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
+    "return_token_offsets": (False,),
+    "return_prompt_text": (False,),
     "typical_p": (1,),
     "repeat_penalty": (1,),
     "mirostat": (0,),
     "n_predict": (-1,),
     **dict.fromkeys(("audio", "web_search_options", "prompt_embeds", "chat_template", "lora_request"), ()),
     **dict.fromkeys(("allowed_token_ids", "prompt_logprobs", "thinking_token_budget", "grammar", "json_schema"), ()),
+    **dict.fromkeys(("moderation", "repetition_detection", "kv_transfer_params"), ()),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag"), ()),
 }
 
@@ -71,7 +78,7 @@ class ResponseFormat(Fields):
 class SampledBody(Body):
     unimplemented = UNIMPLEMENTED
 
-    user: str | None = None
+    user: str | int | None = None
     cache_salt: str | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
     stream_options: StreamOptions = StreamOptions()
@@ -101,6 +108,10 @@ class SampledBody(Body):
     def asked_tokens(self) -> int | None:
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
+    @property
+    def owner(self) -> tuple[str | None, ...]:
+        return None if self.user is None else str(self.user), self.cache_salt
+
     def params(self, default_max_tokens: int | None, **more: Any) -> SamplingParams:
         names = SampledBody.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
         values = {name: getattr(self, name) for name in names}
@@ -126,6 +137,8 @@ class Choices(Exchange):
             "created": int(time.time()),
             "model": context.model,
         }
+        self._counted: list[Counter[str]] = [Counter() for _ in context.answers]
+        self._totals: Counter[str] = Counter()
 
     @abstractmethod
     def streamed_choice(self, index: int, events: list[Event]) -> Json: ...
@@ -136,7 +149,7 @@ class Choices(Exchange):
     def chunk(self, index: int, events: list[Event]) -> list[Frame]:
         data = {**self._envelope, "choices": [self.streamed_choice(index, events)]}
         if self._options.include_usage:
-            data["usage"] = self.usage() if self._options.continuous_usage_stats else None
+            data["usage"] = self._running_usage(index) if self._options.continuous_usage_stats else None
         return [Frame(data)]
 
     def closing(self, error: ApiError | None) -> list[Frame]:
@@ -144,30 +157,39 @@ class Choices(Exchange):
         if error:
             frames.append(Frame(self.error(error)))
         elif self._options.include_usage:
-            frames.append(Frame({**self._envelope, "choices": [], "usage": self.usage()}))
+            frames.append(Frame({**self._envelope, "choices": [], "usage": self._usage(range(len(self._counted)))}))
         return [*frames, Frame("[DONE]")]
 
     def whole(self, answers: list[Whole]) -> Json:
         choices = [self.whole_choice(index, answer) for index, answer in enumerate(answers)]
-        return {**self._envelope, "choices": choices, "usage": self.usage()}
+        return {**self._envelope, "choices": choices, "usage": self._usage(range(len(self._counted)))}
 
-    def usage(self) -> Json:
-        """A prompt counts once, however many answers it has."""
-        prompt = cached = completion = reasoning = 0
-        for answer in self.context.answers:
-            usage = answer.usage
-            completion += usage.completion_tokens
-            reasoning += usage.reasoning_tokens
-            if answer.generation.index == 0:
-                prompt += usage.prompt_tokens
-                cached += usage.cached_tokens
+    def _running_usage(self, index: int) -> Json:
+        """After the first chunk only its own answer is counted again: a request may have a thousand."""
+        return self._usage([index] if self._totals else range(len(self._counted)))
+
+    def _usage(self, changed: Iterable[int]) -> Json:
+        totals = self._totals
+        for index in changed:
+            totals.subtract(self._counted[index])
+            self._counted[index] = _counts(self.context.answers[index])
+            totals.update(self._counted[index])
         return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": cached},
-            "completion_tokens_details": {"reasoning_tokens": reasoning},
+            "prompt_tokens": totals["prompt"],
+            "completion_tokens": totals["completion"],
+            "total_tokens": totals["prompt"] + totals["completion"],
+            "prompt_tokens_details": {"cached_tokens": totals["cached"]},
+            "completion_tokens_details": {"reasoning_tokens": totals["reasoning"]},
         }
+
+
+def _counts(answer: Answer) -> Counter[str]:
+    """A prompt counts once, however many answers it has."""
+    usage = answer.usage
+    counts = Counter(completion=usage.completion_tokens, reasoning=usage.reasoning_tokens)
+    if answer.generation.index == 0:
+        counts.update(prompt=usage.prompt_tokens, cached=usage.cached_tokens)
+    return counts
 
 
 @lru_cache(maxsize=1 << 16)

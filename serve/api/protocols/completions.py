@@ -62,7 +62,7 @@ class Completions(Choices):
         return Request(
             params=body.params(_DEFAULT_MAX_TOKENS, logprobs=body.logprobs, prompt_logprobs=echoed),
             prompts=body.prompts(),
-            owner=(body.user, body.cache_salt),
+            owner=body.owner,
             keep_stop_string=body.include_stop_str_in_output,
         )
 

@@ -7,11 +7,14 @@ from ..errors import ApiError
 from ..limits import MAX_TOKENIZED
 from .body import Body
 from .chat import ChatFields
+from .choices import UNIMPLEMENTED
 from .exchange import Json
 
 
 class TokenizeBody(Body, ChatFields):
     """With a prompt, or with messages."""
+
+    unimplemented = {name: UNIMPLEMENTED[name] for name in ("chat_template", "documents")}  # noqa: RUF012
 
     prompt: str | None = None
     add_special_tokens: bool | None = None  # by default, only for a prompt
