@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import re
 from typing import Any
 
@@ -9,6 +10,7 @@ from ..errors import Fp8KitError, first_line
 
 Messages = list[dict[str, Any]]
 
+REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")  # each is some template's name for it
 _ROLES = ("user", "system", "assistant")
 _PROBES = (("user",), ("system", "user"), ("user", "assistant", "user"))
 # Stands in for a message's text. It is all digits, so that no filter of a template changes it.
@@ -22,6 +24,7 @@ class ChatTemplate:
         self._backend = backend
         # Vision models' templates take some roles' text only as a list of parts. A tie goes to plain strings.
         self._as_parts: tuple[str, ...] = ()
+        self._thinks_in_parts = False
         most = 0
         for roles in (roles for count in range(4) for roles in itertools.combinations(_ROLES, count)):
             if (passed := self._probes_passed(roles)) > most:
@@ -30,10 +33,22 @@ class ChatTemplate:
                 break
         if not most:
             self.render([{"role": "user", "content": "Hello"}], True, {})  # raises the reason
+        # Ministral's takes reasoning only as a part of the content.
+        part = {"type": "thinking", "thinking": "Sample thought"}
+        as_part = self._with_answer({"content": [part, {"type": "text", "text": "Hello"}]})
+        if "Sample thought" in as_part and str(part) not in as_part and json.dumps(part) not in as_part:
+            fields = dict.fromkeys(REASONING_FIELDS, "Sample thought") | {"content": "Hello"}
+            self._thinks_in_parts = "Sample thought" not in self._with_answer(fields)
 
     def render(self, messages: Messages, reply: bool, variables: dict[str, Any]) -> str:
         self._check(messages, self._as_parts, reply, variables)
         return self._apply(messages, self._as_parts, reply, variables)
+
+    def _with_answer(self, fields: dict[str, Any]) -> str:
+        with contextlib.suppress(Fp8KitError):
+            messages = [{"role": "user", "content": "Hello"}, {"role": "assistant"} | fields]
+            return self._apply(messages, self._as_parts, False, {})
+        return ""
 
     def _probes_passed(self, as_parts: tuple[str, ...]) -> int:
         passed = 0
@@ -57,6 +72,9 @@ class ChatTemplate:
     def _apply(self, messages: Messages, as_parts: tuple[str, ...], reply: bool, variables: dict[str, Any]) -> str:
         def shaped(message: dict[str, Any]) -> dict[str, Any]:
             role, content = message.get("role"), message.get("content")
+            if self._thinks_in_parts and role == "assistant" and message.get("thinking"):
+                thought = {"type": "thinking", "thinking": message["thinking"]}
+                return message | {"content": [thought, {"type": "text", "text": content}]}
             if (role if role in _ROLES else "user") in as_parts and isinstance(content, str):
                 return message | {"content": [{"type": "text", "text": content}]}
             return message

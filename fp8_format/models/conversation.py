@@ -7,14 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import Fp8KitError
-from .chat import Messages
+from .chat import REASONING_FIELDS, Messages
+from .control import ChatText, ControlTokens
 
 Message = dict[str, Any]
 
-REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")  # each is some template's name for it
 # For a template that asks for calls after one of these markers, but shows no earlier call.
 WRITTEN_CALLS = {"<tool_call>": "<tool_call>\n{}\n</tool_call>", "<|tool_call|>": "<|tool_call|>[{}]"}
 
+_HELLO: Message = {"role": "user", "content": "Hello"}
+_NOT_CONTINUED = {"continue_final_message": False}
 SAMPLE_ARGUMENTS = {"place": "Sample town", "days": 3}
 _PROPERTIES = {"place": {"type": "string", "description": "A"}, "days": {"type": "integer", "description": "B"}}
 _PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": ["place"]}
@@ -25,8 +27,10 @@ SAMPLE_TOOLS = [{"type": "function", "function": _FUNCTION}]
 class Conversations:
     """Finds how a chat template takes tools and calls by trying it, and gives it messages in that form."""
 
-    def __init__(self, render_chat: Callable[..., str]) -> None:
+    def __init__(self, render_chat: Callable[..., str], control: ControlTokens) -> None:
         self._render_chat = render_chat
+        self._control = control
+        self._keeps_late_system = self._shows_late_system_in_place()
         self.sample_prompt = self._trial([]) or ""
         self.shows_tools = "sample_tool" in self.sample_prompt
         self.written_form = next((form for marker, form in WRITTEN_CALLS.items() if marker in self.sample_prompt), "")
@@ -42,38 +46,77 @@ class Conversations:
                 self.parallel, self.shows_only_first_call = twice is not None, twice == text
                 break
 
-    def render(self, messages: Messages, reply: bool, variables: dict[str, Any], written_form: str) -> str:
+    def render(self, messages: Messages, reply: bool, variables: dict[str, Any], written_form: str) -> ChatText:
         """If the template shows no calls, they go into the text in `written_form`, or are refused without one."""
-        turns = [self._turn(message, written_form) for message in messages]
-        for adapted in (_for_strict_templates, _with_one_text_beside_calls):
+        continued = len(messages) - 1 if variables.get("continue_final_message") else None
+        try:
+            turns = [self._turn(message, written_form, index == continued) for index, message in enumerate(messages)]
+            variables = {name: self._control.as_text(value) for name, value in variables.items()}
+            return ChatText(self._render_adapted(turns, reply, variables))
+        except RecursionError:
+            raise Fp8KitError("the messages, the tools or the template's variables are nested too deeply") from None
+        except Fp8KitError as error:
+            raise Fp8KitError(str(ChatText(str(error)))) from None  # a template may quote the marked text
+
+    def _render_adapted(self, turns: Messages, reply: bool, variables: dict[str, Any]) -> str:
+        """Changes no more than the template needs."""
+        if not self._keeps_late_system:
+            turns = _with_late_system_as_text(turns)
+        with contextlib.suppress(Fp8KitError):
+            return self._render_chat(turns, reply, **variables)
+        # The tools are judged alone, so that they read the same in each turn of a conversation.
+        if variables.get("tools") and self._attempt([_HELLO], True, **variables | _NOT_CONTINUED) is None:
+            variables = variables | {"tools": [_spelled_out(tool) for tool in variables["tools"]]}
+        for adapted in (_for_strict_templates, _with_one_text_beside_calls, _with_late_system_as_text, _with_reasoning):
             with contextlib.suppress(Fp8KitError):
                 return self._render_chat(turns, reply, **variables)
             turns = adapted(turns)
         return self._render_chat(turns, reply, **variables)
 
-    def _trial(self, calls: list[Message]) -> str | None:
-        messages: Messages = [{"role": "user", "content": "Hello"}]
-        if calls:
-            messages.append({"role": "assistant", "content": "", "tool_calls": calls})
+    def _attempt(self, messages: Messages, reply: bool, /, **variables: Any) -> str | None:
         with contextlib.suppress(Fp8KitError):
-            return self._render_chat(messages, not calls, tools=SAMPLE_TOOLS)
+            return self._render_chat(messages, reply, **variables)
         return None
 
-    def _turn(self, message: Message, written_form: str) -> Message:
+    def _shows_late_system_in_place(self) -> bool:
+        """Templates also refuse such a message, drop it, or move it to the top."""
+        roles = ("system", "user", "assistant", "system", "user")
+        probe = [{"role": role, "content": f"Sample{index}"} for index, role in enumerate(roles)]
+        for messages in (probe, probe[1:]):
+            text = self._attempt(messages, True) or ""
+            if not 0 <= text.find("Sample2") < text.find("Sample3") < text.find("Sample4"):
+                return False
+        return True
+
+    def _trial(self, calls: list[Message]) -> str | None:
+        messages = [_HELLO]
+        if calls:
+            messages.append({"role": "assistant", "content": "", "tool_calls": calls})
+        return self._attempt(messages, not calls, tools=SAMPLE_TOOLS)
+
+    def _turn(self, given: Message, written_form: str, continued: bool) -> Message:
+        """Strings are marked as text only once they are whole: parts joined, and arguments decoded."""
+        as_text, role, calls = self._control.as_text, given["role"], given.get("tool_calls")
+        message = as_text(_without(given, "content", "tool_calls")) | {"role": role}
         if reasoning := reasoning_of(message):
-            message = message | dict.fromkeys(REASONING_FIELDS, reasoning)
-        if not (calls := message.get("tool_calls")):
-            silent = message.get("content") is None and message["role"] in ("assistant", "tool")
-            return message | {"content": "" if silent else _content(message.get("content"))}
+            message |= dict.fromkeys(REASONING_FIELDS, reasoning)
+        silent = given.get("content") is None and (calls or role in ("assistant", "tool"))
+        content = "" if silent else _content(given.get("content"))
+        if role == "assistant":
+            content = self._control.as_answer(content, may_think=not reasoning, continued=continued)
+        else:
+            content = as_text(content)
+        if not calls:
+            return given | message | {"content": content}
         if not isinstance(calls, list):
             raise Fp8KitError("tool_calls must be a list")
-        content, functions = _content(message.get("content") or ""), [_earlier_call(call) for call in calls]
+        functions = as_text([_earlier_call(call) for call in calls])
         if not self.sample_call:
-            return _without(message, "tool_calls") | {"content": content + _written(functions, written_form)}
+            return message | {"content": content + _written(functions, written_form)}
         if self._as_json:
             for function in functions:
                 function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
-        pairs = zip(calls, functions, strict=True)
+        pairs = zip(as_text(calls), functions, strict=True)
         calls = [call | {"type": "function", "function": function} for call, function in pairs]
         return message | {"content": content, "tool_calls": calls}
 
@@ -116,8 +159,60 @@ def _for_strict_templates(turns: Messages) -> Messages:
 
 
 def _with_one_text_beside_calls(turns: Messages) -> Messages:
-    """GPT-OSS's template takes content or reasoning there, and refuses both."""
-    return [_without(turn, *REASONING_FIELDS) if turn.get("tool_calls") and turn["content"] else turn for turn in turns]
+    """GPT-OSS's template refuses content and reasoning together there, and shows either as reasoning."""
+
+    def joined(turn: Message) -> Message:
+        if not (turn.get("tool_calls") and turn["content"] and reasoning_of(turn)):
+            return turn
+        return turn | dict.fromkeys(REASONING_FIELDS, f"{reasoning_of(turn)}\n\n{turn['content']}") | {"content": ""}
+
+    return [joined(turn) for turn in turns]
+
+
+def _with_reasoning(turns: Messages) -> Messages:
+    """A template may demand the field of every answer, even if it is empty."""
+    return [dict.fromkeys(REASONING_FIELDS, "") | turn if turn["role"] == "assistant" else turn for turn in turns]
+
+
+def _with_late_system_as_text(turns: Messages) -> Messages:
+    """Each system message after the opening ones joins the user's or tool's message beside it, and so keeps its place.
+
+    A user's turn of its own would break the alternation of roles, and make templates drop a tool loop's reasoning.
+    """
+    placed: Messages = []
+    waiting: list[str] = []  # those that follow an answer
+    for turn in turns:
+        if turn["role"] == "system" and placed and placed[-1]["role"] != "system":
+            text = f"System: {turn['content']}"
+            if placed[-1]["role"] in ("user", "tool"):
+                placed[-1] = placed[-1] | {"content": f"{placed[-1]['content']}\n\n{text}"}
+            else:
+                waiting.append(text)
+            continue
+        if waiting and turn["role"] in ("user", "tool"):
+            turn = turn | {"content": "\n\n".join([*waiting, turn["content"]])}
+        elif waiting:
+            placed.append({"role": "user", "content": "\n\n".join(waiting)})
+        placed.append(turn)
+        waiting = []
+    if waiting:
+        placed.append({"role": "user", "content": "\n\n".join(waiting)})
+    return placed
+
+
+def _spelled_out(tool: Any) -> Any:
+    """With the optional fields that some templates take for granted."""
+    if not isinstance(tool, dict) or not isinstance(tool.get("function"), dict):
+        return tool
+    function = tool["function"]
+    parameters = function.get("parameters") or {"type": "object"}
+    if isinstance(parameters, dict) and isinstance(properties := parameters.get("properties") or {}, dict):
+        described = {
+            name: value | {"description": value.get("description") or ""} if isinstance(value, dict) else value
+            for name, value in properties.items()
+        }
+        parameters = parameters | {"properties": described, "required": parameters.get("required") or []}
+    return tool | {"function": function | {"description": function.get("description") or "", "parameters": parameters}}
 
 
 def _without(message: Message, *unwanted: str) -> Message:

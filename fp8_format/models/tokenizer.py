@@ -15,6 +15,7 @@ from ..errors import Fp8KitError, first_line
 from ..files.source import PROCESSOR_FILES, VOCABULARIES, Source, template_in
 from ..files.text_files import read_json_object
 from .chat import ChatTemplate
+from .control import ChatText, ControlTokens
 from .conversation import Conversations
 from .ranks import find_ranks, from_ranks
 
@@ -67,7 +68,11 @@ class Tokenizer:
 
     @cached_property
     def conversations(self) -> Conversations:
-        return Conversations(self.render_chat)
+        return Conversations(self.render_chat, self._control)
+
+    @cached_property
+    def _control(self) -> ControlTokens:
+        return ControlTokens(self.backend, self.control_tokens)
 
     @cached_property
     def control_tokens(self) -> dict[int, str]:
@@ -76,6 +81,12 @@ class Tokenizer:
         return {
             index: each.content for index, each in added if each.special or re.fullmatch(r"[<\[].+[>\]]", each.content)
         }
+
+    @cached_property
+    def leading_tokens(self) -> list[int]:
+        """What encoding puts before a text: BOS, or the like, or nothing."""
+        ids, (first, *_) = self.encode("a"), self.encode("a", special_tokens=False)
+        return ids[: ids.index(first)]
 
     @cached_property
     def reserved_variables(self) -> set[str]:
@@ -91,7 +102,13 @@ class Tokenizer:
             text.encode()
         except UnicodeError:
             raise Fp8KitError("the text is not valid Unicode: it holds a lone surrogate") from None
-        ids: list[int] = self.backend.encode(text, add_special_tokens=special_tokens, verbose=False)
+        ids: list[int]
+        if isinstance(text, ChatText) and self._control.is_imitated(text):
+            ids = self._control.encode(text)
+            if special_tokens:
+                ids = self.leading_tokens + ids
+        else:
+            ids = self.backend.encode(str(text), add_special_tokens=special_tokens, verbose=False)
         return ids[1:] if special_tokens and ids[:2] == [self.backend.bos_token_id] * 2 else ids
 
     def encode_start(self, pieces: Iterator[str], count: int) -> list[int]:
@@ -109,13 +126,13 @@ class Tokenizer:
         return ids[:count]
 
     def render_chat(self, messages: list[dict[str, Any]], reply: bool = True, **variables: Any) -> str:
-        """The template writes every special token, so this text is to be encoded with none."""
+        """For messages of our own: a client's go through `conversations`. Encode it with no special tokens."""
         if self._chat is None:
             raise Fp8KitError(f"{self._no_chat}: use a completion, or pass --chat-template")
         return self._chat.render(messages, reply, variables)
 
     def encode_chat(self, messages: list[dict[str, Any]], reply: bool = True) -> list[int]:
-        return self.encode(self.render_chat(messages, reply), special_tokens=False)
+        return self.encode(self.conversations.render(messages, reply, {}, ""), special_tokens=False)
 
     def decode(self, ids: list[int], skip_special: bool = True) -> str:
         return self._decode(ids, skip_special)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from fp8_format.errors import ContextOverflow, Fp8KitError
+from fp8_format.models.control import last_characters
 from fp8_format.models.tokenizer import Tokenizer
 
 from ..params import SamplingParams
@@ -39,13 +40,23 @@ class PromptEncoder:
         keep = params.truncate_prompt_tokens
         if keep and not 0 < keep < self._max_length:
             keep = max(self._max_length - (params.max_tokens or 1), 1)
-        if isinstance(prompt, str):
-            if keep:
-                prompt = prompt[-(keep + _CUT_TOKENS) * _LONGEST_TOKEN :]
-            else:
-                self._check_size(prompt)
-            prompt = self._tokenizer.encode(prompt, special_tokens=not rendered)
-        return prompt[-keep:] if keep else prompt
+        if not isinstance(prompt, str):
+            return prompt[-keep:] if keep else prompt
+        if keep:
+            return self._last_tokens(prompt, keep, rendered)
+        self._check_size(prompt)
+        return self._tokenizer.encode(prompt, special_tokens=not rendered)
+
+    def _last_tokens(self, text: str, keep: int, rendered: bool) -> list[int]:
+        """BOS stays, and counts as one of them: many models write nonsense without it."""
+        tokenizer = self._tokenizer
+        start = tokenizer.leading_tokens
+        if rendered and not text.startswith(tokenizer.decode(start, skip_special=False)):
+            start = []  # the template writes none
+        ids = tokenizer.encode(last_characters(text, (keep + _CUT_TOKENS) * _LONGEST_TOKEN), not rendered)
+        if len(ids) <= keep or keep <= len(start):
+            return ids[-keep:]
+        return start + ids[len(start) - keep :]
 
     def _check_size(self, text: str) -> None:
         """Refuses what cannot fit, for no more than the cost of tokenizing one context."""
