@@ -66,7 +66,7 @@ test: $(READY) ## The quick tests
 	$(PYTEST) -m "not slow" $(value ARGS)
 
 test-all: $(READY) $(if $(READY),$(VLLM)) ## Every test, and then test-oldest
-	$(if $(READY),$(PYTHON) -m pip install --quiet $(CONSTRAINTS) 'lm_eval[api]>=0.4.9' 'langchain>=1' langchain-openai)
+	$(if $(READY),$(PYTHON) -m pip install --quiet $(CONSTRAINTS) 'lm_eval[api]>=0.4.9' 'langchain>=1' langchain-openai openai-agents)
 	$(PYTEST) $(if $(READY),--dist worksteal) $(value ARGS)
 	$(MAKE) test-oldest
 

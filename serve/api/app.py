@@ -26,15 +26,21 @@ from .protocols.body import Body
 from .protocols.chat import ChatCompletions
 from .protocols.completions import Completions
 from .protocols.exchange import Exchange
+from .protocols.messages import Messages, count_tokens
+from .protocols.messages_body import MessagesBody
+from .protocols.responses import Responses
 from .protocols.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
 
 PROTOCOLS: dict[str, type[Exchange]] = {
     "/v1/completions": Completions,
     "/v1/chat/completions": ChatCompletions,
+    "/v1/responses": Responses,
+    "/v1/messages": Messages,
 }
 QUERIES: dict[str, tuple[type[Body], Query]] = {
     "/tokenize": (TokenizeBody, tokenize),
     "/detokenize": (DetokenizeBody, detokenize),
+    "/v1/messages/count_tokens": (MessagesBody, count_tokens),
 }
 
 
