@@ -1,9 +1,11 @@
 """A request's schema, regex, choices or forced calls as a grammar, which llguidance turns into masks."""
 
 import json
+import logging
 import re
 import threading
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +14,9 @@ from fp8_format.errors import Fp8KitError, first_line, require
 from fp8_format.models.tokenizer import Tokenizer
 
 from ..params import StructuredOutputs
+from .schemas import enforceable, loosened
+
+logger = logging.getLogger(__name__)
 
 MAX_GRAMMAR_CHARACTERS = 1 << 18
 _MOST_BLANKS = 20  # between two parts of JSON: enough to indent, but a model cannot idle there
@@ -26,6 +31,7 @@ class Shape(NamedTuple):
     forced: Sequence[dict[str, Any]] = ()  # the tools of calls that must fit their schemas
     parallel: bool = True
     marker: str = ""  # if given, such calls follow it, and the structured answer may take their place
+    label: str = ""  # may open what follows the reasoning
 
 
 class BlankLimit:
@@ -105,14 +111,13 @@ class Grammars:
                 self._blanks = BlankLimit([tokens.decode_bytes([token]) for token in range(tokens.vocab_size)])
                 self._tokens = tokens
         try:
+            schemas = [structured and structured.json, *(tool["function"].get("parameters") for tool in shape.forced)]
+            _check_size("".join(map(str, schemas)))  # before any work on them
             grammar = self._lark(structured, shape)
             grammar.encode()
         except (TypeError, ValueError, RecursionError) as error:
-            raise Fp8KitError(f"the schema is not valid JSON: {first_line(error)}") from None
-        if len(grammar) > MAX_GRAMMAR_CHARACTERS:
-            raise Fp8KitError(
-                f"a request's schemas, regex or choices may have {MAX_GRAMMAR_CHARACTERS} characters in all"
-            )
+            raise Fp8KitError(f"the schema is not valid JSON or is malformed: {first_line(error)}") from None
+        _check_size(grammar)
         limits = llguidance.LLParserLimits(verbose_errors=False)
         matcher = llguidance.LLMatcher(
             self._tokens, llguidance.LLMatcher.grammar_from_lark(grammar), log_level=0, limits=limits
@@ -139,13 +144,14 @@ class Grammars:
         else:
             rules = ["either: calls"] if shape.forced else ["either: answer", _structured(structured)]
         rules += [forced_calls(shape.forced, shape.parallel)] if shape.forced else []
+        either = f"({self._spelled(shape.label)})? either" if shape.label else "either"
         if not shape.thinking:
-            return "\n".join(["start: either", *rules])
+            return "\n".join([f"start: {either}", *rules])
         opening, closing = map(self._spelled, shape.thinking)
         # Text never matches a control token, but may well spell a plain marker.
         rules.append(f"thought{'[lazy]' * closing.startswith(chr(34))}: /(?s:.*)/ {closing}")
-        thought = r"thought /\s{1,4}/?"
-        return "\n".join([f"start: {thought if shape.begun else f'({opening} {thought})?'} either", *rules])
+        thought = r"thought /\n{1,4}/?"
+        return "\n".join([f"start: {thought if shape.begun else f'({opening} {thought})?'} {either}", *rules])
 
     def _spelled(self, marker: str) -> str:
         """As the model writes it: control tokens by their ids, and the rest as text."""
@@ -167,8 +173,35 @@ def forced_calls(tools: Sequence[dict[str, Any]], parallel: bool) -> str:
     for index, function in enumerate(tool["function"] for tool in tools):
         head = json.dumps(f'{{"name": "{function["name"]}", "arguments": ')
         schema = {"type": "object"} | (function.get("parameters") or {"additionalProperties": False})
-        rules += [f'call{index}: {head} arguments{index} "}}"', f"arguments{index}: {_json(schema)}"]
+        exact = len(tools) == 1 or function.get("strict")
+        arguments = _json(enforceable(schema)) if exact else _nearest(schema, function["name"])
+        rules += [f'call{index}: {head} arguments{index} "}}"', f"arguments{index}: {arguments}"]
     return "\n".join(rules)
+
+
+def _nearest(schema: dict[str, Any], tool: str) -> str:
+    """As much of one tool's schema as can be enforced, so that it does not cost the request its other tools."""
+    from llguidance import LLMatcher
+
+    for rewritten in (enforceable, loosened):
+        rule = _json(rewritten(schema))
+        if not LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(f"start: {rule}")):
+            break
+    else:
+        rule = _json({"type": "object"})
+    if rewritten is loosened:
+        _warn_once(tool)
+    return rule
+
+
+@lru_cache(maxsize=1024)
+def _warn_once(tool: str) -> None:
+    logger.warning("the schema of the tool %s cannot be enforced in full: send it with strict: true to see why", tool)
+
+
+def _check_size(text: str) -> None:
+    if len(text) > MAX_GRAMMAR_CHARACTERS:
+        raise Fp8KitError(f"a request's schemas, regex or choices may have {MAX_GRAMMAR_CHARACTERS} characters in all")
 
 
 def _structured(structured: StructuredOutputs | None) -> str:
@@ -180,7 +213,7 @@ def _structured(structured: StructuredOutputs | None) -> str:
     if structured.regex is not None:
         return f"answer: /{regex_to_lark(structured.regex)}/"
     schema = json.loads(structured.json) if isinstance(structured.json, str) else structured.json
-    return f"answer: {_json({'type': 'object'} if schema is None else {**schema})}"
+    return f"answer: {_json({'type': 'object'} if schema is None else enforceable({**schema}))}"
 
 
 def _json(schema: dict[str, Any]) -> str:
