@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import socket
+from typing import Any
 
 from fp8_format.errors import Fp8KitError, require
 from fp8_format.process.command import Parser
@@ -24,8 +25,9 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="default: 127.0.0.1")
     add("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
-    add("--api-key", default=os.environ.get("FP8KIT_API_KEY"), help="guards /v1 (default: $FP8KIT_API_KEY)")
-    add("--served-model-name", metavar="NAME", help="default: the model as typed")
+    several: dict[str, Any] = {"nargs": "+", "action": "append", "default": []}
+    add("--api-key", metavar="KEY", help="any one opens /v1 (default: $FP8KIT_API_KEY and $VLLM_API_KEY)", **several)
+    add("--served-model-name", metavar="NAME", help="one or more (default: the model as typed)", **several)
     add("--max-queued", type=int, default=2048, metavar="N", help="waiting sequences, beyond which 429 (default: 2048)")
     add(
         "--allowed-origins",
@@ -34,15 +36,38 @@ def parse_arguments() -> argparse.Namespace:
         metavar="LIST",
         help="for CORS: a JSON list, or with commas (default: none)",
     )
-    add("--disable-log-requests", action="store_true", help="log no line for each request")
+    add("--enable-log-requests", action=argparse.BooleanOptionalAction, default=True, help="a line for each request")
+    add("--disable-log-requests", action="store_false", dest="enable_log_requests", help="log none")
+    parser.model_group.required = False  # a list may have swallowed it
     args = parser.parse_args()
+    if args.model is None:
+        args.model = _take_model(parser, [*args.api_key, *args.served_model_name])
+    args.api_key = args.api_key[-1] if args.api_key else _keys_from_environment()
+    args.served_model_name = args.served_model_name[-1] if args.served_model_name else [args.model]
     if args.max_tokens is not None and args.prompt is None:
         parser.error("--max-tokens goes with --prompt; a request to the server gives its own")
     if args.max_queued < 0 or not 0 <= args.port <= 65535:
         parser.error("--max-queued cannot be negative, and --port must be from 0 to 65535")
-    if args.api_key is not None and not args.api_key.strip():
+    if not all(key.strip() for key in args.api_key):
         parser.error("the API key is empty, which would leave the API unguarded")
     return args
+
+
+def _take_model(parser: Parser, lists: list[list[str]]) -> str:
+    """A bare model that follows a flag's values is the last of them."""
+    longer = [words for words in lists if len(words) > 1]
+    if not longer:
+        parser.error("one of the arguments --model model is required")
+    if len(longer) > 1:
+        parser.error("the model cannot be told from the keys and names: put it first, or after --model")
+    return longer[0].pop()
+
+
+def _keys_from_environment() -> list[str]:
+    keys = [os.environ["FP8KIT_API_KEY"]] if "FP8KIT_API_KEY" in os.environ else []
+    if os.environ.get("VLLM_API_KEY"):  # to vLLM, an empty one is none
+        keys.append(os.environ["VLLM_API_KEY"])
+    return keys
 
 
 def _origins(text: str) -> list[str]:
@@ -99,7 +124,5 @@ def main() -> int:
 
     # On a CPU, a full step of prefill takes as long as some fifty of decoding.
     engine.scheduler.paced = engine.runner.ops.device.type == "cpu" and settings.max_num_batched_tokens is None
-    name, log = args.served_model_name or args.model, not args.disable_log_requests
-    return Server(
-        frontend, engine, listener, [name], args.max_queued, [*filter(None, [args.api_key])], args.allowed_origins, log
-    ).run()
+    names, keys, log = args.served_model_name, args.api_key, args.enable_log_requests
+    return Server(frontend, engine, listener, names, args.max_queued, keys, args.allowed_origins, log).run()

@@ -1,12 +1,16 @@
 """How the engine is set up: the flags of `python -m serve`, and the keywords of `LLM`."""
 
 import json
+import os
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from fp8_format.errors import Fp8KitError
+from fp8_format.files.text_files import read_json_object
 
-from .chat.formats import THINKING, TOOL_FORMATS
+from .chat.formats import REASONING_PARSERS, TOOL_PARSERS
+from .params import SamplingParams, with_defaults
 
 CHOICES = {
     "backend": ("auto", "triton", "cpu", "reference"),
@@ -14,13 +18,14 @@ CHOICES = {
     "dtype": ("auto", "float32", "bfloat16", "float16"),
     "kv_cache_dtype": ("auto", "fp8", "float32", "bfloat16", "float16"),
     "quantization": ("fp8", "compressed-tensors", "fbgemm_fp8", "modelopt"),
-    "tool_call_parser": tuple(TOOL_FORMATS),
-    "reasoning_parser": (*THINKING, "none"),
+    "tool_call_parser": TOOL_PARSERS,
+    "reasoning_parser": REASONING_PARSERS,
 }
 ALIASES = {"half": "float16", "float": "float32", "fp8_e4m3": "fp8"}  # vLLM's
 _UNSET = ("quantization", "tool_call_parser", "reasoning_parser")  # these may be None
 _COUNTS = ("kv_cache_memory_bytes", "tensor_parallel_size", "max_model_len", "max_num_seqs", "max_num_batched_tokens")
 _MOST_SPECULATED = 64
+_OVERRIDABLE = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 @dataclass(frozen=True)
@@ -55,8 +60,12 @@ class Settings:
     enable_prefix_caching: bool = True
     quantization: str | None = None
     speculative_config: dict[str, Any] | str | None = "auto"
+    generation_config: str = "auto"  # or "vllm", or a folder
+    override_generation_config: dict[str, Any] | str | None = None
 
     def __post_init__(self) -> None:
+        if self.max_model_len == -1:  # vLLM's word for as much as fits
+            object.__setattr__(self, "max_model_len", None)
         for name, choices in CHOICES.items():
             if isinstance(given := getattr(self, name), str):
                 object.__setattr__(self, name, ALIASES.get(given, given))
@@ -70,6 +79,37 @@ class Settings:
                 f"gpu_memory_utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}"
             )
         self.speculation()
+        self.sampling_defaults({})
+
+    def sampling_defaults(self, own: dict[str, Any]) -> dict[str, Any]:
+        """`own` is the model's generation_config.json."""
+        defaults = own if self.generation_config == "auto" else {}
+        if self.generation_config not in ("auto", "vllm"):
+            path = Path(os.path.expanduser(self.generation_config), "generation_config.json")
+            if not path.is_file():
+                raise Fp8KitError(f"generation_config must be auto, vllm or a folder, and there is no {path}")
+            defaults = read_json_object(path)
+        overrides = self._overrides()
+        if "temperature" in overrides:
+            overrides = overrides | {"do_sample": True}
+        try:
+            with_defaults(SamplingParams(), defaults | overrides)
+        except Fp8KitError as error:
+            raise Fp8KitError(f"in generation_config.json or its override, {error}") from None
+        return defaults | overrides
+
+    def _overrides(self) -> dict[str, Any]:
+        given = self.override_generation_config
+        try:
+            overrides = json.loads(given) if isinstance(given, str) else given or {}
+        except (ValueError, RecursionError):
+            overrides = None
+        if not isinstance(overrides, dict):
+            raise Fp8KitError('override_generation_config must be a JSON object, such as {"temperature": 0.6}')
+        for key in overrides:
+            if key not in _OVERRIDABLE:
+                raise Fp8KitError(f"override_generation_config takes no {key!r}: only {', '.join(_OVERRIDABLE)}")
+        return overrides
 
     def speculation(self) -> Speculation | None:
         """None if it is turned off. With "auto", the engine decides whether to use it."""

@@ -2,10 +2,12 @@
 
 import argparse
 import io
+import json
 import logging
 import os
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TextIO
 
 from ..errors import Fp8KitError, file_errors, printable
@@ -26,10 +28,41 @@ class Parser(argparse.ArgumentParser):
             return super().add_argument(*names, **options)
         options.pop("required", None)
         about = options.pop("help", "a hub id or a folder")
-        either = self.add_mutually_exclusive_group(required=True)
+        self.model_group = either = self.add_mutually_exclusive_group(required=True)
         flag = either.add_argument("--model", help="another way to name the model", **options)
         either.add_argument("model", nargs="?", default=argparse.SUPPRESS, help=about, **options)
         return flag
+
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        return super().parse_args(list(self._respelled(sys.argv[1:] if args is None else args)), namespace)
+
+    def _respelled(self, given: list[str]) -> Iterator[str]:
+        """As in vLLM, an underscore stands for a dash, and `--flag.key value` sets a key of a flag that takes JSON.
+
+        An unknown flag is named here, since argparse would take its value for the model and blame that.
+        """
+        known, words = self._option_string_actions, iter(given)
+        objects: dict[str, dict[str, Any]] = {}
+        for word in words:
+            if word == "--":
+                yield from (word, *words)
+                return
+            found = re.fullmatch(r"(--?[A-Za-z][\w-]*)(?:\.([\w.-]+))?(=.*)?", word, re.DOTALL)
+            if not found or (word[:2] in known and found[1] not in known):  # such as -oOUT
+                yield word
+                continue
+            flag, key, value = found[1].replace("_", "-"), found[2], found[3] or ""
+            if flag not in known or (key and known[flag].metavar != "JSON"):
+                self.error(f"unrecognized arguments: {word.partition('=')[0]}")
+            if key:
+                text = value[1:] if value else next(words, "")
+                objects.setdefault(flag, {})
+                try:
+                    objects[flag][key] = json.loads(text)
+                except ValueError:
+                    objects[flag][key] = text
+                value = f"={json.dumps(objects[flag])}"  # the last one counts, and has every key
+            yield flag + value
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {printable(message)} (see {self.prog} --help)\n")
