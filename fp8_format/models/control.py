@@ -125,7 +125,7 @@ class ControlTokens:
         return marked
 
     @cached_property
-    def _twin(self) -> tuple[Any, str, dict[int, int]]:
+    def _twin(self) -> tuple[Any, str, dict[int | None, int]]:
         """The same vocabulary and steps, but with control tokens under secret names. Also its ids for added tokens."""
         from tokenizers import AddedToken, Tokenizer
 

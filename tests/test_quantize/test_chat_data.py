@@ -16,7 +16,8 @@ from quantize import quantize
 from quantize.calibration.samples import CORPUS, load_samples
 from quantize.recipe import Recipe
 from serve.chat.conventions import ChatConventions
-from serve.chat.requests import ChatOptions, prepare_chat
+from serve.chat.dicts import read_conversation
+from serve.chat.requests import prepare_chat
 from serve.tools.evaluate import read_windows
 
 WITH_TOOLS = (
@@ -159,9 +160,9 @@ def test_a_template_that_takes_one_text_and_one_call_keeps_the_row_and_counts_th
     given = row()
     given["messages"][1] |= {"content": "Wait.", "reasoning": "hm"}
     given["messages"][1]["tool_calls"] *= 2
-    texts, (reasoning, calls) = read(template, rows=[given])
-    assert texts == [EXPECTED.replace("<call>", "Wait.<call>")]
-    assert "reasoning" in reasoning and "calls after its first" in calls
+    texts, (calls,) = read(template.replace(refusal, refusal + "{{ m.thinking }}"), rows=[given])
+    assert texts == [EXPECTED.replace("[assistant]<call>", "hm\n\nWait.[assistant]<call>")]
+    assert "calls after its first" in calls
 
 
 ASKS_FOR_CALLS = "{{ (tools or []) | tojson }} Call in <tool_call>." + TEMPLATE
@@ -173,8 +174,8 @@ ASKS_FOR_CALLS = "{{ (tools or []) | tojson }} Call in <tool_call>." + TEMPLATE
 def test_a_sample_is_the_servers_prompt(tiny, template):
     given, tokenizer = row(), Tokenizer(open_source(tiny()), template)
     given["messages"][1] |= {"content": "Wait.", "reasoning_content": "hm"}
-    options = ChatOptions(tools=given["tools"], tool_choice="none")
-    chat = prepare_chat(tokenizer, ChatConventions(tokenizer, None, None), given["messages"], options, False)
+    conversation = read_conversation(given["messages"], tools=given["tools"], tool_choice="none")
+    chat = prepare_chat(tokenizer, ChatConventions(tokenizer, None, None), conversation, False)
     samples = load_samples(Recipe(rows=[given]), tokenizer, Limits(512, 512))[0]
     assert "1.5" in chat.text and samples == [tokenizer.encode(chat.text, special_tokens=False)]
 

@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 from fp8_format import Fp8KitError
-from models import EOS, TOKENS
+from models import BOS, EOS, TOKENS
 from serve import LLM, SamplingParams
 
 WORDS = ["a", "größe", "名前", "😀", 'quo"te', "x y"]
@@ -133,4 +133,4 @@ def test_min_tokens_holds_back_end_tokens_and_stop_strings(tiny, overlap):
 def test_truncation_keeps_the_prompts_end(llm):
     for keep, count in ((5, 5), (-1, 250)):
         (result,) = llm.generate("x" * 100_000 + "abcde", SamplingParams(truncate_prompt_tokens=keep, max_tokens=6))
-        assert result.prompt_token_ids == [*b"x" * (count - 5), *b"abcde"]
+        assert result.prompt_token_ids == [BOS, *(b"x" * count + b"abcde")[1 - count :]]
