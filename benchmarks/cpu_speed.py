@@ -106,7 +106,7 @@ def limit(checkpoint: Checkpoint, case: str) -> float:
 def loaded_bytes(folder: Path) -> int:
     """Resident memory that loading adds, beyond the imports and the tokenizer. The cache is still untouched."""
     from fp8_format.process.heap import release_heap
-    from serve.engine.prompts import read_conventions
+    from serve.chat.frontend import read_conventions
     from serve.runtime.runner import Runner
     from serve.settings import Settings
 

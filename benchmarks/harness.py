@@ -6,6 +6,7 @@ import platform
 import re
 import subprocess
 import sys
+import tarfile
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,12 +15,15 @@ import torch
 
 from fp8_kernels.cpu.library import usable_isas
 
+ROOT = Path(__file__).parents[1]
+
 
 @contextlib.contextmanager
-def server(model: object, *flags: object) -> Iterator[tuple["subprocess.Popen[str]", int]]:
-    """A real server on a free port of 127.0.0.1. Yields its process and that port."""
+def server(model: object, *flags: object, tree: Path = ROOT) -> Iterator[tuple["subprocess.Popen[str]", int]]:
+    """A real server on a free port of 127.0.0.1, from the code in `tree`. Yields its process and that port."""
     command = [sys.executable, "-m", "serve", "--model", str(model), "--port", "0", *map(str, flags)]
-    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=Path(__file__).parents[1])
+    env = None if tree == ROOT else os.environ | {"PYTHONPATH": f"{tree}:{tree / 'kernels'}"}
+    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=tree, env=env)
     try:
         yield process, wait_for_port(process)
     finally:
@@ -40,6 +44,15 @@ def wait_for_port(process: "subprocess.Popen[str]") -> int:
             return int(found[1])
         lines.append(line)
     raise RuntimeError("the server did not start:\n" + "".join(lines))
+
+
+def copy_of(commit: str, scratch: Path) -> Path:
+    """Its files, in a new folder under `scratch`."""
+    tree, archive = scratch / "other", scratch / "other.tar"
+    subprocess.run(["git", "archive", "-o", archive, commit], cwd=ROOT, check=True)
+    with tarfile.open(archive) as files:
+        files.extractall(tree, filter="data")
+    return tree
 
 
 def machine() -> str:

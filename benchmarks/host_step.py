@@ -11,7 +11,6 @@ import random
 import statistics
 import subprocess
 import sys
-import tarfile
 import tempfile
 import time
 from pathlib import Path
@@ -39,7 +38,10 @@ def measure(model: str, sequences: int, context: int, settings: dict[str, Any]) 
     from serve import LLM, SamplingParams
     from serve.parallel.ranks import Ranks
 
-    engine = LLM(model, backend="reference", max_model_len=2 * context, max_num_batched_tokens=1 << 16)._engine
+    llm = LLM(model, backend="reference", max_model_len=2 * context, max_num_batched_tokens=1 << 16)
+    engine = llm._engine
+    # Where an earlier commit makes them.
+    generations = vars(engine)["prompts"].complete if "prompts" in vars(engine) else llm._frontend.generations
     runner, logits = engine.runner, torch.randn(sequences, 256).mul_(3)
     logits[:, 94:] = -100  # the answers are ASCII: each token is a whole piece of text
 
@@ -50,7 +52,7 @@ def measure(model: str, sequences: int, context: int, settings: dict[str, Any]) 
     vars(runner.ops)["penalise"] = lambda logits, *_: logits  # one launch, where a commit has it
     params = SamplingParams(max_tokens=None, ignore_eos=True, **settings)
     for _ in range(sequences):
-        engine.add(*engine.prompts.complete(random.choices(range(128), k=context), params))
+        engine.add(*generations(random.choices(range(128), k=context), params))
     while len(engine.step()) < sequences:
         pass
 
@@ -86,14 +88,11 @@ def main() -> None:
     if args.child:
         return print(json.dumps([measure(args.child, *case) for case in CASES.values()]))
 
-    from .harness import machine, print_table
+    from .harness import copy_of, machine, print_table
     from .random_model import llama, save_random_model
 
     with tempfile.TemporaryDirectory() as scratch:
-        other, archive = Path(scratch) / "other", Path(scratch) / "other.tar"
-        subprocess.run(["git", "archive", "-o", archive, args.beside], cwd=ROOT, check=True)
-        with tarfile.open(archive) as files:
-            files.extractall(other, filter="data")
+        other = copy_of(args.beside, Path(scratch))
         # So small a vocabulary that the sampler's arithmetic, which is the device's work, adds little.
         model = save_random_model(
             Path(scratch) / "model", llama(16, 16, 1, 1, 1, 256) | {"max_position_embeddings": 8192}

@@ -94,6 +94,8 @@ class Frontend:
         answers = []
         for generation in self.generations(ids, request.params, chat, _scope(request.owner)):
             reader = chat.reader() if chat else None
+            if request.keep_stop_string:
+                generation.unspelled = generation.stop_tokens.difference(request.params.stop_token_ids or ())
             answers.append(Answer(generation, reader, request))
         return answers
 

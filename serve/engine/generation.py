@@ -35,6 +35,7 @@ class Generation(Sequence):
         """`params` has the model's defaults filled in, and `limit` is the tokens that it may generate."""
         super().__init__(list(prompt), range(0 if params.prompt_logprobs is None else len(prompt) - 1), scope=scope)
         self.prompt, self.params, self.index, self.text, self.stop_tokens = prompt, params, index, text, stop_tokens
+        self.unspelled = stop_tokens  # those of them that add no text
         self.limit, self.full_length = limit, len(prompt) + limit
         self.prompt_logprobs: list[TokenLogprobs | None] = [None]
         self.ended = False  # then whatever the device still returns for it is dropped
@@ -81,7 +82,7 @@ class Generation(Sequence):
         stop, full = token in self.stop_tokens, len(self.tokens) >= self.full_length
         over = stop or bool(self.constraint and self.constraint.complete)
         may_stop = len(self.tokens) - len(self.prompt) > self.params.min_tokens
-        text = self.text.push(None if stop else token, over or full, may_stop)
+        text = self.text.push(None if token in self.unspelled else token, over or full, may_stop)
         reason = None
         if over or self.text.stopped:
             reason = "stop"

@@ -175,7 +175,7 @@ def test_a_sample_is_the_servers_prompt(tiny, template):
     given, tokenizer = row(), Tokenizer(open_source(tiny()), template)
     given["messages"][1] |= {"content": "Wait.", "reasoning_content": "hm"}
     conversation = read_conversation(given["messages"], tools=given["tools"], tool_choice="none")
-    chat = prepare_chat(tokenizer, ChatConventions(tokenizer, None, None), conversation, False)
+    chat = prepare_chat(tokenizer, ChatConventions(tokenizer, None, "none"), conversation, False)
     samples = load_samples(Recipe(rows=[given]), tokenizer, Limits(512, 512))[0]
     assert "1.5" in chat.text and samples == [tokenizer.encode(chat.text, special_tokens=False)]
 

@@ -74,7 +74,7 @@ def test_text_token_and_batched_prompts_agree(live):
 
 def test_chat_streams_what_it_would_have_returned(live):
     request = {"n": 2, "seed": 3, "max_completion_tokens": 40, "logprobs": True, "top_logprobs": 2, **FREE}
-    whole = live.openai.chat.completions.create(messages=HI, **request)
+    whole = live.openai.chat.completions.create(messages=HI, user="whose prefix the stream cannot reuse", **request)
     parts = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
     *chunks, last = live.openai.chat.completions.create(
         messages=parts, stream=True, stream_options={"include_usage": True}, **request
@@ -150,7 +150,7 @@ def test_logit_bias_and_ignore_eos(live):
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user", "content": "x" * 5000}]}, "maximum context length is 256"),
         ({"max_tokens": 250}, "maximum context length is 256"),
-        ({"temprature": 1}, "temprature"),
+        ({"use_beam_search": True}, "use_beam_search"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": "warm"}, "temperature"),
         ({"stop_token_ids": [1] * 1025}, "up to 1024"),

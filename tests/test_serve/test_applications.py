@@ -35,7 +35,7 @@ def live(tiny, tmp_path_factory):
 
 
 def say(live, text="<think>Hm</think>Wait.", calls=CALLS):
-    tokenizer = live.engine.prompts.tokenizer
+    tokenizer = live.frontend.tokenizer
     recite(
         live.engine,
         tokenizer.encode(text + (written(tokenizer, "hermes", calls) if calls else ""), special_tokens=False),
@@ -125,7 +125,7 @@ def test_a_schema_in_each_routes_spelling(live):
 
 
 def test_slow_grammars_hold_up_no_other_request(live, monkeypatch):
-    grammars, waiting, release = live.engine.prompts._grammars, [], threading.Event()
+    grammars, waiting, release = live.frontend._grammars, [], threading.Event()
     real = grammars.compile
     monkeypatch.setattr(grammars, "compile", lambda *given: (waiting.append(1), release.wait(60), real(*given))[-1])
     with ThreadPoolExecutor(3) as pool:

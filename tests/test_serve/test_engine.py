@@ -96,7 +96,7 @@ def test_draws_follow_the_distribution_that_transformers_defines(llm, settings, 
     expected = scores.softmax(dim=1)[0]
     draws = 8000
     params = (SamplingParams(temperature=0.8, seed=seed, n=100, **settings) for seed in range(draws // 100))
-    generations = [generation for each in params for generation in llm._engine.prompts.complete([1], each)]
+    generations = [generation for each in params for generation in llm._frontend.generations([1], each)]
     counts = Counter(drawn(llm, logits.expand(draws, -1).contiguous(), generations))
     assert all(expected[token] > 0 for token in counts)
     for token, share in enumerate(expected.tolist()):
@@ -105,7 +105,7 @@ def test_draws_follow_the_distribution_that_transformers_defines(llm, settings, 
 
 def test_bias_and_penalties_follow_openais_formula(llm):
     params = replace(GREEDY, presence_penalty=0.5, frequency_penalty=0.25, logit_bias={2: 0.3})
-    (generation,) = llm._engine.prompts.complete([0, 0, 1], params)
+    (generation,) = llm._frontend.generations([0, 0, 1], params)
     generation.tokens += [0, 0]  # the prompt does not count
     for first, expected in ((1.31, 0), (1.29, 2)):
         llm._engine.sampler.enter(generation)
@@ -178,7 +178,7 @@ def test_generation_ends_at_the_context(llm):
 def test_a_context_that_cannot_fit_is_explained(tiny, caplog):
     with pytest.raises(Fp8KitError, match="256 tokens needs 131,072 bytes of KV cache, and there is room for 48"):
         LLM(tiny(), kv_cache_memory_bytes=3 * BLOCK_BYTES, max_model_len=256, dtype="float32")
-    assert LLM(tiny(), kv_cache_memory_bytes=3 * BLOCK_BYTES, dtype="float32")._engine.prompts.max_length == 48
+    assert LLM(tiny(), kv_cache_memory_bytes=3 * BLOCK_BYTES, dtype="float32")._frontend.max_length == 48
     assert "so that is the limit" in caplog.text
     with pytest.raises(Fp8KitError, match="beyond the model's context"):
         LLM(tiny(), max_model_len=257)

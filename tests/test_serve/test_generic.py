@@ -52,7 +52,7 @@ def test_auto_takes_the_native_decoder_only_where_it_implements_the_config(tiny,
 def test_a_context_in_which_requests_would_change_each_others_rotation_is_refused(tiny):
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
     source = tiny("phi3", rope_parameters=rope | {"partial_rotary_factor": 0.5}, original_max_position_embeddings=32)
-    assert LLM(source, model_impl="transformers")._engine.prompts.max_length == 32
+    assert LLM(source, model_impl="transformers")._frontend.max_length == 32
 
 
 @pytest.mark.parametrize(

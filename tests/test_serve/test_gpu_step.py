@@ -37,9 +37,9 @@ def _no_start_up_check(monkeypatch):
     )  # it would rightly refuse kernels that compute nothing
 
 
-def start(engine, count, prompt, params):
+def start(llm, count, prompt, params):
     for index in range(count):
-        engine.add(*engine.prompts.complete([index, *prompt], params))
+        llm._engine.add(*llm._frontend.generations([index, *prompt], params))
 
 
 def counts(gpu, engine):
@@ -53,9 +53,10 @@ def test_a_steady_step_waits_once_and_uploads_three_times_at_any_size(tiny, quan
     out = quantized(tiny())
     with simulated_cuda() as gpu:
         gpu.compute = False
-        engine = LLM(out, max_num_batched_tokens=512, kv_cache_memory_bytes=8 << 20)._engine
+        llm = LLM(out, max_num_batched_tokens=512, kv_cache_memory_bytes=8 << 20)
+        engine = llm._engine
         for running, more in ((1, 1), (256, 255)):
-            start(engine, more, [1], EVERYTHING)
+            start(llm, more, [1], EVERYTHING)
             for _ in range(3):  # the first replay of each graph is checked, which waits
                 engine.step()
             # Through a block boundary. The launches are the penalties and the top-p cutoff.
@@ -66,9 +67,10 @@ def test_a_step_that_mixes_prefill_and_decode_replays_a_graph(tiny, quantized):
     out, greedy = quantized(tiny()), SamplingParams(temperature=0, repetition_penalty=1.1, ignore_eos=True)
     with simulated_cuda() as gpu:
         gpu.compute = False
-        engine = LLM(out, max_num_seqs=4, max_num_batched_tokens=32)._engine
-        start(engine, 3, [1], greedy)
-        start(engine, 1, TOKENS * 5, greedy)
+        llm = LLM(out, max_num_seqs=4, max_num_batched_tokens=32)
+        engine = llm._engine
+        start(llm, 3, [1], greedy)
+        start(llm, 1, TOKENS * 5, greedy)
         engine.step()
         assert {counts(gpu, engine) for _ in range(5)} == {(3, (1, 2, 1, 1))}  # the one launch is the penalty
 
@@ -102,8 +104,9 @@ def test_the_public_gemm_never_waits_for_the_device(scales):
 def test_what_other_ranks_are_sent_does_not_grow_with_the_context(tiny):
     sizes = []
     for context in (16, 224):
-        engine = LLM(tiny(), max_num_batched_tokens=2048)._engine
-        start(engine, 8, [1] * (context - 1), EVERYTHING)
+        llm = LLM(tiny(), max_num_batched_tokens=2048)
+        engine = llm._engine
+        start(llm, 8, [1] * (context - 1), EVERYTHING)
         engine.step()
         with mock.patch.object(engine.runner, "compute", wraps=engine.runner.compute) as compute:
             for _ in range(16):
@@ -119,11 +122,12 @@ def test_the_heaviest_step_stays_within_its_share_and_the_cache_takes_the_rest(t
     folder, memory = tiny(vocab_size=4100, max_position_embeddings=8192), 128 << 20
     with simulated_cuda(memory=memory) as gpu:
         gpu.compute = False
-        engine = LLM(folder, max_num_seqs=sequences, max_num_batched_tokens=512, gpu_memory_utilization=0.75)._engine
+        llm = LLM(folder, max_num_seqs=sequences, max_num_batched_tokens=512, gpu_memory_utilization=0.75)
+        engine = llm._engine
         torch.cuda.reset_peak_memory_stats()
-        start(engine, sequences - 2, [1], EVERYTHING)
-        start(engine, 1, [1], replace(EVERYTHING, temperature=0))
-        start(engine, 1, TOKENS * 20, replace(EVERYTHING, prompt_logprobs=5, max_tokens=2))
+        start(llm, sequences - 2, [1], EVERYTHING)
+        start(llm, 1, [1], replace(EVERYTHING, temperature=0))
+        start(llm, 1, TOKENS * 20, replace(EVERYTHING, prompt_logprobs=5, max_tokens=2))
         for _ in range(7):
             counts(gpu, engine)
         assert 0.65 * memory < gpu.peak + gpu.reserved - gpu.allocated <= 0.75 * memory

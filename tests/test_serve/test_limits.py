@@ -12,9 +12,11 @@ import pytest
 
 from benchmarks.harness import server
 from live import KEY, live_server
-from serve.api import limits, protocol
+from serve import SamplingParams
+from serve.api import limits
 from serve.api import server as server_module
-from serve.engine import prompts
+from serve.api.protocols.chat import ChatBody
+from serve.chat import frontend
 
 CONTEXT = 1 << 17
 HI = [{"role": "user", "content": "Hi"}]
@@ -40,7 +42,7 @@ def refusal(response, status=400):
     ],
 )
 def test_a_request_that_would_hold_too_much_is_refused_before_any_sequence_is_made(live, monkeypatch, fields, words):
-    monkeypatch.setattr(prompts, "Generation", None)
+    monkeypatch.setattr(frontend, "Generation", None)
     assert words in refusal(live.http.post(f"/v1/{'chat/' * ('messages' in fields)}completions", json=fields))
 
 
@@ -65,7 +67,7 @@ def test_logprobs_are_held_as_their_text_and_no_more(live):
 
 @pytest.mark.parametrize("route", ["completions", "chat/completions"])
 def test_an_overlong_prompt_is_not_tokenized_whole(live, monkeypatch, route):
-    tokenizer, text, lengths = live.engine.prompts.tokenizer, "EN" * 65_000 * 3, []
+    tokenizer, text, lengths = live.frontend.tokenizer, "EN" * 65_000 * 3, []
     encode = tokenizer.encode
     monkeypatch.setattr(tokenizer, "encode", lambda text, **how: lengths.append(len(text)) or encode(text, **how))
     body = {"prompt": text} if route == "completions" else {"messages": [{"role": "user", "content": text}]}
@@ -74,12 +76,12 @@ def test_an_overlong_prompt_is_not_tokenized_whole(live, monkeypatch, route):
 
 
 def test_a_prompt_that_just_fits_is_tokenized_whole(live):
-    assert len(live.engine.prompts.encode("é" * (CONTEXT // 2 - 2) + "a")) == CONTEXT - 2
+    assert len(live.frontend.encoder.encode("é" * (CONTEXT // 2 - 2) + "a", SamplingParams())) == CONTEXT - 2
 
 
 @pytest.mark.parametrize("name", ["logit_bias", "stream_options", "chat_template_kwargs", "stop"])
 def test_a_long_field_is_refused_before_it_is_validated(live, monkeypatch, name):
-    monkeypatch.setattr(protocol.ChatBody, "model_validate", None)
+    monkeypatch.setattr(ChatBody, "model_validate", None)
     body = {"messages": HI, name: {f"word{index}": 1 for index in range(2000)}}
     assert f"{name} takes up to 1024" in refusal(live.http.post("/v1/chat/completions", json=body))
 
@@ -92,8 +94,10 @@ def test_a_body_of_many_values_is_refused_unparsed_but_brackets_in_text_are_text
 
 
 def test_a_short_request_does_not_wait_for_large_ones_to_be_prepared(live, monkeypatch):
-    encode, release = live.engine.prompts.encode, threading.Event()
-    monkeypatch.setattr(live.engine.prompts, "encode", lambda text, _: (text == "a" or release.wait()) and encode("a"))
+    encode, release = live.frontend.encoder.encode, threading.Event()
+    monkeypatch.setattr(
+        live.frontend.encoder, "encode", lambda text, params: (text == "a" or release.wait()) and encode("a", params)
+    )
     with ThreadPoolExecutor(8) as pool:
         large = [pool.submit(live.events, prompt="b" * size, max_tokens=1) for size in [100_000, 2_000_000] * 4]
         time.sleep(0.5)

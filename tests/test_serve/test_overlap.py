@@ -17,15 +17,21 @@ BLOCK_BYTES = 2 * 2 * 16 * 2 * 16 * 4  # layers, keys and values, tokens, heads,
 CRAMPED = {"kv_cache_memory_bytes": 8 * BLOCK_BYTES, "max_model_len": 80, "max_num_batched_tokens": 24}
 
 
+def engine_of(llm):
+    """With the frontend that makes its generations, which `run` needs."""
+    llm._engine.frontend = llm._frontend
+    return llm._engine
+
+
 def load(folder, overlap, **settings):
-    engine = LLM(folder, backend="cpu", speculative_config=None, **settings)._engine
+    engine = engine_of(LLM(folder, backend="cpu", speculative_config=None, **settings))
     engine.overlap = overlap
     return engine
 
 
 def run(engine, requests):
     """Requests are (prompt, params, the step of arrival, the tokens after which the client leaves)."""
-    generations = [engine.prompts.complete(prompt, params)[0] for prompt, params, *_ in requests]
+    generations = [engine.frontend.generations(prompt, params)[0] for prompt, params, *_ in requests]
     seen, clock = defaultdict(list), 0
     while engine.busy or clock <= max(request[2] for request in requests):
         for generation, (_, _, arrives, leaves) in zip(generations, requests, strict=True):
@@ -69,7 +75,7 @@ def test_stops_end_tokens_disconnects_and_preemptions_that_arrive_a_step_late(ti
 
 def test_the_next_step_is_launched_before_the_last_is_detokenized(tiny):
     engine, order = load(tiny(), True), []
-    (generation,) = engine.prompts.complete(TOKENS, replace(GREEDY, max_tokens=3))
+    (generation,) = engine.frontend.generations(TOKENS, replace(GREEDY, max_tokens=3))
     launch, push = engine.runner.run, generation.text.push
     engine.runner.run = lambda chunks: order.append("launch") or launch(chunks)
     generation.text.push = lambda *arguments: order.append("text") or push(*arguments)

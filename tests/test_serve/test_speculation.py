@@ -5,7 +5,7 @@ import random
 from dataclasses import replace
 
 import pytest
-from test_overlap import CRAMPED, GREEDY, PENALISED, endings, run
+from test_overlap import CRAMPED, GREEDY, PENALISED, endings, engine_of, run
 
 from conftest import assert_one_line_error
 from conftest import run as run_command
@@ -23,7 +23,7 @@ REPEATING = replace(GREEDY, logit_bias={40: 100})
 
 
 def load(folder, config, backend="cpu", **settings):
-    return LLM(folder, backend=backend, speculative_config=config, **settings)._engine
+    return engine_of(LLM(folder, backend=backend, speculative_config=config, **settings))
 
 
 @pytest.fixture
@@ -149,7 +149,7 @@ def test_a_guess_that_is_not_finite_spoils_no_answer(tiny, reckless, monkeypatch
 def test_a_right_guess_that_ends_the_answer_counts(tiny, reckless):
     engine = load(tiny(), NGRAM)
     ((answer, _),) = run(
-        engine, [([40] * 9, replace(REPEATING, stop=engine.prompts.tokenizer.decode([40] * 5)), 0, None)]
+        engine, [([40] * 9, replace(REPEATING, stop=engine.frontend.tokenizer.decode([40] * 5)), 0, None)]
     )
     assert len(answer) == 5 and engine.speculator.accepted == 4  # the first token came with the prompt
 

@@ -104,6 +104,13 @@ def cycle(sources):
     return []
 
 
+def known_to_the_engine(sources):
+    """Of the front."""
+    engine = {module: text for module, text in sources.items() if module.startswith("serve.engine.")}
+    names = (name for module, text in engine.items() for name in imported(module, text) if name)
+    return {name for name in names if re.match(r"serve\.(chat|api|llm|LLM)\b", name)}
+
+
 def crowded(sources):
     counts = Counter(module.rpartition(".")[0] for module in sources if not module.endswith("__"))
     return {folder: count for folder, count in counts.items() if count > MOST_MODULES}
@@ -137,6 +144,17 @@ def test_imports_point_one_way(sources):
 )
 def test_a_planted_import_is_found(package, text, target):
     assert wrong_way({f"{package}.planted": text}) == {f"{package}.planted -> {target}"}
+
+
+def test_the_engine_knows_nothing_of_chat_or_http(sources):
+    assert "serve.engine.core" in sources and known_to_the_engine(sources) == set()
+
+
+@pytest.mark.parametrize(
+    "text", ["from .. import chat", "import serve.api.errors", "if TYPE_CHECKING:\n from ..chat.events import Text"]
+)
+def test_a_planted_import_of_the_front_is_found(text):
+    assert len(known_to_the_engine({"serve.engine.planted": text})) == 1
 
 
 def test_there_are_no_cycles(sources):

@@ -141,9 +141,12 @@ class ChatCompletions(Choices):
     def _logprobs(self, scores: list[TokenLogprobs]) -> Json | None:
         if not self._scored:
             return None
-        return {"content": [partial(self._scored_token, score) for score in scores]}
+        scores.reverse()
+        return {"content": [partial(self._take_token, scores)] * len(scores)}
 
-    def _scored_token(self, score: TokenLogprobs) -> Json:
+    def _take_token(self, scores: list[TokenLogprobs]) -> Json:
+        """From the end. Each is freed as it is spelled, since it takes more memory than its text."""
+        score = scores.pop()
         top = [self._token(token, logprob) for token, logprob in score.top.items()]
         return {**self._token(score.token_id, score.logprob), "top_logprobs": top}
 

@@ -103,6 +103,7 @@ class _Scores:
             generation.prompt_logprobs = []
         for score in scores:
             self._add(columns, score.token_id, score)
+        scores.clear()  # they take more memory than their text
         return columns
 
     def _add(self, columns: Json, token: int, score: TokenLogprobs | None) -> int:
