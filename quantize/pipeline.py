@@ -39,7 +39,7 @@ logger = logging.getLogger(__name__)
 
 
 class _Rewrite(Exception):
-    """A budget needs other tensors than those written, so this job is to be carried out instead."""
+    """A budget needs tensors that cannot be copied from those written, so this job is to be carried out instead."""
 
 
 def run(job: Job) -> tuple[Job, list[Measurement], Outcome]:
@@ -55,7 +55,7 @@ def run(job: Job) -> tuple[Job, list[Measurement], Outcome]:
 
         judge = Judge(job.plan.checkpoint, job.texts.held_out, device, job.texts.firsts)
         if job.recipe.max_kl:
-            check_room(job.out, job.plan.nbytes)
+            check_room(job.out, 2 * job.plan.nbytes)  # the choice is copied from a first checkpoint
             effects = _effects(job, device)
     while True:
         try:
@@ -65,6 +65,8 @@ def run(job: Job) -> tuple[Job, list[Measurement], Outcome]:
                 if judge and job.recipe.max_kl:
                     budget = budget or Budget(job, as_written(effects, errors_left))
                     job, outcome = _within_budget(job, writer, judge, budget), budget.outcome()
+                    ignored = set(job.ignored_units)
+                    measurements = [measured for measured in measurements if measured.unit not in ignored]
                 elif judge:
                     outcome = _judged(job, writer, judge, errors_left)
                 writer.manifest["recipe"] = saved_recipe(job)
@@ -113,9 +115,9 @@ def _judged(job: Job, writer: Writer, judge: "Judge", errors_left: list[tuple[st
 def _within_budget(job: Job, writer: Writer, judge: "Judge", budget: Budget) -> Job:
     with _status("Measuring the result"):
         revised = budget.revise(partial(judge.measure, writer.finish()))
-    if revised.plan.tensors != job.plan.tensors:
+    if job.recipe.equalise and revised.plan.ignored != job.plan.ignored:
         raise _Rewrite(revised)
-    writer.plan = revised.plan
+    writer.narrow(revised.plan)
     return revised
 
 

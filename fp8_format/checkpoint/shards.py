@@ -53,6 +53,14 @@ class Shards:
             file.write(data.reshape(-1).view(torch.uint8).numpy().data)
         self.unwritten[name] -= entry.nbytes
 
+    def move(self, folder: Path) -> dict[str, Entry]:
+        """Takes the files elsewhere, and says where each tensor now lies. Nothing more can be written."""
+        for path in self.paths:
+            path.rename(folder / path.name)
+        return {
+            name: replace(entry, path=folder / entry.path.name) for name, entry in self._entries.items() if entry.path
+        }
+
     def _create(self, path: Path, group: list[Entry]) -> None:
         header: dict[str, object] = {"__metadata__": {"format": "pt"}}
         offsets, end = {}, 0

@@ -1,6 +1,7 @@
 """Fills a plan's list of tensors, and lets the reader judge the result before it is published."""
 
 import contextlib
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -47,6 +48,19 @@ class Writer:
     def write_kv_scales(self, attention: str, k: Tensor, v: Tensor) -> None:
         self.shards.write(self.plan.kv_scale_name(attention, "k"), k)
         self.shards.write(self.plan.kv_scale_name(attention, "v"), v)
+
+    def narrow(self, plan: Plan) -> None:
+        """After `finish`, changes to a plan that quantizes less. What it still quantizes is copied as written."""
+        earlier, self.plan = self.plan, plan
+        if plan.tensors == earlier.tensors:
+            return
+        self.record.unlink(missing_ok=True)  # it describes the earlier shards
+        with tempfile.TemporaryDirectory(dir=self.record.parent) as aside:
+            written = self.shards.move(Path(aside))
+            self.shards = Shards(self.folder, plan.tensors)
+            vectors = [name for name, entry in earlier.copied.items() if len(entry.shape) < 2]  # some may have changed
+            for name in (*plan.computed, *vectors):
+                self.shards.write(name, written[name].tensor())
 
     def finish(self) -> Checkpoint:
         """Completes the tensors and the config, and opens them as a reader would. The config may change again."""

@@ -7,6 +7,7 @@ from ..algorithms.scale_search import MANTISSAS, mantissa_histogram
 
 _OUTLIER_ENERGY = 32  # times the median channel's
 _STRIDE = 8  # of the tokens that a histogram counts
+_BANDS, _LEAST_BAND = 6, 192  # X^T X is symmetric, so each band of its rows is summed only up to the diagonal
 _FIRST_TOKEN_SHARE = 1 / 8  # most heads attend to the first token, so its error reaches every later one
 
 
@@ -55,10 +56,20 @@ class InputStatistics:
     @property
     def gram(self) -> Tensor | None:
         """X^T X, which may be made anew on each call."""
-        return self._product() if self.correlations else None
+        if not self.correlations:
+            return None
+        gram = self._product()
+        for start, stop in self._bands():
+            gram[:start, start:stop] = gram[start:stop, :start].T
+        return gram
 
     def _product(self) -> Tensor:
         gram = self.amax.new_zeros(len(self.amax), len(self.amax)) if self._gram is None else self._gram
         for rows in map(Tensor.float, self._rows):
-            gram.addmm_(rows.T, rows)
+            for start, stop in self._bands():
+                gram[start:stop, :stop].addmm_(rows[:, start:stop].T, rows[:, :stop])
         return gram
+
+    def _bands(self) -> list[tuple[int, int]]:
+        height = max(len(self.amax) // _BANDS, _LEAST_BAND)
+        return [(start, start + height) for start in range(0, len(self.amax), height)]

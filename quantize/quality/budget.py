@@ -1,6 +1,6 @@
-"""Meets --max-kl at the least cost: it spares the worst groups' activations first, and then their weights."""
+"""Meets --max-kl at the least cost: it spares the activations or the whole of the groups that gain most by it."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 from decimal import ROUND_CEILING, Context
 from itertools import accumulate
@@ -17,7 +17,10 @@ from .sources import error_sources, rounds_activations
 _MARGIN = 1.5  # standard errors, so that other text of the kind meets the budget too
 _NEAR_ENOUGH = 0.95  # of the budget: measuring is noisier than what a further search would gain
 _LEAST_GAIN = 0.03  # of the arithmetic: less is not worth another trial
-_MOST_TRIALS, _MOST_REWRITES = 4, 4
+_BYTES_PRICE = 0.25  # of a share of the weights in 16 bits, where that share of the arithmetic costs 1
+_MOST_TRIALS, _MOST_FAILURES = 4, 8
+
+Measure = Callable[[Container[str], Iterable[str]], Verdict]  # as if these projections were spared, and those ignored
 
 
 class Step(NamedTuple):
@@ -25,6 +28,11 @@ class Step(NamedTuple):
     weights: bool  # otherwise its activations alone
     effect: float  # the KL that it is predicted to remove
     share: float  # of the arithmetic
+    cost: float  # the FP8 arithmetic that is lost, and the price of the bytes that are added
+
+    @property
+    def worth(self) -> float:
+        return self.effect / self.cost
 
 
 class Budget:
@@ -32,8 +40,10 @@ class Budget:
 
     def __init__(self, job: Job, effects: Effects) -> None:
         self._job, self._effects, self._limit = job, effects, job.recipe.max_kl or 0.0
-        self._steps = _steps(job.plan, effects)
-        self._cheap = sum(not step.weights for step in self._steps)  # these can be tried without writing again
+        self._steps = _steps(job.plan, effects, weights_last=job.recipe.equalise)
+        self._cheap = len(self._steps) - 1  # so many can be tried without writing again
+        if job.recipe.equalise:  # a group's original weights do not fit its equalised neighbours
+            self._cheap = sum(not step.weights for step in self._steps)
         self._left = [
             *accumulate(
                 (step.effect for step in self._steps), float.__sub__, initial=sum(step.effect for step in self._steps)
@@ -41,22 +51,25 @@ class Budget:
         ]
         self._steps.pop()  # something must stay in FP8
         self._tried: dict[int, Verdict] = {}
-        self._chosen, self._rewrites = 0, 0
+        self._chosen = 0
 
-    def revise(self, measure: Callable[[Container[str]], Verdict]) -> Job:
-        """The job to carry out: it meets the budget if it has the tensors that were last written.
+    def revise(self, measure: Measure) -> Job:
+        """The job to carry out. `measure` judges the tensors that were last written.
 
-        `measure` judges those, with more projections spared.
+        It meets the budget, unless it equalises and ignores more than they do: then it must be written and revised.
         """
-        if self._rewrites:
-            self._tried[self._chosen] = measure(())
+        if self._chosen > self._cheap:
+            self._tried[self._chosen] = measure((), ())
             if self._passes(self._chosen):
                 return self._job_for(self._chosen)
-        while (count := self._next()) is not None and count <= self._cheap:
-            self._tried[count] = measure(self._job_for(count).plan.spared)
-        self._chosen = min(filter(self._passes, self._tried)) if count is None else count
-        self._rewrites += 1
-        return self._job_for(self._chosen)
+        while len(self._steps) not in self._tried or self._passes(len(self._steps)):
+            count = self._next()
+            if count is None or count > self._cheap:
+                self._chosen = min(filter(self._passes, self._tried)) if count is None else count
+                return self._job_for(self._chosen)
+            plan = self._job_for(count).plan
+            self._tried[count] = measure(plan.spared, plan.ignored - self._job.plan.ignored)
+        raise Fp8KitError(self._refusal(measure))
 
     def outcome(self) -> Outcome:
         verdict, counts = self._tried[self._chosen], sorted(self._tried)
@@ -67,8 +80,7 @@ class Budget:
         return Outcome(verdict, sources=sources, chosen=chosen, measured=measured, predicted=predicted)
 
     def _bound(self, count: int) -> float:
-        verdict = self._tried[count]
-        return verdict.kl + _MARGIN * (verdict.kl_error or 0)
+        return _with_margin(self._tried[count])
 
     def _passes(self, count: int) -> bool:
         return self._bound(count) <= self._limit
@@ -78,8 +90,6 @@ class Budget:
         last = len(self._steps)
         high = min(filter(self._passes, self._tried), default=last + 1)
         low = max((count for count in self._tried if count < high), default=-1)
-        if low == last:
-            raise Fp8KitError(self._refusal())
         if high <= last and (
             high == low + 1 or self._bound(high) > _NEAR_ENOUGH * self._limit or len(self._tried) >= _MOST_TRIALS
         ):
@@ -88,9 +98,9 @@ class Budget:
         count = next((count for count in range(low + 1, high) if self._left[count] <= wanted), high - 1)
         if high <= last and count and sum(step.share for step in self._steps[count:high]) < _LEAST_GAIN:
             return None
-        if low < self._cheap:
-            return min(count, self._cheap)
-        return last if self._rewrites >= _MOST_REWRITES else count
+        if len(self._tried) >= _MOST_FAILURES:
+            count = last
+        return min(count, self._cheap) if low < self._cheap else count
 
     def _wanted(self, low: int, high: int) -> float:
         """The predicted KL at which the measured one should just pass, by the trials on either side."""
@@ -128,15 +138,26 @@ class Budget:
         )
         return replace(job, plan=plan, recipe=recipe)
 
-    def _refusal(self) -> str:
-        def least(count: int) -> str:
-            return f"{float(Context(2, ROUND_CEILING).create_decimal(self._bound(count))):g}"
+    def _refusal(self, measure: Measure) -> str:
+        def least(verdict: Verdict) -> str:
+            return f"{float(Context(2, ROUND_CEILING).create_decimal(_with_margin(verdict))):g}"
 
-        reachable = [f"{least(len(self._steps))} with nearly all in 16 bits"]
-        reachable += [f"{least(self._cheap)} with every weight in FP8"] if self._cheap in self._tried else []
+        if self._job.recipe.equalise:
+            weights_alone = self._tried[self._cheap]
+        else:
+            dense = {matrix.name for matrix in self._job.plan.quantized if matrix.kind != "expert"}
+            weights_alone = measure(dense, ())
+        reachable = (
+            f"{least(self._tried[len(self._steps)])} with nearly all in 16 bits, "
+            f"or {least(weights_alone)} with every weight in FP8"
+        )
         remedy = "raise it" + ", or drop --kv-cache" * self._job.plan.kv_cache
         failed = f"--max-kl {self._limit:g} cannot be met, and nothing was written"
-        return f"{failed}. It could meet {', or '.join(reachable)}: {remedy}"
+        return f"{failed}. It could meet {reachable}: {remedy}"
+
+
+def _with_margin(verdict: Verdict) -> float:
+    return verdict.kl + _MARGIN * (verdict.kl_error or 0)
 
 
 def _shares(plan: Plan) -> dict[str, float]:
@@ -146,12 +167,18 @@ def _shares(plan: Plan) -> dict[str, float]:
     return {unit: count / total for unit, count in work.items() if inventory.units[unit][0].name not in plan.ignored}
 
 
-def _steps(plan: Plan, effects: Effects) -> list[Step]:
-    """Experts are spared whole or not at all, since vLLM refuses them with FP8 weights alone."""
-    steps = []
+def _steps(plan: Plan, effects: Effects, weights_last: bool) -> list[Step]:
+    """The best first. Experts are spared whole or not at all, since vLLM refuses them with FP8 weights alone."""
+    units, steps = plan.inventory.units, []
+    sizes = {unit: sum(matrix.rows * matrix.columns for matrix in matrices) for unit, matrices in units.items()}
+    price = _BYTES_PRICE / sum(sizes.values())
     for unit, share in _shares(plan).items():
-        rounding = effects.get((unit, "activations"), 0.0) * rounds_activations(plan, unit)
-        apart = rounds_activations(plan, unit) and plan.inventory.units[unit][0].kind != "expert"
-        steps += [Step(unit, False, rounding, share)] * apart
-        steps.append(Step(unit, True, effects.get((unit, "weights"), 0.0) + rounding * (not apart), share))
-    return sorted(steps, key=lambda step: (step.weights, -step.effect / step.share))
+        weights = Step(unit, True, effects.get((unit, "weights"), 0.0), share, price * sizes[unit])
+        activations = Step(unit, False, effects.get((unit, "activations"), 0.0), share, share)
+        if not rounds_activations(plan, unit):
+            steps.append(weights)
+        elif units[unit][0].kind != "expert" and (weights_last or activations.worth >= weights.worth):
+            steps += [activations, weights]
+        else:  # 16-bit weights cannot have FP8 activations, so both go at once
+            steps.append(Step(unit, True, weights.effect + activations.effect, share, weights.cost + activations.cost))
+    return sorted(steps, key=lambda step: (weights_last and step.weights, -step.worth))

@@ -1,8 +1,9 @@
 """Measures a written checkpoint against its original. It is the one module of the quantizer that uses the server."""
 
+import copy
 import gc
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +32,10 @@ class Judge:
     firsts: Sequence[int] = ()  # the first position to score in each window, if not 0
     _states: list[Any] | None = None
 
-    def measure(self, written: Checkpoint, spared: Container[str] = ()) -> Verdict:
+    def measure(self, written: Checkpoint, spared: Container[str] = (), ignored: Iterable[str] = ()) -> Verdict:
+        """As if the `spared` projections had 16-bit activations, and the `ignored` ones were the original's."""
+        written = copy.copy(written)
+        written.stored = written.stored | {name: self.original.stored[name] for name in ignored}
         batches, sums = self._batches(), []
         step = logit_rows(written.inventory)
         firsts, scored = dict(zip(map(tuple, self.windows), self.firsts, strict=False)), []

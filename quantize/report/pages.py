@@ -136,7 +136,7 @@ def write_report(folder: Path, job: Job, measurements: list[Measurement], outcom
 
 
 def _plot(job: Job, outcome: Outcome) -> dict[str, Any] | None:
-    """KL against cost, in a box of 400 by 160. The left half spares activations, and the right half weights."""
+    """KL against cost, in a box of 400 by 160. Activations and weights make half of the width each."""
     if not outcome.chosen:
         return None
     top = max(job.recipe.max_kl or 0, *(point.kl for point in outcome.measured))

@@ -120,14 +120,14 @@ def test_a_budget_compensates_unless_the_recipe_names_a_rounding(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("share", "warned"), [(3, False), (0.3, True)])
+@pytest.mark.parametrize(("share", "warned"), [(3, False), (0.1, True)])
 def test_a_budget_measures_each_choice_once_and_warns_of_little_fp8(tiny, tmp_path, monkeypatch, share, warned):
     source, choices, measure = tiny(dtype=torch.float32), [], Judge.measure
     kl = report_of(quantize(source, tmp_path / "plain", "accurate", **SMALL))["verdict"]["kl"]
 
-    def counting(judge, written, spared=()):
-        choices.append((len(written.quant.ignore), frozenset(spared)))
-        return measure(judge, written, spared)
+    def counting(judge, written, spared, ignored):
+        choices.append((frozenset(spared), frozenset(ignored)))
+        return measure(judge, written, spared, ignored)
 
     monkeypatch.setattr(Judge, "measure", counting)
     out = quantize(source, tmp_path / "out", max_kl=share * kl, **SMALL)

@@ -17,10 +17,13 @@ from fp8_format.models.tokenizer import Tokenizer
 from fp8_kernels.cpu.backend import CpuBackend
 from models import DEVICE, FP8, SMALL, TOKENS, assert_tight, config_of, distance, rewrite, runner_for, tensors_of
 from quantize import quantize
+from quantize.algorithms.layers import LayerQuantizer
 from quantize.calibration.skeleton import Skeleton
 from quantize.calibration.statistics import InputStatistics
 from quantize.compat.engines import findings
 from quantize.job import prepare
+from quantize.quality.budget import Budget
+from quantize.quality.outcome import Verdict
 from quantize.quality.ranking import predict_effects
 from quantize.quality.verdict import Judge
 from quantize.recipe import Recipe, load_recipe
@@ -161,8 +164,11 @@ def test_the_ranking_predicts_what_each_group_and_each_kind_of_rounding_adds(tin
     assert sum(value for (_, kind), value in effects.items() if kind == "weights") == pytest.approx(weights, rel=0.5)
 
 
-@pytest.mark.parametrize(("recipe", "share"), [("dynamic", 0.7), ("static", 0.75), ("dynamic", 0.2)])
-def test_a_budget_is_met_by_activations_first_and_its_recipe_gives_the_same_bytes(tiny, tmp_path, recipe, share):
+@pytest.mark.parametrize(
+    ("recipe", "share"),
+    [("dynamic", 0.7), ("static", 0.75), pytest.param("static", 0.2, marks=pytest.mark.slow), ("dynamic", 0.2)],
+)
+def test_a_budget_is_met_and_its_recipe_gives_the_same_bytes(tiny, tmp_path, recipe, share):
     source = tiny(dtype=torch.float32)
     plain = quantize(source, tmp_path / "plain", {"dynamic": "accurate"}.get(recipe, recipe), verify=True, **SMALL)
     limit = share * report_of(plain)["verdict"]["kl"]
@@ -173,14 +179,53 @@ def test_a_budget_is_met_by_activations_first_and_its_recipe_gives_the_same_byte
         job_for(source, tmp_path, recipe, max_kl=limit, **SMALL).texts.held_out,
     )
     assert 0.4 * limit < report["verdict"]["kl"] <= limit and evaluated(source, out, held_out)["kl"] < 1.05 * limit
-    assert (chosen["fp8_weights"] == 1) == (share > 0.5) == (chosen["fp8_activations"] > 0)
-    assert groups["group_1"]["input_activations"] is None and "<polyline" in (out / "fp8kit-report.html").read_text()
+    if recipe == "static":  # it equalises, so every group's activations go before any weights
+        assert (chosen["fp8_weights"] == 1) == (share > 0.5) == (chosen["fp8_activations"] > 0)
+    else:
+        assert 0 < chosen["fp8_activations"] <= chosen["fp8_weights"] < 1
+    spared = any(group["input_activations"] is None for group in groups.values())
+    assert spared == (chosen["fp8_activations"] < chosen["fp8_weights"])
+    assert "<polyline" in (out / "fp8kit-report.html").read_text()
     again = quantize(source, tmp_path / "again", out / "fp8kit-recipe.yaml", verify=recipe == "dynamic")
     assert config_of(again) == config_of(out) and report_of(again)["budget"] is None
+    assert (report_of(again)["measurements"], report["output_bytes"]) == (
+        report["measurements"],
+        sum(tensor.nbytes for tensor in tensors_of(out).values()),
+    )
     assert [path.read_bytes() for path in again.glob("*.safetensors")] == [
         path.read_bytes() for path in out.glob("*.safetensors")
     ]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["again", "out", "plain"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["mixtral", "gpt2", "gpt_oss", "llama4_text"])
+def test_a_budget_compensates_once_and_its_verdict_is_that_of_the_copied_checkpoint(
+    census, tmp_path, monkeypatch, kind
+):
+    source, layers, run_layer = census(kind), [], LayerQuantizer.run
+    limit = 0.3 * report_of(quantize(source, tmp_path / "plain", "accurate", **SMALL))["verdict"]["kl"]
+    monkeypatch.setattr(LayerQuantizer, "run", lambda own, pool: layers.append(own.layer.name) or run_layer(own, pool))
+    out = quantize(source, tmp_path / "out", max_kl=limit, **SMALL)
+    written, texts = open_checkpoint(out), job_for(source, tmp_path, max_kl=limit, **SMALL).texts
+    assert report_of(out)["ignored"] and layers == [layer.name for layer in written.inventory.layers]
+    verdict = Judge(open_checkpoint(source), texts.held_out, DEVICE, texts.firsts).measure(written)
+    assert verdict.kl == pytest.approx(report_of(out)["verdict"]["kl"], rel=1e-4) and verdict.kl < limit
+    assert not any(path.is_dir() for path in out.iterdir())
+
+
+def test_a_group_is_spared_whole_only_where_its_weights_are_worth_their_bytes(tiny, tmp_path):
+    job = job_for(tiny(), tmp_path, max_kl=1, **SMALL)
+    whole, half = "model.layers.0.mlp.down_proj", "model.layers.1.mlp.down_proj"
+    effects = {(unit, kind): 1e-3 for unit in job.plan.inventory.units for kind in ("weights", "activations")}
+    effects |= {(whole, "activations"): 4.0, (whole, "weights"): 4.0, (half, "activations"): 4.0}
+
+    def measure(spared, ignored):
+        gone = {(name, "activations") for name in (*spared, *ignored)} | {(name, "weights") for name in ignored}
+        return Verdict(sum(effect for key, effect in effects.items() if key not in gone), 0.0, 1.0, 1.0, 1.0, 1)
+
+    recipe = Budget(job, effects).revise(measure).recipe
+    assert (recipe.ignore, recipe.keep_activations) == ((whole,), (half,))
 
 
 def test_a_budget_that_cannot_be_met_says_what_can_and_writes_nothing(tiny, tmp_path):
@@ -191,8 +236,8 @@ def test_a_budget_that_cannot_be_met_says_what_can_and_writes_nothing(tiny, tmp_
     assert not [*tmp_path.iterdir()]
     offered = float(re.findall(r"(\S+) with every weight", str(refusal.value))[0])
     met = quantize(tiny(), tmp_path / "met", max_kl=offered, max_length=16)
-    assert report_of(met)["budget"]["chosen"]["fp8_weights"] == 1
-    assert re.search(r"16 bits for \d+ of 14 projections", (met / "README.md").read_text())
+    assert 0.4 * offered < report_of(met)["verdict"]["kl"] <= offered
+    assert re.search(r"\d+% has FP8 activations and \d+% FP8 weights", (met / "README.md").read_text())
     for flags, words in (
         (["0"], "above 0"),
         (["nan"], "above 0"),
@@ -230,10 +275,10 @@ def test_transformers_and_convert_keep_a_mixed_checkpoints_groups(tiny, tmp_path
 
 
 def test_an_expert_keeps_its_few_inputs_instead_of_a_matrix():
-    x, seen = torch.randn(300, 128).bfloat16(), InputStatistics(128, CPU, True, False)
-    for count in (10, 100, 300):
+    x, seen = torch.randn(1200, 400).bfloat16(), InputStatistics(400, CPU, True, False)
+    for count in (10, 100, 900, 1200):
         seen.observe(x[seen.tokens : count])
-        assert (seen._gram is None) == (count < 256)
+        assert (seen._gram is None) == (count < 800)
         assert_tight(seen.gram, x[:count].float().T @ x[:count].float())
 
 
