@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -60,6 +61,8 @@ class Conversations:
 
     def _render_adapted(self, turns: Messages, reply: bool, variables: dict[str, Any]) -> str:
         """Changes no more than the template needs."""
+        if self.shows_only_first_call or not self.parallel:
+            turns = _with_one_call_a_turn(turns)
         if not self._keeps_late_system:
             turns = _with_late_system_as_text(turns)
         with contextlib.suppress(Fp8KitError):
@@ -156,6 +159,28 @@ def _for_strict_templates(turns: Messages) -> Messages:
             turn = turn | {"tool_calls": [short(call, "id") for call in turn["tool_calls"]]}
         strict.append(turn)
     return strict
+
+
+def _with_one_call_a_turn(turns: Messages) -> Messages:
+    """For templates that refuse a second call or drop it. Each further call goes just before its own result."""
+    single: Messages = []
+    rest = deque(turns)
+    while rest:
+        turn = rest.popleft()
+        calls = turn.get("tool_calls") or []
+        if len(calls) < 2:
+            single.append(turn)
+            continue
+        results = []
+        while rest and rest[0]["role"] == "tool":
+            results.append(rest.popleft())
+        places = {str(call.get("id")): index for index, call in enumerate(calls)}
+        results.sort(key=lambda result: places.get(str(result.get("tool_call_id")), len(calls)))
+        for index, call in enumerate(calls):
+            speaker = {"role": "assistant", "content": ""} if index else turn
+            single += [speaker | {"tool_calls": [call]}, *results[index : index + 1]]
+        single += results[len(calls) :]
+    return single
 
 
 def _with_one_text_beside_calls(turns: Messages) -> Messages:

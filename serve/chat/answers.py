@@ -9,13 +9,13 @@ from ..engine.generation import Generation, Update
 from ..outputs import TokenLogprobs, ToolCall
 from .events import CallArguments, CallEnd, CallStart, Done, Event, Reasoning, Text, Usage
 from .messages import Request
-from .requests import AnswerReader
+from .requests import ChatReader
 
 
 class Answer:
     """It is read outside the engine's thread."""
 
-    def __init__(self, generation: Generation, reader: AnswerReader | None, request: Request) -> None:
+    def __init__(self, generation: Generation, reader: ChatReader | None, request: Request) -> None:
         """With no `reader`, all of it is text."""
         self.generation = generation
         self._reader = reader

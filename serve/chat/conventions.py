@@ -1,80 +1,120 @@
 """Finds how a model writes tool calls and reasoning, by trying its chat template."""
 
-import json
+import logging
 import re
-from typing import Any
+from dataclasses import replace
 
-from fp8_format.errors import Fp8KitError, first_line
-from fp8_format.models.conversation import REASONING_FIELDS, SAMPLE_ARGUMENTS, SAMPLE_TOOLS
+from fp8_format.models.conversation import WRITTEN_CALLS
 from fp8_format.models.tokenizer import Tokenizer
 
-from .formats import THINKING, TOOL_FORMATS, Thinking, ToolFormat
-from .reader import Reader, Reading, Template, read_whole
+from .formats import FIRST_CALL, FORCED_SAMPLE, LABELS, SAMPLES, THOUGHTS
+from .reading.alphabet import Alphabet
+from .reading.derive import call_syntax
+from .reading.markers import atoms
+from .reading.own import OwnTemplate
+from .reading.syntax import CallSyntax, Envelope, Format, Thinking
+from .reading.trial import Trial
+
+logger = logging.getLogger(__name__)
+
+UNREAD_CALLS = "this model's format for tool calls is not known: name a --tool-call-parser, or set tool_choice"
+UNREAD_REASONING = (
+    "this model's reasoning cannot be told from its answer: name a --reasoning-parser, or none to get both as content"
+)
 
 
 class ChatConventions:
     def __init__(self, tokenizer: Tokenizer, tool_parser: str | None, reasoning_parser: str | None) -> None:
         """A parser that is named comes first, then the tokenizer's own response template, then what a trial shows."""
-        self._tokenizer = tokenizer
-        named = tool_parser or reasoning_parser
-        self.own: Template | None = None if named else getattr(tokenizer.backend, "response_template", None)
-        if self.own:
-            try:
-                Reader(Reading(self.own, "", []))
-            except (ValueError, TypeError) as error:
-                remedy = "name a --tool-call-parser or --reasoning-parser in its place"
-                raise Fp8KitError(f"the response_template cannot be read ({first_line(error)}): {remedy}") from None
-        self.thinking = THINKING.get(reasoning_parser) if reasoning_parser else self._find_thinking()
-        trial = tokenizer.conversations
-        self.shows_tools, self.parallel, prompt = trial.shows_tools, trial.parallel, trial.sample_prompt
-        written = trial.sample_call and _answer_in(trial.sample_call, prompt, tokenizer)
-        self.tools = TOOL_FORMATS[tool_parser] if tool_parser else None if self.own else _find_format(written, prompt)
+        self.alphabet = Alphabet(tokenizer.control_tokens)
+        self.shows_tools = tokenizer.conversations.shows_tools
+        self.parallel = tokenizer.conversations.parallel
+        self._source = str(tokenizer.backend.chat_template)
+        trial = Trial(tokenizer.render_chat, self.alphabet)
+
+        shown = self._around_content(trial, trial.thinking() or self._mentioned_thinking())
+        derived = trial.calls(shown)
+        calls = self._named_calls(tool_parser)
+        if derived:
+            calls = (*calls, derived, *self._relatives(derived))
+        elif not calls and not tokenizer.conversations.sample_call:
+            calls = self._mentioned_calls(tokenizer.conversations.sample_prompt)
+        self.format = replace(shown, calls=tuple(dict.fromkeys(calls)))
+        if reasoning_parser == "none":
+            self.format = Format(calls=self.format.calls)
+        elif reasoning_parser in THOUGHTS:
+            self.format = replace(
+                self.format, thinking=Thinking(*map(self.alphabet.encode, THOUGHTS[reasoning_parser]))
+            )
+
+        self.own: OwnTemplate | None = None
+        template = getattr(tokenizer.backend, "response_template", None)
+        if template and not (tool_parser in SAMPLES or reasoning_parser in (*THOUGHTS, "none")):
+            self._follow(OwnTemplate(template, self.alphabet), trial.written([FIRST_CALL], shown) if derived else "")
+
+        self.reads_calls = self.own.has_calls if self.own else bool(self.format.calls)
+        self.reads_reasoning = bool(self.format.thinking or self.own or reasoning_parser == "none")
+        self.reads_reasoning |= not trial.shows_thought
+        if self.shows_tools and not self.reads_calls:
+            logger.warning(UNREAD_CALLS)
+        if not self.reads_reasoning:
+            logger.warning(UNREAD_REASONING)
 
     @property
-    def reads_calls(self) -> bool:
-        return bool(self.tools or (self.own and "tool_calls" in self.own["fields"]))
+    def written_form(self) -> str:
+        """A call's JSON goes in here, for a template that has no way to show earlier calls."""
+        calls = self.format.calls
+        if not calls or not isinstance(calls[0].arguments, Envelope):
+            return ""
+        return WRITTEN_CALLS.get(self.alphabet.spell(calls[0].marker), "")
 
-    def _find_thinking(self) -> Thinking | None:
-        if self.own:
-            field: Any = next((self.own["fields"][name] for name in REASONING_FIELDS if name in self.own["fields"]), {})
-            markers = field.get("open"), field.get("close")
-            return Thinking(*markers) if all(isinstance(each, str) for each in markers) else None
-        template = str(self._tokenizer.backend.chat_template)
-        return next((each for each in THINKING.values() if each.close in template or each.open in template), None)
+    def forced_calls(self, marker: str) -> CallSyntax:
+        """As the grammar has them written, whatever the model's own format."""
+        syntax = call_syntax(marker + FORCED_SAMPLE)
+        assert syntax is not None
+        return syntax
 
+    def _follow(self, own: OwnTemplate, sample_call: str) -> None:
+        """Where it agrees with the trial, the derived format stays, since its calls stream."""
+        thinking = own.thinking or self.format.thinking
+        self.format = replace(self.format, thinking=thinking)
+        if not (sample_call and own.reads(sample_call, FIRST_CALL) and (thinking or not own.has_reasoning)):
+            self.own = own
 
-def template_for(tools: ToolFormat | None, thinking: Thinking | None) -> Template:
-    fields: dict[str, Any] = {"content": {}}
-    if thinking:
-        # Some models begin a call without closing their reasoning.
-        close = re.escape(thinking.close) + (f"|(?={re.escape(tools.marker)})" if tools and tools.marker else "")
-        fields["reasoning"] = {"open_pattern": rf"^\s{{0,8}}{re.escape(thinking.open)}", "close_pattern": close}
-    start = f"(?:^|(?<={re.escape(thinking.close)}))" if thinking else "^"  # of the answer proper
-    for index, field in enumerate(tools.fields if tools else ()):
-        fields[f"calls {index}"] = field | {"open_pattern": field["open_pattern"].replace("^", start)}
-    return {"start_anchor_pattern": "^", "fields": fields}
+    def _around_content(self, trial: Trial, thinking: Thinking | None) -> Format:
+        labels, ending = trial.labels(thinking), trial.ending()
+        for cue, (more, end) in LABELS.items():
+            if cue in self._source:
+                labels = tuple(dict.fromkeys((*labels, *map(self.alphabet.encode, more))))
+                ending = atoms(self.alphabet.encode(end)) + ending
+        return Format(thinking, (), labels, ending)
 
+    def _mentioned_thinking(self) -> Thinking | None:
+        """Many templates show no earlier reasoning, but open it or cut it out."""
+        tags = [(f"<{name}>", f"</{name}>") for name in re.findall(r"</([\w:|]*think[\w:|]*)>", self._source)]
+        for markers in (*THOUGHTS.values(), *tags):
+            if markers[0] in self._source or (markers[1] in self._source and len(atoms(markers[1])) == 1):
+                return Thinking(*map(self.alphabet.encode, markers))
+        return None
 
-def _answer_in(text: str, prompt: str, tokenizer: Tokenizer) -> str:
-    """What follows the prompt, from the start of the word where they part, up to the token that ends the turn."""
-    start = next((at for at, pair in enumerate(zip(text, prompt, strict=False)) if pair[0] != pair[1]), len(prompt))
-    start = start if start == len(prompt) else max(text.rfind(each, 0, start) + 1 for each in ">]\n")
-    ends = [token for token in tokenizer.control_tokens.values() if text.rstrip().endswith(token)]
-    patterns = str([each.fields for each in TOOL_FORMATS.values()]).replace("\\", "")
-    return text[start:].rstrip().removesuffix(max((end for end in ends if end not in patterns), key=len, default=""))
+    def _named_calls(self, name: str | None) -> tuple[CallSyntax, ...]:
+        found = (call_syntax(self.alphabet.encode(sample)) for sample in SAMPLES.get(name or "", ()))
+        return tuple(filter(None, found))
 
+    def _relatives(self, syntax: CallSyntax) -> tuple[CallSyntax, ...]:
+        """The other ways in which models of this format are known to write calls."""
+        for name, samples in SAMPLES.items():
+            family = self._named_calls(name) if len(samples) > 1 else ()
+            if any(member.first == syntax.first for member in family):
+                return tuple(member for member in family if member.first != syntax.first)
+        return ()
 
-def _find_format(written: str, prompt: str) -> ToolFormat | None:
-    """That which reads the sample call back, leaving least over. With no sample, that which the prompt asks for."""
-    if not written:
-        return next((each for each in TOOL_FORMATS.values() if each.written and each.marker in prompt), None)
-    read = [
-        (each, read_whole(Reading(template_for(each, None), "", SAMPLE_TOOLS), written))
-        for each in TOOL_FORMATS.values()
-    ]
-    right = [
-        (each, piece)
-        for each, piece in read
-        if [json.loads(call.arguments) for call in piece.calls] == [SAMPLE_ARGUMENTS]
-    ]
-    return min(right, key=lambda found: len(found[1].content), default=(None,))[0]
+    def _mentioned_calls(self, prompt: str) -> tuple[CallSyntax, ...]:
+        """For a template that shows no call: the format that its prompt asks for, or else whose marker it holds."""
+        for text in (prompt, self._source):
+            for name in SAMPLES:
+                family = self._named_calls(name)
+                marker = self.alphabet.spell(family[0].marker) if family else ""
+                if marker and marker in text:
+                    return family
+        return ()

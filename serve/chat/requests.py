@@ -1,42 +1,35 @@
 """From a conversation, its tools and its schema to a prompt, a grammar and a way to read the answers."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fp8_format.errors import Fp8KitError
 from fp8_format.models.tokenizer import Tokenizer
 
-from ..engine.generation import Update
 from ..engine.grammar import Shape
-from .conventions import ChatConventions, template_for
+from .conventions import UNREAD_CALLS, UNREAD_REASONING, ChatConventions
 from .dicts import spell_tool
-from .events import CallArguments, CallEnd, CallStart, Event, Reasoning, Text
-from .formats import bound_after
 from .messages import Conversation
 from .prompt import render
-from .reader import Reader, Reading
+from .reading.answer import AnswerReader, Reading
+from .reading.markers import atoms
+from .reading.own import OwnReader, OwnReading
+from .reading.syntax import Format
 
+_TAIL = 400  # characters at the end of a prompt, which may open or close the reasoning
 
-class AnswerReader:
-    def __init__(self, reading: Reading) -> None:
-        self._reader = Reader(reading)
-        self.reasoning_tokens = 0
-
-    def push(self, update: Update) -> list[Event]:
-        piece = self._reader.push(update.text, update.finish_reason)
-        self.reasoning_tokens += bool(piece.reasoning)
-        events: list[Event] = [event for event in (Reasoning(piece.reasoning), Text(piece.content)) if event.text]  # type: ignore
-        for call in piece.calls:
-            events += CallStart(call.id, call.name), CallArguments(call.arguments), CallEnd(True)
-        return events
+ChatReader = AnswerReader | OwnReader
 
 
 class Chat(NamedTuple):
     text: str  # the prompt
     shape: Shape
-    reading: Reading | None  # None if an answer is all content
-    delimiters: dict[int, str]
+    reading: Reading | OwnReading | None  # None if an answer is all content
+    delimiters: dict[int, str]  # the control tokens that the reader must see
 
-    def reader(self) -> AnswerReader | None:
+    def reader(self) -> ChatReader | None:
+        if isinstance(self.reading, OwnReading):
+            return OwnReader(self.reading)
         return AnswerReader(self.reading) if self.reading else None
 
 
@@ -44,35 +37,65 @@ def prepare_chat(
     tokenizer: Tokenizer, conventions: ChatConventions, conversation: Conversation, structured: bool
 ) -> Chat:
     """`structured` says that the answer has a schema or the like."""
-    callable_tools, forced = _chosen(conversation)
-    free = bool(callable_tools) and not forced
-    if callable_tools and not conventions.shows_tools:
-        raise Fp8KitError("this model's chat template would drop the tools: leave them out, or pass --chat-template")
-    if free and not conventions.reads_calls:
-        raise Fp8KitError(
-            "this model's format for tool calls is not known: name a --tool-call-parser, or set tool_choice"
-        )
-    marker = conventions.tools.marker if free and conventions.tools else ""
+    tools, forced = _chosen(conversation)
+    free = bool(tools) and not forced
+    form, alphabet = conventions.format, conventions.alphabet
+    marker = next((call.marker for call in form.calls if call.marker), "") if free and structured else ""
+    _check(conventions, tools, free)
     if free and structured and not marker:
         raise Fp8KitError("this model cannot choose between tools and structured output: drop one, or set tool_choice")
-    text = render(tokenizer, conversation, conventions.tools.written if conventions.tools else "")
+    text = render(tokenizer, conversation, conventions.written_form)
 
-    thinking, tail = conventions.thinking, text.rstrip()
-    begun = bool(thinking and tail.endswith(thinking.open.strip()))
-    if thinking and not begun and (tail.endswith(thinking.close) or conversation.continues):
-        thinking = None
-    reading, prefix = None, thinking.open if thinking and begun else ""
-    if conventions.own and not (forced or structured):
-        reading = Reading(conventions.own, text, callable_tools)
-        reading = reading if free else reading.without_calls()
-    elif thinking or callable_tools:
-        form = None if not free else bound_after(marker) if structured else conventions.tools
-        reading = Reading(template_for(form, thinking), prefix, callable_tools, forced)
-    parallel = conversation.parallel_calls and conventions.parallel and not conversation.only_tool
-    shape = Shape(thinking, begun, callable_tools if forced or structured else [], parallel, marker)
-    patterns = str(reading.template["fields"]).replace("\\", "") if reading else ""
-    delimiters = {token: spelled for token, spelled in tokenizer.control_tokens.items() if spelled in patterns}
-    return Chat(text, shape, reading and reading._replace(parallel=parallel), delimiters)
+    begun, closed = _state_of_thought(conventions, text)
+    bound = forced or structured
+    if not begun and (conversation.continues or (closed and bound)):
+        form = replace(form, thinking=None)
+    if conversation.continues:
+        form = replace(form, labels=())
+    if not tools:
+        form = replace(form, calls=())
+    elif bound:
+        form = replace(form, calls=(conventions.forced_calls(marker),))
+    if bound:
+        form = replace(form, ending=())
+
+    parallel = conversation.parallel_calls and not conversation.only_tool
+    thinking = (alphabet.spell(form.thinking.open), alphabet.spell(form.thinking.close)) if form.thinking else None
+    label = alphabet.spell(form.labels[0]) if form.labels else ""
+    shape = Shape(
+        thinking, begun, tools if bound else [], parallel and conventions.parallel, alphabet.spell(marker), label
+    )
+
+    schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
+    if conventions.own and not bound:
+        return Chat(text, shape, OwnReading(conventions.own, text, tools, parallel), conventions.own.delimiters)
+    if replace(form, ending=()) == Format():
+        return Chat(text, shape, None, {})
+    markers = form.control_tokens
+    # Any special token may stand inside an argument.
+    delimiters = alphabet.spellings if tools else {token: alphabet.spellings[token] for token in markers}
+    return Chat(text, shape, Reading(alphabet, form, schemas, begun, parallel), delimiters)
+
+
+def _check(conventions: ChatConventions, tools: list[dict[str, Any]], free: bool) -> None:
+    if not conventions.reads_reasoning:
+        raise Fp8KitError(UNREAD_REASONING)
+    if tools and not conventions.shows_tools:
+        raise Fp8KitError("this model's chat template would drop the tools: leave them out, or pass --chat-template")
+    if free and not conventions.reads_calls:
+        raise Fp8KitError(UNREAD_CALLS)
+
+
+def _state_of_thought(conventions: ChatConventions, prompt: str) -> tuple[bool, bool]:
+    """Whether the prompt has opened the reasoning, and whether it has closed it."""
+    thinking = conventions.format.thinking
+    if not thinking:
+        return False, False
+    tail = "".join(prompt[-_TAIL:].split())
+    opening, close = ("".join(conventions.alphabet.spell(marker).split()) for marker in (thinking.open, thinking.close))
+    # A close that heads the next message also ends every prompt.
+    closed = tail.endswith(close) and (len(atoms(thinking.close)) == 1 or tail.endswith(opening + close))
+    return tail.endswith(opening) and not closed, closed
 
 
 def _chosen(conversation: Conversation) -> tuple[list[dict[str, Any]], bool]:

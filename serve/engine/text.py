@@ -8,16 +8,48 @@ import contextlib
 import re
 from collections.abc import Mapping
 from functools import lru_cache
+from typing import NamedTuple, Self
 
 from fp8_format.models.tokenizer import Tokenizer
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
-DEFUSED = "\ufdd2"  # a noncharacter, put into text that only spells a delimiter
 
 # Byte-level vocabularies write printable bytes as themselves, and the others from U+0100 upwards.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
 _BYTE_OF |= {chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+
+
+class Control(NamedTuple):
+    """Where a text has a control token, and not merely its spelling."""
+
+    start: int
+    end: int
+    token: int
+    skippable: bool  # the request asks for such tokens to be left out
+
+    def moved(self, by: int) -> "Control":
+        return self._replace(start=self.start + by, end=self.end + by)
+
+
+class MarkedText(str):
+    controls: list[Control]
+
+    def __new__(cls, text: str, controls: list[Control]) -> Self:
+        marked = super().__new__(cls, text)
+        marked.controls = controls
+        return marked
+
+    def __add__(self, more: str) -> str:
+        return _joined(self, more)
+
+    def __radd__(self, start: str) -> str:
+        return _joined(start, self)
+
+
+def _joined(first: str, second: str) -> MarkedText:
+    later = [control.moved(len(first)) for control in getattr(second, "controls", ())]
+    return MarkedText("".join((first, second)), [*getattr(first, "controls", ()), *later])
 
 
 class TextStream:
@@ -31,9 +63,10 @@ class TextStream:
     ) -> None:
         """`context` is the text that this continues: it decides whether the first word keeps its space.
 
-        `delimiters` are control tokens that a reader of the text looks for. They are never skipped.
+        `delimiters` are control tokens that a reader of the text looks for. They are marked, and never skipped.
         """
-        self._delimiters, self._recent = delimiters or {}, ""
+        self._delimiters = delimiters or {}
+        self._controls: list[Control] = []  # in the text that is held
         self._tokenizer, self._stops, self._skip_special = tokenizer, stops, skip_special
         self._context = tuple(context[-4:])
         if _BROKEN in _decode_few(tokenizer, skip_special, *self._context):
@@ -56,16 +89,20 @@ class TextStream:
                 new = self._decode_in_context(token, new)
             if self._unfinished and (new or last):
                 new, self._unfinished = self._unfinished.decode(errors="replace") + new, b""
-        if self._delimiters:
-            self._recent, new = ("", new) if delimiter else self._defused(new)
-        return self._release(self._held + new, last) if self._stops and may_stop else new
+        if delimiter and token is not None:
+            end = len(self._held) + len(new)
+            skippable = not _decode_few(tokenizer, self._skip_special, token)
+            self._controls.append(Control(end - len(delimiter), end, token, skippable))
+        if self._stops and may_stop:
+            new = self._release(self._held + new, last)
+        return self._marked(new) if self._controls else new
 
-    def _defused(self, new: str) -> tuple[str, str]:
-        """The recent text, and the new. Only a spelling's last character is marked, so nothing need be held back."""
-        text = self._recent + new
-        for spelling in self._delimiters.values():
-            text = text.replace(spelling, spelling[:-1] + DEFUSED + spelling[-1])
-        return text[-max(map(len, self._delimiters.values())) :], text[len(self._recent) :]
+    def _marked(self, released: str) -> str:
+        """With the delimiters that lie in it. The others are held back, or are cut by a stop string."""
+        count = len(released)
+        inside = [control for control in self._controls if control.end <= count]
+        self._controls = [control.moved(-count) for control in self._controls[len(inside) :]]
+        return MarkedText(released, inside) if inside else released
 
     def _decode_in_context(self, token: int, alone: str) -> str:
         before = _decode_few(self._tokenizer, self._skip_special, *self._context)
@@ -78,10 +115,14 @@ class TextStream:
     def _release(self, text: str, last: bool) -> str:
         if found := [(text.find(stop) + len(stop), text.find(stop)) for stop in self._stops if stop in text]:
             end, start = min(found)
-            self.stopped = text[start:end]
+            inside = [
+                control.moved(-start) for control in self._controls if start <= control.start < control.end <= end
+            ]
+            self.stopped = MarkedText(text[start:end], inside) if inside else text[start:end]
             return text[:start]
         doubtful = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
         safe = len(text) if last else next(doubtful, len(text))
+        safe = next((control.start for control in self._controls if control.start < safe < control.end), safe)
         self._held = text[safe:]
         return text[:safe]
 

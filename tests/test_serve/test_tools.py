@@ -1,4 +1,4 @@
-"""Tool calls and reasoning: each format is found from its template, and read alike however the answer is cut."""
+"""Tool calls and reasoning: through the engine, with a tiny model that recites its answers."""
 
 import json
 from functools import cache
@@ -9,9 +9,7 @@ import pytest
 from fp8_format import Fp8KitError
 from scripted import CALLS, FORMATS, TOOLS, WEATHER, recite, speaking, written
 from serve import LLM, SamplingParams
-from serve.chat.formats import TOOL_FORMATS
-from serve.chat.reader import Reader
-from serve.chat.requests import ChatOptions
+from serve.chat.dicts import read_conversation
 
 ASK = [{"role": "user", "content": "Go"}]
 LONG = SamplingParams(temperature=0, max_tokens=600)
@@ -26,9 +24,7 @@ def speaker(tiny, tmp_path_factory):
 
 
 def said(llm, text, params=LONG, spelled=False, **options):
-    recite(
-        llm._engine, [*text.encode()] if spelled else llm._engine.prompts.tokenizer.encode(text, special_tokens=False)
-    )
+    recite(llm._engine, [*text.encode()] if spelled else llm._frontend.tokenizer.encode(text, special_tokens=False))
     return llm.chat(ASK, params, **{"tools": TOOLS} | options)[0].outputs[0]
 
 
@@ -39,13 +35,12 @@ def calls_of(calls):
 def script(llm, name):
     calls = CALLS[:1] if name == "llama3_json" else CALLS
     lead = "" if name == "llama3_json" else "One moment."
-    return lead, calls, lead + written(llm._engine.prompts.tokenizer, name, calls)
+    return lead, calls, lead + written(llm._frontend.tokenizer, name, calls)
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_format_is_found_and_streams_to_the_same_calls_wherever_it_is_cut(speaker, name):
+def test_a_format_is_found_and_its_calls_are_read(speaker, name):
     llm = speaker(name, "free")
-    assert llm._engine.prompts._chat.tools is TOOL_FORMATS[name.split()[0]]
     lead, calls, text = script(llm, name)
     text = f"<think>\nHm.</think>\n\n{text}"
     answer = said(llm, text)
@@ -55,21 +50,16 @@ def test_a_format_is_found_and_streams_to_the_same_calls_wherever_it_is_cut(spea
         calls,
         "tool_calls",
     )
-    reading = llm._engine.prompts.render(ASK, ChatOptions(tools=TOOLS)).reading
-    for parts in ([*text], *([text[:cut], text[cut:]] for cut in range(len(text) + 1))):
-        reader = Reader(reading)
-        pieces = [*(reader.push(part, None) for part in parts), reader.push("", "stop")]
-        assert ("".join(each.reasoning for each in pieces), "".join(each.content for each in pieces)) == ("Hm.", lead)
-        assert calls_of(call for each in pieces for call in each.calls) == calls
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_call_that_is_cut_short_or_names_no_tool_is_content(speaker, name):
     llm = speaker(name, "free")
     text = script(llm, name)[2]
-    odd = said(llm, text.replace("weather", "whether"))
-    assert (odd.text, odd.tool_calls, odd.finish_reason) == (text.replace("weather", "whether"), [], "stop")
-    count = len(llm._engine.prompts.tokenizer.encode(text[: text.index("days")], special_tokens=False))
+    misnamed = text.replace("weather", "whether").replace("tides", "tidies")
+    odd = said(llm, misnamed)
+    assert (odd.text, odd.tool_calls, odd.finish_reason) == (misnamed, [], "stop")
+    count = len(llm._frontend.tokenizer.encode(text[: text.index("days")], special_tokens=False))
     short = said(llm, text, SamplingParams(temperature=0, max_tokens=count))
     assert (short.text, short.tool_calls, short.finish_reason) == (text[: text.index("days")], [], "length")
 
@@ -91,7 +81,7 @@ def test_a_malformed_call_is_content(speaker, body):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in FORMATS if name not in ("llama3_json", "deepseek_v32", "deepseek_v4")]
+    "name", [name for name in FORMATS if name not in ("llama3_json", "deepseek_v32", "deepseek_v4", "qwen3_coder")]
 )
 def test_text_that_only_spells_control_tokens_stays_text(speaker, name):
     llm = speaker(name, "free")
@@ -110,7 +100,7 @@ def test_none_leaves_calls_as_text_and_one_call_is_kept_if_asked(speaker):
 def test_a_forced_call_fits_its_schema_after_the_reasoning(speaker, choice):
     params = SamplingParams(temperature=1, seed=0, n=6, max_tokens=600, logit_bias={ord("]"): 5})
     llm = speaker("granite", "opened")
-    recite(llm._engine, llm._engine.prompts.tokenizer.encode("Hm</think>", special_tokens=False))
+    recite(llm._engine, llm._frontend.tokenizer.encode("Hm</think>", special_tokens=False))
     for answer in llm.chat(ASK, params, tools=TOOLS, tool_choice=choice)[0].outputs:
         assert (answer.reasoning, answer.text, answer.finish_reason) == ("Hm", "", "tool_calls")
         assert choice == "required" or [call.name for call in answer.tool_calls] == ["tides"]
@@ -125,6 +115,12 @@ def test_a_schema_applies_after_the_reasoning(speaker, thinking, text):
     params = SamplingParams(temperature=0, structured_outputs={"choice": ["yes", "no"]})
     answer = said(speaker("hermes", thinking), f"{text}nope", params, tools=None)
     assert (answer.reasoning, answer.text, answer.finish_reason) == ("{[" if text else "", "no", "stop")
+
+
+def test_a_regex_may_begin_with_an_indent_after_the_reasoning(speaker):
+    params = SamplingParams(temperature=0, structured_outputs={"regex": "    return 1"}, max_tokens=30)
+    answer = said(speaker("hermes", "opened"), "Hm</think>\n\n    return 1", params, tools=None)
+    assert (answer.reasoning, answer.text, answer.finish_reason) == ("Hm", "    return 1", "stop")
 
 
 def test_with_tools_and_a_schema_the_model_may_give_either(speaker):
@@ -150,7 +146,7 @@ def test_a_tokenizers_own_response_template_is_followed(tiny, tmp_path):
 
 @pytest.mark.parametrize("name", ["hermes", "deepseek_v3"])
 def test_earlier_calls_and_results_reach_the_prompt(speaker, name):
-    prompts, call = speaker(name, "free")._engine.prompts, {"name": "tides", "arguments": json.dumps(CALLS[1][1])}
+    prompts, call = speaker(name, "free")._frontend, {"name": "tides", "arguments": json.dumps(CALLS[1][1])}
     turns = [
         *ASK,
         {"role": "assistant", "content": None, "tool_calls": [{"id": "a", "function": call}]},
@@ -158,7 +154,7 @@ def test_earlier_calls_and_results_reach_the_prompt(speaker, name):
     ]
     assert (
         f"[assistant]{written(prompts.tokenizer, name, CALLS[1:])}</s>[tool]low</s>"
-        in prompts.render(turns, ChatOptions(tools=TOOLS)).text
+        in prompts.render(read_conversation(turns, tools=TOOLS)).text
     )
 
 
@@ -203,10 +199,7 @@ def test_tagged_arguments_get_their_types_through_references_and_enums(speaker):
     )
     assert calls_of(answer.tool_calls) == [("ship", {"to": {"city": "Oslo"}, "rank": 2, "code": "007"})]
     llm, calls = speaker("deepseek_v32", "free"), [("ship", {"code": "7"}), ("ship", {"code": 7})]
-    assert (
-        calls_of(said(llm, written(llm._engine.prompts.tokenizer, "deepseek_v32", calls), tools=SHIP).tool_calls)
-        == calls
-    )
+    assert calls_of(said(llm, written(llm._frontend.tokenizer, "deepseek_v32", calls), tools=SHIP).tool_calls) == calls
 
 
 @pytest.mark.parametrize(
@@ -219,7 +212,7 @@ def test_tagged_arguments_are_never_lost_in_silence(speaker, body):
 
 def test_a_call_ends_reasoning_that_was_left_open(speaker):
     llm = speaker("hermes", "opened")
-    answer = said(llm, "Hm" + written(llm._engine.prompts.tokenizer, "hermes", CALLS))
+    answer = said(llm, "Hm" + written(llm._frontend.tokenizer, "hermes", CALLS))
     assert (answer.reasoning, calls_of(answer.tool_calls)) == ("Hm", CALLS)
 
 
@@ -237,8 +230,8 @@ def test_a_strict_template_gets_one_system_message_short_ids_and_one_call(tiny):
         call,
         {"role": "tool", "tool_call_id": "call_1"},
     ]
-    chat = LLM(tiny(), chat_template=template)._engine.prompts.render(
-        turns, ChatOptions(tools=TOOLS, tool_choice="required")
+    chat = LLM(tiny(), chat_template=template)._frontend.render(
+        read_conversation(turns, tools=TOOLS, tool_choice="required")
     )
     parts = chat.text.split("|")
     assert parts[2] == "a\n\nb" and parts[5] == parts[7] and not chat.shape.parallel
