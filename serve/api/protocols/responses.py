@@ -74,7 +74,7 @@ class Responses(Exchange):
                 case CallEnd(whole=True):
                     frames += self._close("completed")
                 case CallEnd():
-                    self._item = {}  # it is never done, since agents run a call that is, whatever its status
+                    frames.append(self._abandon())
                 case Done():
                     frames += self._close(_status(event))
                     frames.append(self._event(_status(event), response=self._finished(event)))
@@ -161,6 +161,18 @@ class Responses(Exchange):
         self._output.append(item)
         self._item = {}
         return frames
+
+    def _abandon(self) -> Frame:
+        """The openai package needs every item done, but agents run a call whatever its status.
+
+        So it is left with nothing that could run, and is not in the response.
+        """
+        item = self._item | {"status": "incomplete"}
+        if item["type"] == "function_call":
+            item["arguments"] = "".join(self._pieces) or "{"  # never JSON, whereas "" would pass for no arguments
+        frame = self._about_item("output_item.done", item=item)
+        self._item = {}
+        return frame
 
     def _about_item(self, event: str, /, **fields: Any) -> Frame:
         return self._event(event, output_index=self._opened - 1, item_id=self._item["id"], **fields)

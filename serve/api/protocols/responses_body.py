@@ -21,6 +21,7 @@ from .exchange import Json
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 _OFFERED_TYPES = ("function", "custom")  # any other tool is hosted, or known only to OpenAI's models
 _FUNCTION_KEYS = ("name", "description", "parameters", "strict")
+_LONGEST_NAME = 128
 _FREEFORM = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
@@ -152,7 +153,7 @@ def _read_item(item: Json) -> Message | None:
             thought = "\n".join(part.text for part in parts if isinstance(part, Text))
             return Message("assistant", (Reasoning(thought),)) if thought else None
         case "function_call":
-            return _earlier_call(item, read_string(item, "arguments", "input"))
+            return _earlier_call(item, _whole_arguments(read_string(item, "arguments", "input")))
         case "custom_tool_call":
             return _earlier_call(item, json.dumps({"input": read_string(item, "input", "input")}))
         case "function_call_output" | "custom_tool_call_output":
@@ -164,14 +165,25 @@ def _read_item(item: Json) -> Message | None:
 
 
 def _earlier_call(item: Json, arguments: str) -> Message:
-    call = ToolCall(read_string(item, "call_id", "input"), _model_name(item, "input"), arguments or "{}")
+    call = ToolCall(read_string(item, "call_id", "input"), _model_name(item, "input"), arguments)
     return Message("assistant", (call,))
+
+
+def _whole_arguments(text: str) -> str:
+    """An agent sends back a call that broke, beside its own error. To refuse that would end the conversation."""
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return "{}"
+    return text
 
 
 def _model_name(named: Json, field: str) -> str:
     name = read_string(named, "name", field)
     if named.get("namespace"):
-        return f"{read_string(named, 'namespace', field)}__{name}"
+        name = f"{read_string(named, 'namespace', field)}__{name}"
+        if len(name) > _LONGEST_NAME:  # refused at once, since each member would hold a copy
+            raise ApiError(400, f"a namespace and a tool's name may have {_LONGEST_NAME - 2} characters in all", field)
     return name
 
 
