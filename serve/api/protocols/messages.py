@@ -66,7 +66,7 @@ class Messages(Exchange):
         if not self._begun:
             self._begun = True
             usage = _usage(self.context.answers[index].usage)
-            empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+            empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
             frames.append(_event("message_start", message=self._envelope | empty))
         for event in events:
             match event:
