@@ -118,8 +118,6 @@ class Reader:
             text = conversations.render(turns, reply, variables, conversations.written_form or "{}")
             ids = tokenizer.encode(text, special_tokens=False)
             lost += _dropped(turns, text)
-            if conversations.shows_only_first_call and any(len(turn.get("tool_calls", ())) > 1 for turn in turns):
-                lost.append("a message's calls after its first, which the chat template drops")
             if tools and not conversations.shows_tools:
                 lost.append("tools, for which the chat template has no place")
         else:

@@ -152,7 +152,7 @@ def test_what_is_left_out_is_counted_in_the_rows_that_were_used(read):
     ]
 
 
-def test_a_template_that_takes_one_text_and_one_call_keeps_the_row_and_counts_the_rest(read):
+def test_a_template_that_takes_one_text_and_one_call_is_shown_all_of_the_row(read):
     refusal = "{% if m.content and m.thinking %}{{ raise_exception('one text') }}{% endif %}"
     template = AS_DICT.replace("m.tool_calls or []", "(m.tool_calls or [])[:1]").replace(
         "[{{ m.role", refusal + "[{{ m.role"
@@ -160,9 +160,10 @@ def test_a_template_that_takes_one_text_and_one_call_keeps_the_row_and_counts_th
     given = row()
     given["messages"][1] |= {"content": "Wait.", "reasoning": "hm"}
     given["messages"][1]["tool_calls"] *= 2
-    texts, (calls,) = read(template.replace(refusal, refusal + "{{ m.thinking }}"), rows=[given])
-    assert texts == [EXPECTED.replace("[assistant]<call>", "hm\n\nWait.[assistant]<call>")]
-    assert "calls after its first" in calls
+    texts, notes = read(template.replace(refusal, refusal + "{{ m.thinking }}"), rows=[given])
+    call = EXPECTED[EXPECTED.index("[assistant]<call>") : EXPECTED.index("[tool]")]
+    first, last = EXPECTED.replace(call, f"hm\n\nWait.{call}").rsplit("[assistant]", 1)
+    assert texts == [f"{first}{call}[assistant]{last}"] and not notes
 
 
 ASKS_FOR_CALLS = "{{ (tools or []) | tojson }} Call in <tool_call>." + TEMPLATE

@@ -88,6 +88,11 @@ ANSWERS = {
         "</invoke>\n</minimax:tool_call>",
         Answer("Hm", "So.", [SHOW]),
     ),
+    "a thought that words open": (
+        "Apriel-1.6-15b-Thinker-fixed",
+        "Hm\n[BEGIN FINAL RESPONSE]\nNine.",
+        Answer("Hm", "Nine."),
+    ),
     "a label": (GRANITE, "<think>Hm</think><response>Nine.</response>", Answer("Hm", "Nine.")),
     "a format that is only asked for": (
         GRANITE,
@@ -123,7 +128,7 @@ ANSWERS = {
 def test_a_marker_counts_only_where_the_format_gives_it_meaning(speaker, case):
     name, text, right = ANSWERS[case]
     assert read_at_every_cut(speaker(name), text) == right
-    if not right.calls and "<tool_call>" not in text:  # a special token, which is skipped without tools
+    if not right.calls and "<tool_call>" not in text and name != LLAMA:  # these need no tools to be read
         assert read_at_every_cut(speaker(name), text, {}) == right
 
 

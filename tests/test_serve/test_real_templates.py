@@ -21,13 +21,13 @@ THINK = {"enable_thinking": True, "thinking": True}
 THOUGHT, CONTENT = "An easy sum.", "Nine, all told."
 
 
-def outcomes(speaker):
+def outcomes(speaker, switches):
     """Of its calls and of its text: read, refused, wrong, or not shown by the template."""
     if not speaker.conventions.reads_reasoning:
         return "refused", "refused"
     has_calls = speaker.conventions.shows_tools and speaker.conventions.reads_calls
-    chat = speaker.chat(SCHEMAS if has_calls else {}, variables=THINK)
-    variables = THINK | ({"tools": TOOLS} if has_calls else {})
+    chat = speaker.chat(SCHEMAS if has_calls else {}, variables=switches)
+    variables = switches | ({"tools": TOOLS} if has_calls else {})
 
     def outcome(content, calls):
         text = speaker.written(chat, THOUGHT, content, calls, **variables)
@@ -48,7 +48,7 @@ def outcomes(speaker):
 
 @pytest.mark.slow
 def test_none_is_silently_wrong_and_most_calls_are_read(tmp_path, caplog):
-    results = {}
+    results, others = {}, []
     for template, name in {text: name for name, text in real_templates().items()}.items():
         caplog.clear()
         try:
@@ -57,7 +57,9 @@ def test_none_is_silently_wrong_and_most_calls_are_read(tmp_path, caplog):
             continue
         if not speaker.tokenizer.has_chat_template:
             continue
-        calls, text = outcomes(speaker)
+        calls, text = outcomes(speaker, THINK)
+        if "thinking" in template:
+            others += [(name, outcomes(speaker, switches)) for switches in ({}, dict.fromkeys(THINK, False))]
         if speaker.conventions.shows_tools and calls == "refused":
             assert "-parser" in caplog.text, f"{name}: nothing was said at start-up"
         results[name] = (calls if speaker.conventions.shows_tools else "no tools", text)
@@ -65,7 +67,9 @@ def test_none_is_silently_wrong_and_most_calls_are_read(tmp_path, caplog):
     unread = {name: found[:9] for name, found in calls.items() if found != "read"}
     print(f"{len(results)} templates, {len(calls)} show tools, {len(calls) - len(unread)} read. The others: {unread}")
     print("Text not read:", {name: text[:9] for name, (_, text) in results.items() if text != "read"})
-    wrong = [f"{name}: {found}" for name, both in results.items() for found in both if found.startswith("wrong")]
+    wrong = [
+        f"{name}: {found}" for name, both in [*results.items(), *others] for found in both if found.startswith("wrong")
+    ]
     assert not wrong, "\n".join(wrong)
     assert len(results) >= 90
     assert len(unread) <= 0.15 * len(calls)

@@ -30,7 +30,7 @@ TOOLS = [
     {"type": "function", "function": {"name": name, "description": "B", "parameters": _SCHEMA}} for name in SCHEMAS
 ]
 _NESTED: Call = (FIRST_CALL[0], {"place": "Two words", "stops": [{"at": "A"}, 2]})
-_THINK = {"enable_thinking": True, "thinking": True}  # templates' switches
+_SWITCHES = ("enable_thinking", "thinking")  # of reasoning, in different templates
 
 
 class Trial:
@@ -49,6 +49,8 @@ class Trial:
         for text in (*shown, self._plain):
             if text:
                 self._header = shared(self._header, atoms(text))
+        # With reasoning off, some templates also add to the question. That says nothing of the header.
+        self._header = shared(self._header, atoms(self._render(None, think=False))) or self._header
         self._opening = shown[0].partition(_THOUGHT)[0] if shown else ""
 
     def thinking(self) -> Thinking | None:
@@ -126,11 +128,11 @@ class Trial:
                 return text
         return ""
 
-    def _render(self, answer: dict[str, Any] | None) -> str:
+    def _render(self, answer: dict[str, Any] | None, think: bool = True) -> str:
         """What follows the question. It is empty if the template refuses."""
         messages = [{"role": "user", "content": _QUESTION}, *([answer] if answer else [])]
         with contextlib.suppress(Fp8KitError):
-            text = self._render_chat(messages, not answer, tools=TOOLS, **_THINK)
+            text = self._render_chat(messages, not answer, tools=TOOLS, **dict.fromkeys(_SWITCHES, think))
             return self._alphabet.encode(text.rpartition(_QUESTION)[2])
         return ""
 
