@@ -115,3 +115,20 @@ def test_a_preempted_answer_does_not_count_its_own_blocks_as_cached(tiny):
         usage = live.http.post(TEXT, json=body).json()["usage"]
         assert live.engine.scheduler.preemptions and live.engine.scheduler.reused_tokens
         assert (usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]) == (60, 0)
+
+
+def test_responses_tells_of_the_same_cached_tokens_after_a_preemption(guarded, monkeypatch):
+    scheduler = guarded.engine.scheduler
+    schedule, before = scheduler.schedule, scheduler.preemptions
+
+    def preempting():
+        if scheduler.preemptions == before and scheduler.running and len(scheduler.running[0].tokens) > 64:
+            scheduler.preempt(scheduler.running[0])
+        return schedule()
+
+    body = {"input": "A question", "temperature": 0, "max_output_tokens": 80, "user": "preempted"}
+    first = guarded.http.post("/v1/responses", json=body).json()["usage"]
+    monkeypatch.setattr(scheduler, "schedule", preempting)
+    second = guarded.http.post("/v1/responses", json=body).json()["usage"]
+    assert scheduler.preemptions == before + 1 and first["input_tokens"] == second["input_tokens"] == 29
+    assert [usage["input_tokens_details"]["cached_tokens"] for usage in (first, second)] == [0, 16]
