@@ -12,6 +12,7 @@ from .layout import inventory_from_row
 class Limits(NamedTuple):
     vocab: int
     context: int
+    longest: int = 0  # the most that a user may ask for: RoPE scaling may reach past the stated context
 
 
 _NO_LIMIT = 1 << 20  # the context of a recurrent model, whose config states none
@@ -35,12 +36,20 @@ def take_inventory(source: Source) -> Inventory:
 
 
 def read_limits(config: dict[str, Any]) -> Limits:
-    """Refuses, before any weight is fetched, a model that neither source knows."""
-    if why_not_native(config) is None:
-        architecture = parse_architecture(config)
-        return Limits(architecture.vocab, architecture.context)
+    """Refuses, before any weight is fetched, a model that transformers does not know."""
     from ..discovery.blank import resolve
 
     text = resolve(config)[1].get_text_config()
     stated = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
-    return Limits(getattr(text, "vocab_size", None) or _NO_LIMIT, stated if stated and stated > 0 else _NO_LIMIT)
+    context = stated if stated and stated > 0 else _NO_LIMIT
+    return Limits(getattr(text, "vocab_size", None) or _NO_LIMIT, context, max(context, _stretched(text, context)))
+
+
+def _stretched(text: Any, context: int) -> int:
+    """What RoPE's scaling reaches. Dynamic scaling reaches nothing: it would rotate cached keys otherwise."""
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") not in ("linear", "yarn", "llama3", "longrope"):
+        return 0
+    key = "original_max_position_embeddings"
+    original = getattr(text, key, None) or rope.get(key) or context
+    return int((rope.get("factor") or 1) * original)
