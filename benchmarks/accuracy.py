@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fp8_format.data.rows import text_pieces
+from quantize.inputs.data.rows import text_pieces
 from quantize.recipe import built_in_recipes, load_recipe
 
 from .processes import measured
@@ -25,9 +25,11 @@ def score(
     from fp8_format.checkpoint.validation import open_checkpoint
     from fp8_format.files.source import open_source
     from fp8_format.models.tokenizer import Tokenizer
+    from quantize.quality.distance import summarise, window_sums
+    from quantize.quality.evaluate import load_reference, read_windows
     from serve.runtime.runner import Runner
     from serve.settings import Settings
-    from serve.tools.evaluate import load_reference, read_windows, summarise, window_logits, window_sums
+    from serve.tools.windows import window_logits
 
     source = open_source(model)
     windows, reference = read_windows(text, Tokenizer(source), count, 512), load_reference(source)

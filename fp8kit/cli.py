@@ -15,7 +15,7 @@ COMMANDS = {
     "chat": ("serve.tools.chat", "chat with a model in the terminal"),
     "check": ("quantize.compat.check", "explain a checkpoint, and say which engines would misread it"),
     "convert": ("quantize.compat.convert", "rewrite an FP8 checkpoint in the form that most engines load"),
-    "evaluate": ("serve.tools.evaluate", "measure how far a checkpoint is from its original"),
+    "evaluate": ("quantize.quality.evaluate", "measure how far a checkpoint is from its original"),
     "tune": ("serve.tools.tune", "find the fastest kernel tiles for a model on this GPU"),
 }
 

@@ -46,10 +46,9 @@ def quantize(
     `config` names a recipe or a recipe file; an argument that is not None overrides its value.
     Bad input or a failed write raises `fp8_format.Fp8KitError` and leaves `out` as it was.
     """
-    from fp8_format.adapters.loaded import saved_beside
-    from fp8_format.files.staging import resolve_destination
-
+    from .inputs.adapters.loaded import saved_beside
     from .job import prepare
+    from .output.staging import resolve_destination
     from .pipeline import run
     from .recipe import load_recipe
 

@@ -8,11 +8,11 @@ import sys
 import time
 
 from fp8_format.checkpoint.validation import open_checkpoint
-from fp8_format.files.staging import resolve_destination
 from fp8_format.process.command import Parser
 
 from .compat.engines import ENGINES, findings
 from .job import prepare
+from .output.staging import resolve_destination
 from .recipe import built_in_recipes, load_recipe
 from .report.summary import describe_measurements, describe_outcome, describe_plan, describe_verdicts
 from .report.usage import NOT_SERVED

@@ -6,14 +6,12 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fp8_format.adapters.merge import merge, open_fine_tune
 from fp8_format.checkpoint.dialects import COMPRESSED_TENSORS, find_quant_config
 from fp8_format.checkpoint.plan import Plan
 from fp8_format.checkpoint.validation import Checkpoint
 from fp8_format.errors import Fp8KitError
 from fp8_format.files.hub import HubError
 from fp8_format.files.source import Source, open_source
-from fp8_format.files.staging import check_destination, resolve_destination
 from fp8_format.files.text_files import read_json_object
 from fp8_format.models.choice import read_limits
 from fp8_format.models.inventory import CONV1D, Matrix
@@ -24,6 +22,8 @@ from .calibration.samples import load_samples
 from .compat.quirks import respellings
 from .compat.vllm_blocks import block_obstacles, dialect_for_blocks
 from .ignore import resolve_ignore
+from .inputs.adapters.merge import merge, open_fine_tune
+from .output.staging import check_destination, resolve_destination
 from .quality.allowance import allowed_seconds, allowed_tokens
 from .quality.outcome import Outcome
 from .quality.texts import Texts, choose_texts

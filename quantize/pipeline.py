@@ -13,14 +13,14 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from fp8_format.checkpoint.writer import Writer, write_checkpoint
 from fp8_format.errors import Fp8KitError, first_line, some
-from fp8_format.files.staging import check_room
 from fp8_format.models.inventory import Layer
 from fp8_format.process.heap import release_heap
 
 from .algorithms.layers import LayerQuantizer, empty_statistics
 from .job import Job, with_default_verdict
+from .output.staging import check_room
+from .output.writer import Writer, write_checkpoint
 from .progress import Progress, work_key
 from .quality.budget import Budget
 from .quality.outcome import Effects, Outcome

@@ -12,11 +12,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from fp8_format.checkpoint.validation import FORMAT_VERSION
-from fp8_format.checkpoint.writer import Writer
 from fp8_format.errors import Fp8KitError, first_line
-from fp8_format.files import staging
 
 from .job import Job
+from .output import staging
+from .output.writer import Writer
 from .report.pages import Measurement
 
 

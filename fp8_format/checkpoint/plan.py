@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 from ..errors import Fp8KitError
-from ..files.privacy import public_json
 from ..files.storage import DTYPE_NAMES, DTYPES, E4M3, FLOATS, Entry
 from ..models.inventory import COMPRESSED_ONLY, UNLOADED, Gemm, Inventory, Matrix
 from ..models.rope import with_whole_rope
@@ -149,7 +148,7 @@ class Plan:
         spared = self._spelled([matrix.name for matrix in self.quantized if matrix.name in self.spared], rounded)
         ours = dialects.spell_config(self.dialect, self.scheme, self._ignore_list(), self.kv_cache, spared)
         ours |= steering(self.quantized, self.scheme, self.dialect)
-        return public_json(config) | {"quantization_config": ours}
+        return config | {"quantization_config": ours}
 
     def _spelled(self, modules: list[str], unlike: list[Matrix]) -> list[str]:
         """Every name under which an engine looks for these modules, unless it belongs to one of `unlike`."""

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from fp8_format.checkpoint.reader import read_finite
-from fp8_format.checkpoint.writer import Writer
 from fp8_format.files.storage import torch_dtype
 from fp8_format.models.inventory import Gemm, Group, Layer, Matrix, Stack
 from fp8_format.numerics import cast
 
 from ..calibration.statistics import InputStatistics, has_outliers
+from ..output.writer import Writer
 from ..recipe import Recipe
 from ..report.pages import Measurement
 from .equalisation import equalise

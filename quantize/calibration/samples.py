@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from fp8_format.data.reader import Reader
 from fp8_format.errors import Fp8KitError
 from fp8_format.models.choice import Limits
 from fp8_format.models.tokenizer import Tokenizer
 
+from ..inputs.data.reader import Reader
 from ..recipe import Recipe
 
 CORPUS = Path(__file__).with_name("corpus.jsonl")  # model-written for this project

@@ -11,16 +11,16 @@ from fp8_format.checkpoint.dialects import COMPRESSED_TENSORS, FP8_DIALECT, choo
 from fp8_format.checkpoint.plan import Plan
 from fp8_format.checkpoint.reader import read_finite, read_kv_scales, read_matrix, row_scales
 from fp8_format.checkpoint.validation import Checkpoint, open_checkpoint
-from fp8_format.checkpoint.writer import Writer, write_checkpoint
 from fp8_format.errors import Fp8KitError, some
-from fp8_format.files.companions import CARD
-from fp8_format.files.staging import resolve_destination
 from fp8_format.models.inventory import CONV1D, UNLOADED, Matrix
 from fp8_format.numerics import cast
 from fp8_format.numerics.scheme import BLOCK, Scheme
 from fp8_format.process.command import Parser
 
 from ..algorithms.scale_search import channel_scales
+from ..output.companions import CARD
+from ..output.staging import resolve_destination
+from ..output.writer import Writer, write_checkpoint
 from ..report.card import converted_card
 from ..report.summary import describe_verdicts, size, table
 from .engines import ENGINES, blocks_are_portable, findings

@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from fp8_format.data.reader import Reader, unseen_parts
 from fp8_format.models.choice import Limits
 from fp8_format.models.tokenizer import Tokenizer
 
 from ..calibration.samples import load_samples
+from ..inputs.data.reader import Reader, unseen_parts
 from ..recipe import Recipe
 
 HELD_OUT = Path(__file__).with_name("held_out.jsonl")  # model-written for this project

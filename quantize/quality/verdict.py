@@ -14,9 +14,9 @@ from fp8_format.checkpoint.validation import Checkpoint
 from fp8_format.discovery.blank import refusing
 from fp8_format.errors import Fp8KitError
 from serve.model.generic.layerwise import Layerwise, measuring_backend
-from serve.tools.evaluate import summarise, window_sums
 
 from .allowance import logit_rows
+from .distance import summarise, window_sums
 from .outcome import Verdict
 
 _BATCH_TOKENS = 2048  # each batch reads the whole model once

@@ -7,12 +7,12 @@ import yaml
 
 from fp8_format.checkpoint.validation import Checkpoint
 from fp8_format.errors import Fp8KitError
-from fp8_format.files.companions import needed_files, public_name
 from fp8_format.files.source import Source, is_legal
 from fp8_format.files.text_files import read_text
 
 from ..compat.engines import ENGINES, findings
 from ..job import Job
+from ..output.companions import needed_files, public_name
 from ..quality.outcome import Outcome
 from .markdown import plain
 from .pages import RECIPE, REPORT, describe_scheme, outcome_rows

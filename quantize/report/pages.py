@@ -14,10 +14,10 @@ from jinja2 import Environment
 
 from fp8_format.checkpoint.plan import Plan
 from fp8_format.errors import printable
-from fp8_format.files.companions import public_name
 from fp8_format.files.text_files import write_json
 
 from ..job import Job
+from ..output.companions import public_name
 from ..quality.outcome import Outcome, Point, Source, advice
 
 REPORT = "fp8kit-report"

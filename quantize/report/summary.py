@@ -5,11 +5,11 @@ import shlex
 from collections import defaultdict
 
 from fp8_format.errors import printable, some
-from fp8_format.files.companions import left_behind
 from fp8_format.models.inventory import REASONS, UNLOADED, in_any
 
 from ..compat.finding import ENGINES, Finding, about, verdict
 from ..job import Job
+from ..output.companions import left_behind
 from ..quality.outcome import Outcome
 from .pages import REPORT, Measurement, describe_scheme, outcome_rows, worth_ignoring
 

@@ -12,7 +12,7 @@ from fp8_format.checkpoint.validation import open_checkpoint
 from fp8_kernels.gpu.target import Target
 from serve.runtime.runner import Runner
 from serve.settings import Settings
-from serve.tools.evaluate import window_logits
+from serve.tools.windows import window_logits
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REVISIONS = {SMOLLM2: "12fd25f77366fa6b3b4b768ec3050bf629380bac"}  # tests hold figures of these files

@@ -31,8 +31,8 @@ from models import (
     transformers_logits,
 )
 from quantize.compat.engines import findings
+from quantize.quality.evaluate import load_reference
 from serve import LLM, SamplingParams
-from serve.tools.evaluate import load_reference
 
 ALTERNATING = {"sliding_window": 8, "layer_types": ["full_attention", "sliding_attention"], "head_dim": 16}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}

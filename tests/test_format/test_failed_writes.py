@@ -20,10 +20,10 @@ from fp8_format import Fp8KitError
 from fp8_format.checkpoint import shards
 from fp8_format.checkpoint.validation import open_checkpoint
 from fp8_format.errors import FormatError
-from fp8_format.files import staging
 from quantize import progress, quantize
 from quantize.compat.convert import convert, portable_plan
 from quantize.compat.convert import main as convert_command
+from quantize.output import staging
 from serve import LLM
 
 DEEP = "[" * 100_000 + "]" * 100_000

@@ -9,9 +9,9 @@ import torch
 
 from fp8_format import Fp8KitError
 from fp8_format.checkpoint import shards
-from fp8_format.files import staging
 from models import config_of, served_logits, tensors_of
 from quantize import quantize
+from quantize.output import staging
 from serve import LLM, SamplingParams
 
 

@@ -6,12 +6,12 @@ import shutil
 import pytest
 
 from fp8_format.checkpoint.validation import open_checkpoint
-from fp8_format.files.companions import left_behind
-from fp8_format.files.privacy import public_json, public_text
 from fp8_format.files.source import is_legal, open_source
 from models import config_of
 from quantize import quantize
 from quantize.compat.convert import convert, portable_plan
+from quantize.output.companions import left_behind
+from quantize.output.privacy import public_json, public_text
 
 TOKEN = "hf_" + "Sesame" * 6
 # Each secret holds "sesame", and each path the user "alibaba".

@@ -10,10 +10,10 @@ from transformers import PreTrainedTokenizerFast
 
 from conftest import download
 from fp8_format import Fp8KitError
-from fp8_format.data.reader import Reader
 from fp8_format.files.source import open_source
 from fp8_format.models.conversation import SAMPLE_TOOLS
 from fp8_format.models.tokenizer import Tokenizer
+from quantize.inputs.data.reader import Reader
 from real_templates import real_templates
 
 SPECIAL = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|channel|>", "<|message|>", "[THINK]", "[/THINK]", "[e~["]

@@ -10,8 +10,8 @@ import pytest
 
 import quantize as package
 from fp8_format import Fp8KitError
-from fp8_format.files import staging
 from models import config_of
+from quantize.output import staging
 
 TEMPLATE = "chat_template.jinja"
 

@@ -27,7 +27,7 @@ from serve.runtime import rank_runner
 from serve.runtime.batches import make_batch
 from serve.runtime.kernel_check import check_kernels
 from serve.runtime.sequence import SCORED_ROWS, Chunk
-from serve.tools.evaluate import window_logits
+from serve.tools.windows import window_logits
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="these tests reach into the interpreter")
 CPU = torch.device("cpu")

@@ -14,11 +14,11 @@ from fp8_format.models.tokenizer import Tokenizer
 from models import BOS, TEMPLATE
 from quantize import quantize
 from quantize.calibration.samples import CORPUS, load_samples
+from quantize.quality.evaluate import read_windows
 from quantize.recipe import Recipe
 from serve.chat.conventions import ChatConventions
 from serve.chat.dicts import read_conversation
 from serve.chat.requests import prepare_chat
-from serve.tools.evaluate import read_windows
 
 WITH_TOOLS = (
     "{% for t in tools or [] %}<tool>{{ t | tojson }}{% endfor %}{% for m in messages %}[{{ m.role }}]{{ m.content }}"

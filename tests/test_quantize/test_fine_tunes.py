@@ -11,9 +11,9 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 
 from conftest import assert_one_line_error, download, run
 from fp8_format import Fp8KitError
-from fp8_format.adapters.merge import merge, open_fine_tune
 from models import REVISIONS, SMALL, SMOLLM2, TOKENS, assert_tight, config_of, rewrite, tensors_of, transformers_logits
 from quantize import quantize
+from quantize.inputs.adapters.merge import merge, open_fine_tune
 from quantize.job import prepare
 from quantize.progress import work_key
 from quantize.recipe import load_recipe

@@ -30,7 +30,7 @@ getattr(hub_kernels, "_PACKAGE_SUPPORTED_DEVICES", {}).clear()
 from fp8_format.files.source import open_source
 from quantize import quantize
 from serve import LLM, SamplingParams
-from serve.tools.evaluate import load_reference
+from quantize.quality.evaluate import load_reference
 
 def job(source):
     out = quantize(source, source + "-fp8", "static", samples=2, max_length=32, verify=True, device="cpu")

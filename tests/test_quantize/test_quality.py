@@ -23,11 +23,12 @@ from quantize.calibration.statistics import InputStatistics
 from quantize.compat.engines import findings
 from quantize.job import prepare
 from quantize.quality.budget import Budget
+from quantize.quality.distance import summarise, window_sums
 from quantize.quality.outcome import Verdict
 from quantize.quality.ranking import predict_effects
 from quantize.quality.verdict import Judge
 from quantize.recipe import Recipe, load_recipe
-from serve.tools.evaluate import summarise, window_logits, window_sums
+from serve.tools.windows import window_logits
 
 CPU = torch.device("cpu")
 

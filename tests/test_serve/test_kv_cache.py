@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from models import FP8, TOKENS, config_of, distance, rewrite, runner_for, served_logits, tensors_of
-from serve.tools.evaluate import window_logits
+from serve.tools.windows import window_logits
 
 
 @pytest.fixture(scope="module")

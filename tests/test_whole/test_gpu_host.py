@@ -18,7 +18,7 @@ from serve import LLM, SamplingParams
 from test_structure import imported, sources  # noqa: F401
 
 # Where a package that the host lacks may be imported. Each is behind a call of `require`.
-FEATURES = {"serve.api.", "serve.engine.grammar", "fp8_format.data.rows"}
+FEATURES = {"serve.api.", "serve.engine.grammar", "quantize.inputs.data.rows"}
 
 
 @pytest.fixture(scope="module")

@@ -15,10 +15,12 @@ from fp8_format.files.source import open_source
 from fp8_format.models.tokenizer import Tokenizer
 from fp8_kernels.backends import create_backend
 from models import FP8, GRANITE, OLMO2, SMOLLM2, SMOLVLM, assert_tight, runner_for, served_logits, tensors_of
+from quantize.quality.distance import summarise, window_sums
+from quantize.quality.evaluate import load_reference, read_windows
 from serve import LLM, SamplingParams
 from serve.model.loader import Loader
 from serve.parallel.partition import Partition
-from serve.tools.evaluate import load_reference, read_windows, summarise, window_logits, window_sums
+from serve.tools.windows import window_logits
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 

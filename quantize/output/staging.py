@@ -14,9 +14,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..errors import Fp8KitError, os_reason, printable
-from .source import CARD, MANIFEST, Source
-from .text_files import read_json_object
+from fp8_format.errors import Fp8KitError, os_reason, printable
+from fp8_format.files.source import CARD, MANIFEST, Source
+from fp8_format.files.text_files import read_json_object
 
 RECORD = Path(".resume/record")  # in a partial folder, what a later run goes on from; its drafts lie beside it
 

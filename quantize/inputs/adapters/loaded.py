@@ -13,9 +13,9 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from ..errors import Fp8KitError, first_line
-from ..files.hub import cached_commit
-from ..files.source import Source, is_legal, locate
+from fp8_format.errors import Fp8KitError, first_line
+from fp8_format.files.hub import cached_commit
+from fp8_format.files.source import Source, is_legal, locate
 
 
 @contextlib.contextmanager

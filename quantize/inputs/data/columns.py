@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from numbers import Number
 from typing import Any
 
-from ..errors import Fp8KitError, some
-from ..models.conversation import REASONING_FIELDS
+from fp8_format.errors import Fp8KitError, some
+from fp8_format.models.conversation import REASONING_FIELDS
+
 from .calls import read_tools
 from .cells import Chat, is_chat, is_empty, python_or_json, read_cell, restored, text_of
 

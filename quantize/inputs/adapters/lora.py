@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ..errors import Fp8KitError, some
-from ..files.source import ADAPTER, Source
-from ..files.storage import FLOATS, Entry
+from fp8_format.errors import Fp8KitError, some
+from fp8_format.files.source import ADAPTER, Source
+from fp8_format.files.storage import FLOATS, Entry
 
 ELSEWHERE = "merge it with peft's merge_and_unload(), and quantize the result"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

@@ -7,12 +7,13 @@ import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..checkpoint.validation import Checkpoint
-from ..errors import Fp8KitError, file_errors, some
-from ..files.source import ADAPTER, Source, inherited, is_legal, locate, open_located, open_source
-from ..files.storage import Entry, holds_weights
-from ..files.text_files import read_json_object
-from ..models.choice import read_limits
+from fp8_format.checkpoint.validation import Checkpoint
+from fp8_format.errors import Fp8KitError, file_errors, some
+from fp8_format.files.source import ADAPTER, Source, inherited, is_legal, locate, open_located, open_source
+from fp8_format.files.storage import Entry, holds_weights
+from fp8_format.files.text_files import read_json_object
+from fp8_format.models.choice import read_limits
+
 from .lora import Lora
 from .tensors import RESIZED, Merger
 

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..files.source import ADAPTER
-from ..files.storage import Entry
+from fp8_format.files.source import ADAPTER
+from fp8_format.files.storage import Entry
+
 from .lora import Lora
 
 if TYPE_CHECKING:
-    from ..discovery.names import DiskNames
+    from fp8_format.discovery.names import DiskNames
 
 
 class Factors(NamedTuple):

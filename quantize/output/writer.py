@@ -7,15 +7,16 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ..files import companions, edits, staging
-from ..files.privacy import public_json
-from ..files.source import CARD, open_source
-from ..files.text_files import write_json
-from ..models.inventory import Matrix
-from .plan import Plan
-from .reader import read_finite, read_matrix
-from .shards import Shards
-from .validation import FORMAT_VERSION, Checkpoint
+from fp8_format.checkpoint.plan import Plan
+from fp8_format.checkpoint.reader import read_finite, read_matrix
+from fp8_format.checkpoint.shards import Shards
+from fp8_format.checkpoint.validation import FORMAT_VERSION, Checkpoint
+from fp8_format.files.source import CARD, open_source
+from fp8_format.files.text_files import write_json
+from fp8_format.models.inventory import Matrix
+
+from . import companions, edits, staging
+from .privacy import public_json
 
 _COPY_BYTES = 32 << 20  # an embedding can be gigabytes, so it passes through in pieces
 
@@ -66,7 +67,9 @@ class Writer:
         """Completes the tensors and the config, and opens them as a reader would. The config may change again."""
         self._pass_through()
         assert not any(self.shards.unwritten.values()), "the plan lists tensors that were never written"
-        write_json(self.folder / "config.json", self.plan.config())
+        config = self.plan.config()
+        ours = {"quantization_config": config.pop("quantization_config")}  # its patterns can look like paths
+        write_json(self.folder / "config.json", public_json(config) | ours)
         written = Checkpoint(open_source(self.folder), self.plan.checkpoint.take_inventory)
         assert not written.warnings, f"the reader disagrees with the writer: {written.warnings}"
         return written

@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..errors import Fp8KitError, some
-from ..models.conversation import reasoning_of
-from ..models.tokenizer import Tokenizer
+from fp8_format.errors import Fp8KitError, some
+from fp8_format.models.conversation import reasoning_of
+from fp8_format.models.tokenizer import Tokenizer
+
 from .cells import UNREAD, Chat
 from .columns import KNOWN, Row, named_rows
 from .rows import READERS, dataset_rows, file_rows, text_pieces

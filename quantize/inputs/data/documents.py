@@ -7,8 +7,9 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from ..errors import Fp8KitError
-from ..files.text_files import read_text
+from fp8_format.errors import Fp8KitError
+from fp8_format.files.text_files import read_text
+
 from .columns import BESIDE
 
 _MOST_BYTES = 1 << 30  # a document is read whole, and takes several times its size in memory

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..files.storage import Entry, torch_dtype
+from fp8_format.files.storage import Entry, torch_dtype
 
 if TYPE_CHECKING:
     import torch

@@ -7,9 +7,10 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from fp8_format.files.source import CARD, MODULE_FILE, PROCESSOR_FILES, VOCABULARIES, Source, is_legal
+from fp8_format.files.text_files import read_json, read_json_object, write_json
+
 from .privacy import public_code, public_json, public_text, without_tokens
-from .source import CARD, MODULE_FILE, PROCESSOR_FILES, VOCABULARIES, Source, is_legal
-from .text_files import read_json, read_json_object, write_json
 
 _MODULES = "modules.json"  # sentence-transformers' list of what follows the model, each in a folder of its own
 _CONFIGS = (

@@ -8,8 +8,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ..errors import Fp8KitError
-from ..models.conversation import REASONING_FIELDS
+from fp8_format.errors import Fp8KitError
+from fp8_format.models.conversation import REASONING_FIELDS
+
 from .calls import read_calls
 
 _CHAT_AS_TEXT = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value|reasoning_content|tool_calls)["']""")

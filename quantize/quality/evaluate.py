@@ -3,16 +3,12 @@
 import copy
 import json
 import logging
-import math
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from fp8_format.checkpoint.dialects import find_quant_config
 from fp8_format.checkpoint.validation import open_checkpoint
-from fp8_format.data.reader import Reader, unseen_parts
-from fp8_format.data.rows import READERS
 from fp8_format.discovery.optional_kernels import guard_optional_kernels
 from fp8_format.errors import Fp8KitError, first_line
 from fp8_format.files.source import Source, open_source
@@ -21,11 +17,13 @@ from fp8_format.models.choice import read_limits
 from fp8_format.models.rope import with_whole_rope
 from fp8_format.models.tokenizer import Tokenizer
 from fp8_format.process.command import Parser
-from fp8_kernels.operands import PAGE, ceil_div
+from serve.runtime.runner import Runner
+from serve.settings import CHOICES, Settings
+from serve.tools.windows import window_logits
 
-from ..runtime.runner import Runner
-from ..runtime.sequence import Chunk
-from ..settings import CHOICES, Settings
+from ..inputs.data.reader import Reader, unseen_parts
+from ..inputs.data.rows import READERS
+from .distance import summarise, window_sums
 
 logger = logging.getLogger(__name__)
 
@@ -64,30 +62,6 @@ def _text_windows(path: Path, tokenizer: Tokenizer, count: int, length: int) -> 
     return [ids[start : start + length] for start in range(0, count * length, length)]
 
 
-def window_logits(runner: Runner, window: list[int]) -> Tensor:
-    blocks = list(range(ceil_div(len(window), PAGE)))
-    long_context = len(window) > (runner.choice.short_context or math.inf)
-    return runner.run([Chunk(window, 0, blocks, len(window), long_context)]).to("cpu", copy=True)
-
-
-def window_sums(logits: Tensor, reference: Tensor, window: list[int]) -> Tensor:
-    """Over the predicted tokens: both losses, KL from the reference, and top-1 agreement."""
-    sums = torch.zeros(4, dtype=torch.float64)
-    for start in range(0, len(window) - 1, 16):  # a few rows at a time stay in the cache
-        targets = window[start + 1 : start + 17]
-        ours, theirs = (rows[start : start + len(targets)].log_softmax(dim=1) for rows in (logits, reference))
-        predicted = range(len(targets)), targets
-        divergence = (theirs.exp() * (theirs - ours)).sum(dim=1)
-        columns = -ours[predicted], -theirs[predicted], divergence, ours.argmax(dim=1) == theirs.argmax(dim=1)
-        sums += torch.stack([column.double().sum() for column in columns])
-    return sums
-
-
-def summarise(sums: Tensor, windows: list[list[int]]) -> dict[str, float]:
-    loss, reference_loss, kl, top1 = (sums / sum(len(window) - 1 for window in windows)).tolist()
-    return {"perplexity": math.exp(loss), "reference_perplexity": math.exp(reference_loss), "kl": kl, "top1": top1}
-
-
 def load_reference(source: Source) -> torch.nn.Module:
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
     from transformers.utils.logging import disable_progress_bar
@@ -111,7 +85,7 @@ def load_reference(source: Source) -> torch.nn.Module:
 
 @torch.no_grad()
 def main() -> None:
-    parser = Parser("serve.evaluate", __doc__)
+    parser = Parser("quantize.evaluate", __doc__)
     add = parser.add_argument
     add("--model", required=True, metavar="DIR")
     add("--reference", required=True, metavar="ID_OR_DIR", help="the original model")

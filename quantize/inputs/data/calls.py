@@ -4,7 +4,7 @@ import json
 from decimal import Decimal
 from typing import Any
 
-from ..errors import Fp8KitError
+from fp8_format.errors import Fp8KitError
 
 
 def read_tools(value: Any) -> list[dict[str, Any]]:

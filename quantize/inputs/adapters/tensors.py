@@ -5,18 +5,19 @@ import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ..checkpoint.validation import Checkpoint
-from ..errors import UnknownModel
-from ..files.source import Source
-from ..files.storage import Entry
-from ..models.choice import why_not_native
-from ..models.inventory import Inventory
+from fp8_format.checkpoint.validation import Checkpoint
+from fp8_format.errors import UnknownModel
+from fp8_format.files.source import Source
+from fp8_format.files.storage import Entry
+from fp8_format.models.choice import why_not_native
+from fp8_format.models.inventory import Inventory
+
 from .entry import MergedEntry, same_values
 from .lora import Lora
 from .parameters import wrappers
 
 if TYPE_CHECKING:
-    from ..discovery.names import DiskNames
+    from fp8_format.discovery.names import DiskNames
 
 RESIZED = "if tokens were added, save it with save_embedding_layers=True; or else check the base model"
 
@@ -138,8 +139,8 @@ def _same(one: Entry, other: Entry) -> bool | None:
 
 
 def _disk_names(source: Source) -> "DiskNames":
-    from ..discovery.names import DiskNames  # these imports take seconds
-    from ..discovery.structure import structure_of
+    from fp8_format.discovery.names import DiskNames  # these imports take seconds
+    from fp8_format.discovery.structure import structure_of
 
     return DiskNames(source, structure_of(source.config))
 

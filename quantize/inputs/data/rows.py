@@ -9,8 +9,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from ..errors import Fp8KitError, first_line, require
-from ..files.text_files import open_text
+from fp8_format.errors import Fp8KitError, first_line, require
+from fp8_format.files.text_files import open_text
+
 from .documents import document_rows
 
 _DOUBLED_QUOTE = re.compile(r'(^|\t)"[^"]*""', re.MULTILINE)

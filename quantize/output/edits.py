@@ -10,10 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from ..errors import some
+from fp8_format.errors import some
+from fp8_format.files.source import CARD, MANIFEST
+from fp8_format.files.text_files import read_json_object, write_json
+
 from . import staging
-from .source import CARD, MANIFEST
-from .text_files import read_json_object, write_json
 
 SPARE_CARD = "fp8kit-card.md"
 

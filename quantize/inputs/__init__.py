@@ -1,0 +1,1 @@
+"""What the quantizer reads beside a model: adapters and data."""

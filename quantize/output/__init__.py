@@ -1,0 +1,1 @@
+"""Writes a checkpoint, and puts its folder in place whole."""
