@@ -2,19 +2,20 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 
-from .operands import FP8, PAGE, Activations, Attention, Batch, KVCache, Norm, Quantizer, Routing, Weight
+from .operands import FP8, PAGE, Activations, Attention, Batch, KVCache, Norm, Quantizer, Router, Routing, Weight
 
 
 class Backend(ABC):
     """The ops of one decoder step.
 
-    Arithmetic is float32, and results are stored as `dtype`. A result is valid until the next
-    call of the same op, because a backend may reuse its buffer.
+    Arithmetic is float32, and results are stored as `dtype`. A result is a tensor of its own, valid for as long
+    as it is referenced.
     """
 
     name: str
@@ -32,6 +33,15 @@ class Backend(ABC):
         """e4m3fnuz reads each e4m3fn code as half its value, so its scales are doubled."""
         return 1.0 if self.fp8 == FP8 else 2.0
 
+    @property
+    def torch_kernels(self) -> Mapping[OpOverload, Callable[..., Tensor]]:
+        """Stand-ins for ATen ops, with their signatures, that `capture` replays more cheaply."""
+        return {}
+
+    def as_reference(self) -> contextlib.AbstractContextManager[None]:
+        """Inside, torch computes every op, if it can read this backend's weights and caches."""
+        return contextlib.nullcontext()
+
     def packing_briefly(self) -> contextlib.AbstractContextManager[None]:
         """The weights that are packed inside are never used afterwards, so their memory may be."""
         return contextlib.nullcontext()
@@ -39,14 +49,15 @@ class Backend(ABC):
     def pack(
         self, data: Tensor, scale: Tensor, bias: Tensor | None = None, group: int = 0, in_blocks: bool = False
     ) -> Weight:
-        """Lay out `data` [E, N, K] (FP8 or float), `scale` [E, N, groups] and `bias` [N].
+        """Lay out `data` [E, N, K] (FP8 or float), `scale` [E, N, groups] and `bias` [N] or [E, N].
 
         `in_blocks` promises that each 128 rows share their scales, which spares a backend a look at them.
         """
         data = data.to(self.device, copy=self.device.type == "cpu").contiguous()  # it may be a view of a mapped file
         scale = scale.to(self.device, torch.float32)
-        bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
         experts, rows, columns = data.shape
+        if bias is not None:
+            bias = bias.to(self.device, torch.float32, copy=True).expand(experts, rows).contiguous()
         return Weight(data, scale.contiguous(), bias, experts, rows, columns, group)
 
     def new_cache(self, blocks: int, spec: Attention, fp8: bool = False) -> KVCache:
@@ -55,7 +66,11 @@ class Backend(ABC):
         return KVCache(*(torch.empty(shape, dtype=dtype, device=self.device) for shape in shapes))
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """Return a function that repeats the ops of `step` on the same addresses."""
+        """Return a function that repeats the ops of `step` on the same addresses.
+
+        `step` may run meanwhile, and must not read a tensor's values on the host. Captures share their memory, so
+        what one returns lasts until the next replay of any.
+        """
         return step
 
     @abstractmethod
@@ -101,8 +116,12 @@ class Backend(ABC):
         """Causal attention of the queries in `qkv` over the cache: [T, heads * value_width]."""
 
     @abstractmethod
-    def route(self, logits: Tensor, top_k: int, renormalise: bool) -> Routing:
-        """Softmax over the experts, then each token's best `top_k`; ties go to the lower index."""
+    def route(self, logits: Tensor, router: Router) -> Routing:
+        """Each token's best experts, from `logits` [M, experts] in float32 or `dtype`. Ties go to the lower index."""
+
+    @abstractmethod
+    def sort_pairs(self, chosen: Tensor, weights: Tensor, experts: int) -> Routing:
+        """The routing of choices made elsewhere: `chosen` [M, top_k] int32 below `experts`, with float32 `weights`."""
 
     @abstractmethod
     def combine(self, pairs: Tensor, routing: Routing) -> Tensor:

@@ -57,7 +57,7 @@ class Weight:
 
     data: Tensor
     scale: Tensor  # float32, one per expert, run of `scale_rows` rows and group of columns
-    bias: Tensor | None  # float32
+    bias: Tensor | None  # float32, a row for each expert
     experts: int  # 1 for a dense layer
     rows: int
     columns: int
@@ -73,6 +73,33 @@ class Norm:
     weight: Tensor  # [H] float32
     bias: Tensor | None
     eps: float
+
+
+@dataclass(frozen=True)
+class Router:
+    """How a token's logits choose its experts, and weigh them."""
+
+    top_k: int
+    renormalise: bool  # the chosen scores are divided by their sum
+    scoring: str = "softmax"  # or "sigmoid"
+    scale: float = 1.0  # multiplies the weights, last
+    bias: Tensor | None = None  # [experts] float32: added to the scores for choosing only
+    groups: int = 1  # equal runs of experts
+    top_groups: int = 1  # only so many of the best groups can be chosen from
+    group_top: int = 2  # a group's score is the sum of its best 1 or 2
+
+    def check(self, experts: int) -> None:
+        if self.scoring not in ("softmax", "sigmoid"):
+            raise ValueError(f"a router scores by softmax or sigmoid, not by {self.scoring!r}")
+        if not 0 < self.top_groups <= self.groups or experts % self.groups:
+            raise ValueError(f"a router cannot keep {self.top_groups} of {self.groups} groups of {experts} experts")
+        size = experts // self.groups
+        if self.groups > 1 and not 0 < self.group_top <= min(size, 2):
+            raise ValueError(f"a router cannot score a group of {size} experts by its best {self.group_top}")
+        if not 0 < self.top_k <= self.top_groups * size:
+            raise ValueError(f"a router cannot choose {self.top_k} of {self.top_groups * size} experts")
+        if self.bias is not None and (self.bias.shape != (experts,) or self.bias.dtype != torch.float32):
+            raise ValueError(f"a router's bias must be {experts} float32 values")
 
 
 class Routing(NamedTuple):
@@ -100,6 +127,7 @@ class Attention:
     softcap: float = 0.0  # scores become softcap * tanh(scale * q . k / softcap); 0 is none
     sinks: Tensor | None = None  # [heads] float32: one more logit in each softmax, with no value, scale or cap
     value_dim: int = 0  # of a value head; 0 is head_dim
+    interleaved: bool = False  # the rotation pairs columns 2i and 2i + 1, rather than i and i + half
 
     @property
     def value_width(self) -> int:

@@ -18,6 +18,7 @@ from .operands import (
     KVCache,
     Norm,
     Quantizer,
+    Router,
     Routing,
     Weight,
     ceil_div,
@@ -81,8 +82,8 @@ class Reference(Backend):
     def rope_and_cache(self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> None:
         q, k, v = _heads(qkv, spec)
         rotary = None if spec.rotary is None else spec.rotary[batch.angles.long(), None]
-        q.copy_(_rotate(_normalise(q.float(), spec.q_norm), rotary))
-        k, v = _rotate(_normalise(k.float(), spec.k_norm), rotary), v.float()
+        q.copy_(_rotate(_normalise(q.float(), spec.q_norm), rotary, spec.interleaved))
+        k, v = _rotate(_normalise(k.float(), spec.k_norm), rotary, spec.interleaved), v.float()
         real = batch.slots >= 0
         slots = batch.slots[real].long()
         for store, new, scale in ((cache.keys, k, spec.k_scale), (cache.values, v, spec.v_scale)):
@@ -107,14 +108,26 @@ class Reference(Backend):
                 out[piece] = _attend(queries[piece].transpose(0, 1), k, v, visible, spec).transpose(0, 1)
         return out.flatten(1).to(self.dtype)
 
-    def route(self, logits: Tensor, top_k: int, renormalise: bool) -> Routing:
-        chosen = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
-        weights = logits.float().softmax(dim=1).gather(1, chosen)
-        if renormalise:
-            weights = weights / weights.sum(dim=1, keepdim=True)
-        experts, order = chosen.flatten().sort(stable=True)
-        starts = torch.searchsorted(experts, torch.arange(logits.shape[1] + 1, device=logits.device))
-        return Routing(weights, order.int(), starts.int())
+    def route(self, logits: Tensor, router: Router) -> Routing:
+        router.check(logits.shape[1])
+        logits = logits.float()
+        scores = logits.sigmoid() if router.scoring == "sigmoid" else logits.softmax(dim=1)
+        biased = scores if router.bias is None else scores + router.bias
+        merits = logits if router.bias is None else biased  # logits still differ where scores round to one value
+        if router.groups > 1:
+            sums = biased.unflatten(1, (router.groups, -1)).topk(router.group_top).values.sum(dim=2)
+            kept = torch.zeros_like(sums, dtype=torch.bool).scatter(1, _best(sums, router.top_groups), True)
+            merits = merits.masked_fill(~kept.repeat_interleave(logits.shape[1] // router.groups, dim=1), -torch.inf)
+        chosen = _best(merits, router.top_k)
+        weights = scores.gather(1, chosen)
+        if router.renormalise:
+            weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)  # every sigmoid may be zero
+        return Reference.sort_pairs(self, chosen, weights * router.scale, logits.shape[1])
+
+    def sort_pairs(self, chosen: Tensor, weights: Tensor, experts: int) -> Routing:
+        owners, order = chosen.flatten().long().sort(stable=True)
+        starts = torch.searchsorted(owners, torch.arange(experts + 1, device=chosen.device))
+        return Routing(weights.contiguous(), order.int(), starts.int())
 
     def combine(self, pairs: Tensor, routing: Routing) -> Tensor:
         rows = pairs.float().unflatten(0, routing.weights.shape)
@@ -181,7 +194,7 @@ def _product(x: Tensor, x_scale: Tensor | None, x_group: int, weight: Weight, ex
         if x_scale is not None:
             scale = scale * x_scale[:, index if x_group else 0, None]
         out += (left @ right.T) * scale
-    return out if weight.bias is None else out + weight.bias
+    return out if weight.bias is None else out + weight.bias[expert]
 
 
 def _heads(qkv: Tensor, spec: Attention) -> tuple[Tensor, Tensor, Tensor]:
@@ -204,6 +217,11 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, spec: Attention) -
     return scores.softmax(dim=2)[..., : v.shape[1]] @ v
 
 
+def _best(x: Tensor, count: int) -> Tensor:
+    """The places of each row's `count` largest values. Of equals, the first."""
+    return x.argsort(dim=1, descending=True, stable=True)[:, :count]
+
+
 def _largest(x: Tensor, count: int) -> Tensor:
     """Each row's `count` largest values, in order. They lie in the `count` blocks with the highest peaks."""
     blocks = x.unflatten(1, (-1, SAMPLING_BLOCK))
@@ -219,10 +237,12 @@ def _normalise(x: Tensor, norm: Norm | None) -> Tensor:
     return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
 
 
-def _rotate(x: Tensor, rotary: Tensor | None) -> Tensor:
+def _rotate(x: Tensor, rotary: Tensor | None, interleaved: bool) -> Tensor:
     if rotary is None:
         return x
     cos, sin = rotary.chunk(2, dim=-1)
     half = cos.shape[-1]
-    low, high, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
-    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
+    turning, rest = x[..., : 2 * half], x[..., 2 * half :]
+    low, high = (turning[..., ::2], turning[..., 1::2]) if interleaved else turning.chunk(2, dim=-1)
+    turned = torch.stack([low * cos - high * sin, high * cos + low * sin], dim=-1 if interleaved else -2)
+    return torch.cat([turned.flatten(-2), rest], dim=-1)

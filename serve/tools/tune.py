@@ -10,7 +10,7 @@ from fp8_format.checkpoint.validation import open_checkpoint
 from fp8_format.errors import Fp8KitError
 from fp8_format.models.choice import why_not_native
 from fp8_format.process.command import Parser
-from fp8_kernels.operands import PAGE, Attention, Batch, KVCache, ceil_div
+from fp8_kernels.operands import PAGE, Attention, Batch, KVCache, Router, ceil_div
 
 from ..model.decoder import Linear
 from ..model.loader import Loader
@@ -84,7 +84,7 @@ def _tune_gemms(
             tokens, routing = rows, None
             if weight.experts > 1:
                 tokens = max(rows * weight.experts // top_k, 1)
-                routing = ops.route(torch.randn(tokens, weight.experts, device=ops.device), top_k, True)
+                routing = ops.route(torch.randn(tokens, weight.experts, device=ops.device), Router(top_k, True))
             x = ops.quantize(torch.randn(tokens, weight.columns, device=ops.device, dtype=ops.dtype), linear.quantizer)
             key, _ = tiles.problem(x, weight, routing)
             if key not in done:

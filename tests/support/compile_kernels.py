@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 from fp8_kernels.gpu.backend import TritonBackend
 from fp8_kernels.gpu.gemm import tiles
 from fp8_kernels.gpu.target import Target
-from fp8_kernels.operands import FP8, Norm, Quantizer, ceil_div
+from fp8_kernels.operands import FP8, Norm, Quantizer, Router, ceil_div
 
 
 class Driver:
@@ -106,7 +106,9 @@ class Gemm(NamedTuple):
 
     def operands(self, ops, weight, rows):
         ops.dtype = self.dtype
-        routing = ops.route(empty(rows * self.experts // 2, self.experts), 2, True) if self.experts > 1 else None
+        routing = (
+            ops.route(empty(rows * self.experts // 2, self.experts), Router(2, True)) if self.experts > 1 else None
+        )
         x = torch.empty(len(routing.weights) if routing else rows, weight.columns, dtype=self.dtype)
         return ops.quantize(x, self.quantizer), weight, routing
 
@@ -192,7 +194,7 @@ def compile_the_rest(ops):
     ops.add_norm(empty(4, 768), None, Norm(torch.ones(768), torch.ones(768), 1e-5), quantizer and Quantizer(128))
     ops.activate(empty(4, 2 * 53248), "silu", True, quantizer)
     ops.activate(empty(4, 3072), "gelu", False, quantizer and Quantizer(scale=torch.ones(1)))
-    ops.combine(empty(32, 2048), ops.route(empty(4, 128), 8, False))
+    ops.combine(empty(32, 2048), ops.route(empty(4, 128), Router(8, False)))
 
 
 PARTS = {

@@ -18,7 +18,7 @@ from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fp8_kernels.backends import create_backend
-from fp8_kernels.operands import FP8, Attention, Batch, Norm, Quantizer
+from fp8_kernels.operands import FP8, Attention, Batch, Norm, Quantizer, Router
 from simulated_cuda import CUDA, simulated_cuda
 
 
@@ -53,7 +53,7 @@ def launch_all(ops):
     x, indices = zeros(2, 256), zeros(2, dtype=torch.int32)
     ops.embed(indices, ops.pack(x[None], torch.ones(1, 2, 1)))
     ops.add_norm(x, x, Norm(zeros(256, dtype=torch.float32), None, 1e-5), Quantizer())
-    ops.combine(zeros(4, 256), ops.route(zeros(2, 8), 2, True))
+    ops.combine(zeros(4, 256), ops.route(zeros(2, 8), Router(2, True)))
 
     spec = Attention(32, 8, 128, 0.1, rotary=zeros(16, 128, dtype=torch.float32))
     batch = Batch(*[indices] * 4, zeros(3, dtype=torch.int32), indices, zeros(2, 64, dtype=torch.int32), 1)

@@ -9,4 +9,4 @@ from fp8_kernels.cpu import backend, library
 library.FOLDER = library.Path(os.environ["SANITIZED_CORE"])
 backend.Arena.store = lambda _, tensor: tensor.clone(memory_format=torch.contiguous_format)
 backend.lazy_zeros = lambda shape, dtype: torch.zeros(shape, dtype=dtype)
-backend.CpuBackend._buffer = lambda _, owner, rows, width, dtype=torch.float32: torch.empty(rows, width, dtype=dtype)
+backend.CpuBackend._empty = lambda _, shape, dtype=torch.float32: torch.empty(shape, dtype=dtype)

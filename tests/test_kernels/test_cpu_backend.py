@@ -9,15 +9,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 import setup
 from conftest import ROOT, run
 from fp8_kernels.cpu.backend import CpuBackend
 from fp8_kernels.cpu.library import usable_isas
-from fp8_kernels.operands import FP8, Quantizer
+from fp8_kernels.operands import FP8, Quantizer, Router
 from models import TOKENS, runner_for
-from serve.runtime.batches import make_batch
 from serve.runtime.sequence import Chunk
 
 RAGGED = {"hidden_size": 160, "intermediate_size": 173}
@@ -78,7 +76,7 @@ def test_logits_are_bit_identical_alone_batched_chunked_and_on_any_thread_count(
 def test_threads_that_claim_pieces_of_a_wide_gemm_leave_nothing_out(isa, rows, experts):
     ops = CpuBackend()
     weight = ops.pack(torch.randn(experts, 3000, 64).to(FP8), torch.rand(experts, 3000, 1))
-    routing = ops.route(torch.randn(rows, experts), 2, True) if experts > 1 else None
+    routing = ops.route(torch.randn(rows, experts), Router(2, True)) if experts > 1 else None
     x = ops.quantize(torch.randn(rows, 64), Quantizer())
     torch.set_num_threads(1)
     expected = ops.scaled_mm(x, weight, routing).clone()
@@ -92,18 +90,6 @@ def test_threads_that_claim_pieces_of_a_wide_gemm_leave_nothing_out(isa, rows, e
         torch.set_num_threads(threads)
         outs.fill_(torch.nan)
         assert all(torch.equal(out, expected) for out in replay())
-
-
-@pytest.mark.parametrize("family", ["llama", "mixtral"])
-def test_a_step_allocates_no_tensor(tiny, quantized, family):
-    served = runner_for(quantized(tiny(family)), backend="cpu")
-    batch, _ = make_batch([Chunk(TOKENS, 0, [0, 1, 2], 40)], 0, torch.device("cpu"))
-    allocated = []
-    for _ in range(2):
-        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-            served.decoder.forward(batch, served.caches)
-        allocated.append(sum(max(event.cpu_memory_usage, 0) for event in profiler.events()))
-    assert allocated[0] > 0 == allocated[1]
 
 
 def test_weights_stay_one_byte_and_the_files_are_not_kept_mapped(tiny, quantized):

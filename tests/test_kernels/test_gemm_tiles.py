@@ -13,7 +13,7 @@ from fp8_kernels import pack_weight
 from fp8_kernels.gpu import interpreter
 from fp8_kernels.gpu.backend import TritonBackend
 from fp8_kernels.gpu.gemm import tiles
-from fp8_kernels.operands import FP8, Activations, Quantizer, Weight, ceil_div
+from fp8_kernels.operands import FP8, Activations, Quantizer, Router, Weight, ceil_div
 from fp8_kernels.reference import Reference
 from models import assert_tight
 
@@ -95,7 +95,7 @@ def test_all_designs_at_once_with_each_kind_of_scale(ops, quantizer, group, scal
 
 def test_experts_with_block_scales_split_too(ops):
     weight, matrices = random_weight(ops, 136, 1040, 128, 128, experts=3)
-    routing = Reference.route(ops, torch.tensor([[1.0, 0, 2], [2, 0, 1]]), 2, True)  # the middle expert is idle
+    routing = Reference.route(ops, torch.tensor([[1.0, 0, 2], [2, 0, 1]]), Router(2, True))  # the middle expert is idle
     x = Reference.quantize(ops, torch.randn(2, 1040), Quantizer(128))
     expected = [matrices[expert] @ real(*x[:3])[pair // 2] for pair, expert in enumerate([2, 0, 0, 2])]
     assert_tight(ops.scaled_mm(x, weight, routing, dtype=torch.float32), torch.stack(expected))

@@ -15,7 +15,7 @@ from fp8_kernels.cpu.backend import CpuBackend
 from fp8_kernels.cpu.library import usable_isas
 from fp8_kernels.gpu.backend import TritonBackend
 from fp8_kernels.gpu.target import Target
-from fp8_kernels.operands import ACTIVATIONS, FP8, PAGE, Attention, Norm, Quantizer
+from fp8_kernels.operands import ACTIVATIONS, FP8, PAGE, Attention, Norm, Quantizer, Router
 from fp8_kernels.reference import Reference
 from models import DEVICE, FP8_GEMM_TOLERANCE, assert_tight
 from serve.runtime.batches import make_batch
@@ -87,12 +87,12 @@ def test_scaled_mm_with_every_weight_type_on_ragged_shapes(pair, experts):
         stored = (
             torch.randn(experts, n, k).bfloat16().to(dtype),
             scale,
-            torch.randn(n) if experts == 1 else None,
+            rng.choice([torch.randn(n), torch.randn(experts, n), None]),
             group,
         )
         logits = pair.randn(rows, experts)
         logits[:, 1:2] = -100  # an expert that gets no token
-        routing = pair.reference.route(logits, 2, True) if experts > 1 else None
+        routing = pair.reference.route(logits, Router(2, True)) if experts > 1 else None
         x = pair.randn(rows * rng.choice([1, 2] if routing else [1]), k)  # a row per token, or per pair
         actual, expected = (ops.scaled_mm(ops.quantize(x, quantizer), ops.pack(*stored), routing) for ops in pair.both)
         assert_tight(actual, expected, max(pair.tolerance, FP8_GEMM_TOLERANCE if quantizer else 0))
@@ -148,12 +148,13 @@ def test_embed(pair, dtype):
 )
 def test_routing(pair, tokens, experts, top_k, renormalise):
     logits = pair.randn(tokens, experts).mul(4).round()  # with ties
-    actual, expected = (ops.route(logits, top_k, renormalise) for ops in pair.both)
+    actual, expected = (ops.route(logits, Router(top_k, renormalise)) for ops in pair.both)
     assert torch.equal(actual.order, expected.order) and torch.equal(actual.starts, expected.starts)
     assert_tight(actual.weights, expected.weights)
     rows = pair.randn(tokens * top_k, 45)
     assert_tight(*(ops.combine(rows, expected) for ops in pair.both), pair.tolerance)
-    assert sorted(pair.ops.route(logits * torch.nan, top_k, renormalise).order.tolist()) == list(range(tokens * top_k))
+    lost = pair.ops.route(logits * torch.nan, Router(top_k, renormalise))
+    assert sorted(lost.order.tolist()) == list(range(tokens * top_k))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import torch
 from fp8_kernels.backends import create_backend
 from fp8_kernels.gpu.backend import TritonBackend
 from fp8_kernels.gpu.gemm.tiles import TABLE
-from fp8_kernels.operands import FP8, PAGE, Attention, Norm, Quantizer, ceil_div
+from fp8_kernels.operands import FP8, PAGE, Attention, Norm, Quantizer, Router, ceil_div
 from fp8_kernels.reference import Reference
 from models import SMALL, TOKENS, assert_tight, dequantized, distance, runner_for, transformers_logits
 from quantize import quantize
@@ -61,7 +61,7 @@ def test_each_gemm_tile(ops, both, kind, rows):
     scale = torch.rand(experts, n, ceil_div(k, group or k)) + 0.5
     scale = scale[:, torch.arange(n) // 128] if group else scale
     stored = torch.randn(experts, n, k).abs().to(torch.bfloat16 if kind == "16-bit" else FP8), scale, None, group
-    routing = both[1].route(randn(rows * 2, experts), 2, True) if experts > 1 else None
+    routing = both[1].route(randn(rows * 2, experts), Router(2, True)) if experts > 1 else None
     x = randn(rows * 2 if routing else rows, k).abs()
     quantizer = None if kind in ("16-bit", "weight-only") else quantizer_for(ops, group=group)
     actual, expected = (each.scaled_mm(each.quantize(x, quantizer), each.pack(*stored), routing) for each in both)

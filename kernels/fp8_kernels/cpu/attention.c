@@ -45,6 +45,24 @@ static void write_head(const Layer *l, char *cache, i64 at, i64 stride, const fl
     }
 }
 
+static void rotate_halves(float *x, const float *angles, i64 half) {
+    for (i64 i = 0; i < half; i += LANES) {
+        const i64 n = half - i;
+        vf cos = load_n(angles + i, n), sin = load_n(angles + half + i, n);
+        vf low = load_n(x + i, n), high = load_n(x + half + i, n);
+        store_n(x + i, low * cos - high * sin, n);
+        store_n(x + half + i, high * cos + low * sin, n);
+    }
+}
+
+static void rotate_neighbours(float *x, const float *angles, i64 half) {
+    for (i64 i = 0; i < half; i++) {
+        const float cos = angles[i], sin = angles[half + i], even = x[2 * i], odd = x[2 * i + 1];
+        x[2 * i] = even * cos - odd * sin;
+        x[2 * i + 1] = odd * cos + even * sin;
+    }
+}
+
 void rope_and_cache(const Rope *r, Team team) {
     const Layer *l = &r->layer;
     const i64 rotated = l->heads + l->kv_heads;
@@ -53,14 +71,7 @@ void rope_and_cache(const Rope *r, Team team) {
         float *x = head_of(l, token, head);
         const float *norm = head < l->heads ? r->q_norm : r->k_norm;
         if (norm) normalise(x, x, norm, NULL, r->eps, l->dim);
-        for (i64 i = 0; i < r->half; i += LANES) {
-            const float *angles = r->rotary + r->angles[token] * 2 * r->half + i;
-            const i64 n = r->half - i;
-            vf cos = load_n(angles, n), sin = load_n(angles + r->half, n);
-            vf low = load_n(x + i, n), high = load_n(x + r->half + i, n);
-            store_n(x + i, low * cos - high * sin, n);
-            store_n(x + r->half + i, high * cos + low * sin, n);
-        }
+        if (r->half) (r->interleaved ? rotate_neighbours : rotate_halves)(x, r->rotary + r->angles[token] * 2 * r->half, r->half);
         if (head < l->heads || slot < 0) continue;
         const i64 kv_head = head - l->heads, block = slot / PAGE, offset = slot % PAGE;
         const float *value = head_of(l, token, rotated) + kv_head * l->value_dim;

@@ -4,12 +4,12 @@
 # dict(name=...) reads like the keywords that it joins.
 
 import contextlib
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._ops import OpOverload
 
 from ..operands import (
     ACTIVATIONS,
@@ -21,18 +21,22 @@ from ..operands import (
     KVCache,
     Norm,
     Quantizer,
+    Router,
     Routing,
     Weight,
     round_up,
 )
 from ..reference import Reference
 from .calls import Arguments
+from .elementwise import Elementwise
 from .library import Library
-from .memory import Arena, lazy_zeros
+from .memory import Arena, Pool, lazy_zeros
+from .recording import Recording
 
 _TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, FP8: 3}
 # The unit that one lane of a panel holds: two columns of FP8 or bfloat16, one of the others.
 _LANE_TYPES = {torch.float32: torch.int32, torch.bfloat16: torch.int32, torch.float16: torch.int16, FP8: torch.int16}
+_HEAP_BYTES = 32 << 10  # well below the size at which malloc maps or trims
 
 
 class CpuBackend(Reference):
@@ -43,8 +47,12 @@ class CpuBackend(Reference):
         super().__init__(torch.device("cpu"))
         self.library = Library(isa)
         self._arena = Arena()
-        self._buffers: dict[tuple[str, torch.dtype], Tensor] = {}
-        self._recording: list[tuple[str, Arguments]] | None = None
+        self._eager_pool, self._recorded_pool = Pool(_HEAP_BYTES), Pool()
+        self._recording: Recording | None = None
+
+    @property
+    def torch_kernels(self) -> Mapping[OpOverload, Callable[..., Tensor]]:
+        return Elementwise(self._empty, self._call).kernels()
 
     def packing_briefly(self) -> contextlib.AbstractContextManager[None]:
         return self._arena.lending()
@@ -60,7 +68,7 @@ class CpuBackend(Reference):
         lanes = raw.view(_LANE_TYPES[data.dtype]).unflatten(1, (-1, panel)).transpose(2, 3)
         packed = self._arena.store(lanes).view(data.dtype)
         scale = self._arena.store(F.pad(scale.float().transpose(1, 2), (0, missing)))
-        bias = None if bias is None else self._arena.store(F.pad(bias.float(), (0, missing)))
+        bias = None if bias is None else self._arena.store(F.pad(bias.float().expand(experts, rows), (0, missing)))
         return Weight(packed, scale, bias, experts, rows, columns, group)
 
     def new_cache(self, blocks: int, spec: Attention, fp8: bool = False) -> KVCache:
@@ -70,26 +78,15 @@ class CpuBackend(Reference):
         return KVCache(keys[..., : spec.head_dim], values[..., : spec.value_width])
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """Record the calls of `step`, which may use only these ops, to replay them without Python."""
-        recorded: list[tuple[str, Arguments]] = []
-        self._recording = recorded
+        """A list of our C calls and of the torch ops between them. All share one pool, since only one runs at a time."""
+        self._recording = Recording(self.library, self._recorded_pool)
         try:
-            result = step()
+            return self._recording.record(step)
         finally:
             self._recording = None
-        program = b"".join(self.library.encoders[op].encode(arguments) for op, arguments in recorded)
-        # The program holds bare addresses, so the replay must keep their memory alive.
-        storages = {a.data_ptr(): a for _, arguments in recorded for a in arguments.values() if isinstance(a, Tensor)}
-
-        def replay(_alive: object = storages) -> Tensor:
-            self.library.run(program)
-            return result
-
-        return replay
 
     def embed(self, ids: Tensor, table: Weight, multiplier: float = 1.0, first: int = 0) -> Tensor:
-        # A step embeds twice, tokens and positions, and needs both results at once.
-        out = self._buffer(f"embed {table.data.data_ptr()}", len(ids), table.columns)
+        out = self._empty((len(ids), table.columns))
         matrix = dict(table=table.data, type=_TYPES[table.data.dtype], rows=table.rows, columns=table.columns)
         self._call("embed", ids=ids, **matrix, first=first, multiplier=float(multiplier), out=out, count=len(ids))
         return out
@@ -108,7 +105,7 @@ class CpuBackend(Reference):
     ) -> Tensor:
         rows = x.values.shape[0]
         pairs = rows if routing is None else routing.order.shape[0]
-        out = self._buffer("scaled_mm", pairs, weight.rows) if out is None else out
+        out = self._empty((pairs, weight.rows)) if out is None else out
         self._call(
             "scaled_mm",
             x=x.values,
@@ -156,12 +153,11 @@ class CpuBackend(Reference):
         if spec.q_norm and spec.k_norm:
             norms = dict(q_norm=spec.q_norm.weight, k_norm=spec.k_norm.weight, eps=float(spec.q_norm.eps))
         tokens = dict(tokens=qkv.shape[0], slots=batch.slots, angles=batch.angles)
-        self._call(
-            "rope_and_cache", **_layer(qkv, spec, cache, batch), **tokens, rotary=spec.rotary, half=half, **norms
-        )
+        rotation = dict(rotary=spec.rotary, half=half, interleaved=spec.interleaved)
+        self._call("rope_and_cache", **_layer(qkv, spec, cache, batch), **tokens, **rotation, **norms)
 
     def attention(self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Tensor:
-        out = self._buffer("attention", qkv.shape[0], spec.heads * spec.value_width)
+        out = self._empty((qkv.shape[0], spec.heads * spec.value_width))
         self._call(
             "attention",
             **_layer(qkv, spec, cache, batch),
@@ -178,44 +174,58 @@ class CpuBackend(Reference):
         )
         return out
 
-    def route(self, logits: Tensor, top_k: int, renormalise: bool) -> Routing:
+    def route(self, logits: Tensor, router: Router) -> Routing:
         rows, experts = logits.shape
-        weights = self._buffer("route", rows, top_k)
-        chosen, order = self._buffer("route", 2, rows * top_k, torch.int32)
-        starts = self._buffer("starts", 1, experts + 1, torch.int32)[0]
-        inputs = dict(logits=logits, rows=rows, experts=experts, top_k=top_k, renormalise=renormalise)
-        for op in ("choose_experts", "sort_pairs"):
-            self._call(op, **inputs, weights=weights, chosen=chosen, order=order, starts=starts)
-        return Routing(weights, order, starts)
+        router.check(experts)
+        weights, chosen = self._empty((rows, router.top_k)), self._empty((rows, router.top_k), torch.int32)
+        self._call(
+            "choose_experts",
+            logits=logits.contiguous(),
+            bias=router.bias,
+            rows=rows,
+            experts=experts,
+            top_k=router.top_k,
+            renormalise=router.renormalise,
+            sigmoid=router.scoring == "sigmoid",
+            groups=router.groups,
+            top_groups=router.top_groups,
+            group_top=router.group_top,
+            scale=float(router.scale),
+            weights=weights,
+            chosen=chosen,
+        )
+        return self.sort_pairs(chosen, weights, experts)
+
+    def sort_pairs(self, chosen: Tensor, weights: Tensor, experts: int) -> Routing:
+        pairs = chosen.numel()
+        order, starts = self._empty((pairs,), torch.int32), self._empty((experts + 1,), torch.int32)
+        self._call("sort_pairs", chosen=chosen.contiguous(), pairs=pairs, experts=experts, order=order, starts=starts)
+        return Routing(weights.contiguous(), order, starts)
 
     def combine(self, pairs: Tensor, routing: Routing) -> Tensor:
         (rows, top_k), width = routing.weights.shape, pairs.shape[1]
-        out = self._buffer("combine", rows, width)
+        out = self._empty((rows, width))
         self._call("combine", pairs=pairs, weights=routing.weights, out=out, rows=rows, top_k=top_k, width=width)
         return out
 
     def _row_op(self, op: str, rows: int, width: int, quantizer: Quantizer | None, **arguments: object) -> Activations:
         if quantizer is None:
-            quantizer, out = Quantizer(), Activations(self._buffer(op, rows, width))
+            quantizer, out = Quantizer(), Activations(self._empty((rows, width)))
         else:
-            scale = self._buffer(f"{op} scale", rows, quantizer.groups(width))
-            out = Activations(self._buffer(op, rows, width, FP8), scale, quantizer.group)
+            scale = self._empty((rows, quantizer.groups(width)))
+            out = Activations(self._empty((rows, width), FP8), scale, quantizer.group)
         sink = dict(values=out.values, scale=out.scale, rows=rows, width=width)
         self._call(op, **sink, group=quantizer.group, fixed=quantizer.scale, limit=float(quantizer.limit), **arguments)
         return out
 
-    def _buffer(self, owner: str, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        buffer = self._buffers.get((owner, dtype))
-        if buffer is None or buffer.numel() < rows * width:
-            size = 2 ** math.ceil(math.log2(rows * width + 1))
-            buffer = self._buffers[owner, dtype] = torch.empty(size, dtype=dtype)
-        return buffer.as_strided((rows, width), (width, 1))
+    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+        return (self._eager_pool if self._recording is None else self._recorded_pool).empty(shape, dtype)
 
     def _call(self, op: str, **arguments: object) -> None:
-        if self._recording is None:
-            self.library.run(self.library.encoders[op].encode(arguments))
-        else:
-            self._recording.append((op, arguments))
+        call = self.library.encoders[op].encode(arguments)
+        self.library.run(call)
+        if self._recording is not None:
+            self._recording.add_call(call, arguments)
 
 
 def _layer(qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Arguments:

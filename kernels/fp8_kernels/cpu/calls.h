@@ -1,6 +1,7 @@
 /* The ops and their arguments. calls.py reads this file, and checks backend.py's calls against it.
  *
- * Every thread of the team calls each op. Every field takes 8 bytes: i64, double or a pointer. */
+ * Every thread of the team calls each op. Every field takes 8 bytes: i64, double or a pointer.
+ * An array is its elements in turn, named sizes0, sizes1 and so on. */
 #pragma once
 #include "core.h"
 
@@ -13,7 +14,7 @@ typedef struct {
     i64 type;
     const float *scale; /* [experts, groups, panels * PANEL] */
     i64 groups;
-    const float *bias; /* [panels * PANEL] */
+    const float *bias; /* [experts, panels * PANEL] */
     float *out;        /* [pairs, width] */
     i64 pairs, width, columns, group;
     const int32_t *order, *starts; /* NULL when dense: one expert takes every row in turn */
@@ -62,13 +63,20 @@ typedef struct {
 void activate(const Activate *, Team);
 
 typedef struct {
-    const float *logits;
-    i64 rows, experts, top_k, renormalise;
+    const float *logits, *bias;
+    i64 rows, experts, top_k, renormalise, sigmoid, groups, top_groups, group_top;
+    double scale;
     float *weights;
-    int32_t *chosen, *order, *starts;
+    int32_t *chosen;
 } Route;
 void choose_experts(const Route *, Team);
-void sort_pairs(const Route *, Team);
+
+typedef struct {
+    const int32_t *chosen;
+    i64 pairs, experts;
+    int32_t *order, *starts;
+} Sort;
+void sort_pairs(const Sort *, Team);
 
 typedef struct {
     const float *pairs, *weights;
@@ -90,7 +98,7 @@ typedef struct {
     i64 tokens;
     const int32_t *slots, *angles;
     const float *rotary; /* [rows, 2 * half] */
-    i64 half;
+    i64 half, interleaved;
     const float *q_norm, *k_norm;
     double eps;
 } Rope;
@@ -106,3 +114,12 @@ typedef struct {
     float *out;         /* [tokens, heads, value_dim] */
 } Attend;
 void attention(const Attend *, Team);
+
+typedef struct {
+    i64 function;
+    float *out;
+    const float *a, *b;  /* NULL stands for `scalar` */
+    double scalar, p, q; /* p and q are the function's constants */
+    i64 sizes[6], out_strides[6], a_strides[6], b_strides[6]; /* in elements, the innermost axis first */
+} Elementwise;
+void elementwise(const Elementwise *, Team);

@@ -26,9 +26,14 @@ class Field(NamedTuple):
         return value is None or (isinstance(value, Tensor) and _ELEMENTS[self.type] in (None, value.dtype))
 
 
+def _elements(array: re.Match[str]) -> str:
+    return ", ".join(f"{array[1]}{index}" for index in range(int(array[2])))
+
+
 def read_ops(header: str) -> dict[str, list[Field]]:
     """Each op's fields, with a nested struct's in its place."""
     header = re.sub(r"/\*.*?\*/", "", header, flags=re.DOTALL)
+    header = re.sub(r"(\w+)\[(\d+)\]", _elements, header)
     structs: dict[str, list[Field]] = {}
     for body, name in re.findall(r"typedef struct \{(.*?)\} (\w+);", header, flags=re.DOTALL):
         structs[name] = []

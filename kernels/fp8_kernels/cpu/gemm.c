@@ -89,7 +89,7 @@ INLINE void add_group(const Gemm *given, Patch at, i64 index, float gain, vf (*s
         for (int p = 0; p < at.panels; p++)
             UNROLL for (int v = 0; v < 2; v++) {
                 const i64 n = (at.panel + p * at.spacing) * PANEL + v * LANES;
-                vf before = index ? totals[r * at.panels + p][v] : g->bias ? load(g->bias + n) : splat(0);
+                vf before = index ? totals[r * at.panels + p][v] : g->bias ? load(g->bias + at.expert * CEIL_DIV(g->width, PANEL) * PANEL + n) : splat(0);
                 vf total = fmadd(sums[r * at.panels + p][v], load(scale + n) * (x_scale * gain), before);
                 if (more) totals[r * at.panels + p][v] = total;
                 else if (n < g->width) store_n(g->out + pair * g->width + n, total, g->width - n);

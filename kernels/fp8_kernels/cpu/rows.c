@@ -1,5 +1,6 @@
 /* Ops that work on one row at a time: quantization, norms, activations and expert routing. */
 #include "calls.h"
+#include "functions.h"
 
 static float absmax(const float *x, i64 n) {
     vi largest = {0}; /* compared as integers, so that NaN wins */
@@ -66,16 +67,6 @@ void add_norm(const AddNorm *a, Team team) {
     }
 }
 
-enum { SILU, GELU_TANH, GELU, RELU }; /* as ACTIVATIONS in operands.py */
-
-INLINE vf apply(i64 function, vf x) {
-    if (function == SILU) return x / (1 + vexp(-x));
-    if (function == GELU_TANH) return x / (1 + vexp(-1.5957691216f * (x + 0.044715f * x * x * x)));
-    if (function == RELU) return vmax(splat(0), x);
-    for (int i = 0; i < LANES; i++) x[i] *= 0.5f * (1 + erff(x[i] * 0.70710678f));
-    return x;
-}
-
 void activate(const Activate *a, Team team) {
     const i64 n = a->sink.width;
     FOR_SHARE(row, a->sink.rows, team) {
@@ -83,43 +74,80 @@ void activate(const Activate *a, Team team) {
         float *y = row_buffer(&a->sink, row);
         if (!y) return;
         for (i64 i = 0; i < n; i += LANES) {
-            vf value = apply(a->function, load_n(x + i, n - i));
+            vf value = activation(a->function, load_n(x + i, n - i));
             store_n(y + i, a->gated ? value * load_n(x + n + i, n - i) : value, n - i);
         }
         if (a->sink.scale) quantize_row(&a->sink, row, y);
     }
 }
 
+/* Marks and returns the largest that is not yet taken: the first of equals, and a real one even among NaN. */
+static i64 take_best(const float *x, char *taken, i64 n) {
+    i64 best = -1;
+    for (i64 i = 0; i < n; i++)
+        if (!taken[i] && (best < 0 || x[i] > x[best])) best = i;
+    taken[best] = 1;
+    return best;
+}
+
+static void score_experts(const Route *r, const float *logits, float *scores) {
+    const i64 n = r->experts;
+    if (r->sigmoid) {
+        for (i64 e = 0; e < n; e += LANES) store_n(scores + e, vsigmoid(load_n(logits + e, n - e)), n - e);
+        return;
+    }
+    float peak = logits[0], total = 0;
+    for (i64 e = 1; e < n; e++) peak = MAX(peak, logits[e]);
+    for (i64 e = 0; e < n; e += LANES) store_n(scores + e, vexp(load_n(logits + e, n - e) - peak), n - e);
+    for (i64 e = 0; e < n; e++) total += scores[e];
+    for (i64 e = 0; e < n; e++) scores[e] /= total;
+}
+
+/* Leaves only the experts of the best groups untaken. */
+static void keep_best_groups(const Route *r, const float *merits, char *taken) {
+    const i64 size = r->experts / r->groups;
+    float sums[r->groups];
+    char kept[r->groups];
+    for (i64 g = 0; g < r->groups; g++) {
+        sums[g] = kept[g] = 0;
+        for (i64 i = 0; i < r->group_top; i++) sums[g] += merits[g * size + take_best(merits + g * size, taken + g * size, size)];
+    }
+    for (i64 i = 0; i < r->top_groups; i++) take_best(sums, kept, r->groups);
+    for (i64 g = 0; g < r->groups; g++) memset(taken + g * size, !kept[g], size);
+}
+
 void choose_experts(const Route *r, Team team) {
-    char *taken = scratch(r->experts);
+    float *scores = scratch((4 + 4 + 1) * r->experts);
     FOR_SHARE(row, r->rows, team) {
         const float *logits = r->logits + row * r->experts;
         int32_t *chosen = r->chosen + row * r->top_k;
         float *weights = r->weights + row * r->top_k, total = 0;
         memset(chosen, 0, 4 * r->top_k);
-        if (!taken) continue;
-        memset(taken, 0, r->experts);
+        if (!scores) continue;
+        float *biased = scores + r->experts;
+        char *taken = memset(biased + r->experts, 0, r->experts);
+        score_experts(r, logits, scores);
+        for (i64 e = 0; e < r->experts; e++) biased[e] = r->bias ? scores[e] + r->bias[e] : scores[e];
+        if (r->groups > 1) keep_best_groups(r, biased, taken);
         for (i64 slot = 0; slot < r->top_k; slot++) {
-            i64 best = -1;
-            for (i64 e = 0; e < r->experts; e++)
-                if (!taken[e] && (best < 0 || logits[e] > logits[best])) best = e;
-            taken[chosen[slot] = best] = 1;
-            total += weights[slot] = expf(logits[best] - logits[chosen[0]]);
+            chosen[slot] = take_best(r->bias ? biased : logits, taken, r->experts);
+            total += weights[slot] = scores[chosen[slot]];
         }
-        for (i64 e = 0; !r->renormalise && e < r->experts; e++)
-            if (!taken[e]) total += expf(logits[e] - logits[chosen[0]]);
-        for (i64 slot = 0; slot < r->top_k; slot++) weights[slot] /= total;
+        for (i64 slot = 0; slot < r->top_k; slot++)
+            weights[slot] = (r->renormalise ? weights[slot] / (total + 1e-20f) : weights[slot]) * (float)r->scale;
     }
 }
 
+/* A choice that is no expert must not write out of bounds. */
+INLINE i64 expert_of(const Sort *s, i64 pair) { return MIN((uint32_t)s->chosen[pair], s->experts - 1); }
+
 /* A stable counting sort. */
-void sort_pairs(const Route *r, Team team) {
+void sort_pairs(const Sort *s, Team team) {
     if (team.rank) return;
-    const i64 pairs = r->rows * r->top_k;
-    memset(r->starts, 0, 4 * (r->experts + 1));
-    for (i64 p = 0; p < pairs; p++) r->starts[r->chosen[p]]++;
-    for (i64 e = 0; e < r->experts; e++) r->starts[e + 1] += r->starts[e];
-    for (i64 p = pairs - 1; p >= 0; p--) r->order[--r->starts[r->chosen[p]]] = p;
+    memset(s->starts, 0, 4 * (s->experts + 1));
+    for (i64 p = 0; p < s->pairs; p++) s->starts[expert_of(s, p)]++;
+    for (i64 e = 0; e < s->experts; e++) s->starts[e + 1] += s->starts[e];
+    for (i64 p = s->pairs - 1; p >= 0; p--) s->order[--s->starts[expert_of(s, p)]] = p;
 }
 
 void combine(const Combine *c, Team team) {

@@ -3,6 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,12 +19,13 @@ from ..operands import (
     KVCache,
     Norm,
     Quantizer,
+    Router,
     Routing,
     Weight,
     ceil_div,
     round_up,
 )
-from . import tuning
+from . import tuning, verify
 from .attention import launch as attention_launch
 from .gemm import launch as gemm_launch
 from .gemm import tiles
@@ -44,6 +46,9 @@ class TritonBackend(Launcher):
         self.graphs = not self.interpreted
         self._counters = torch.zeros(tiles.MOST_FILL, dtype=torch.int32, device=device)
         self._pool = None if self.interpreted else torch.cuda.graph_pool_handle()
+
+    def as_reference(self) -> contextlib.AbstractContextManager[None]:
+        return verify.replacing(self, partial(verify.reference_op, self))
 
     def pack(
         self, data: Tensor, scale: Tensor, bias: Tensor | None = None, group: int = 0, in_blocks: bool = False
@@ -126,16 +131,29 @@ class TritonBackend(Launcher):
     def attention(self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Tensor:
         return attention_launch.attention(self, qkv, spec, cache, batch)
 
-    def route(self, logits: Tensor, top_k: int, renormalise: bool) -> Routing:
+    def route(self, logits: Tensor, router: Router) -> Routing:
         tokens, experts = logits.shape
-        weights = self.empty(tokens, top_k, dtype=torch.float32)
-        chosen, order, starts = (
-            self.empty(size, dtype=torch.int32) for size in (tokens * top_k, tokens * top_k, experts + 1)
+        router.check(experts)
+        weights = self.empty(tokens, router.top_k, dtype=torch.float32)
+        chosen = self.empty(tokens, router.top_k, dtype=torch.int32)
+        self.launch(
+            choose_experts_kernel,
+            (tokens,),
+            *(logits.contiguous(), router.bias, weights, chosen, float(router.scale)),
+            EXPERTS=experts,
+            TOP_K=router.top_k,
+            RENORMALISE=router.renormalise,
+            SIGMOID=router.scoring == "sigmoid",
+            GROUPS=router.groups,
+            TOP_GROUPS=router.top_groups,
+            GROUP_TOP=router.group_top,
+            BLOCK=next_power_of_2(experts),
+            num_warps=1,
         )
-        choosing = {"EXPERTS": experts, "TOP_K": top_k, "RENORMALISE": renormalise, "BLOCK": next_power_of_2(experts)}
-        self.launch(choose_experts_kernel, (tokens,), logits, weights, chosen, **choosing, num_warps=1)
-        self.launch(sort_pairs_kernel, (experts + 1,), chosen, order, starts, len(order), BLOCK=1024)
-        return Routing(weights, order, starts)
+        return self._sort_pairs(chosen, weights, experts)
+
+    def sort_pairs(self, chosen: Tensor, weights: Tensor, experts: int) -> Routing:
+        return self._sort_pairs(chosen.contiguous(), weights.contiguous(), experts)
 
     def combine(self, pairs: Tensor, routing: Routing) -> Tensor:
         (tokens, top_k), width = routing.weights.shape, pairs.shape[1]
@@ -156,6 +174,11 @@ class TritonBackend(Launcher):
         out = self.empty(rows, 1, dtype=torch.float32)
         self.launch(cutoff_kernel, (rows,), probabilities, filters, out, width, BLOCK=2048, num_warps=16)
         return out
+
+    def _sort_pairs(self, chosen: Tensor, weights: Tensor, experts: int) -> Routing:
+        order, starts = self.empty(chosen.numel(), dtype=torch.int32), self.empty(experts + 1, dtype=torch.int32)
+        self.launch(sort_pairs_kernel, (experts + 1,), chosen, order, starts, len(order), BLOCK=1024)
+        return Routing(weights, order, starts)
 
     def _activate(self, x: Tensor, function: str, gated: bool, quantizer: Quantizer | None) -> Activations:
         rows, width = len(x), x.shape[1] // (1 + gated)

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import fields, is_dataclass
 from functools import partial
 from typing import Any
@@ -17,19 +17,33 @@ from ..reference import Reference
 logger = logging.getLogger(__name__)
 
 
+def reference_op(ops: Backend, name: str) -> Callable[..., Any]:
+    return partial(getattr(Reference, name), ops)
+
+
+@contextlib.contextmanager
+def replacing(ops: Backend, stand_in: Callable[[str], Callable[..., Any]]) -> Iterator[None]:
+    """Inside, each op is `stand_in(name)`. Afterwards it is what it was, so a retired kernel stays retired."""
+    before = {name: vars(ops)[name] for name in OPS if name in vars(ops)}
+    vars(ops).update({name: stand_in(name) for name in OPS})
+    try:
+        yield
+    finally:
+        for name in OPS:
+            delattr(ops, name)
+        vars(ops).update(before)
+
+
 @contextlib.contextmanager
 def verifying(ops: Backend) -> Iterator[list[str]]:
     """Inside, each op is checked once per shape. Yields the names of those that now run as the reference."""
     retired: list[str] = []
-    for name in OPS:
-        setattr(ops, name, _CheckedOp(ops, name, retired))
     try:
-        yield retired
+        with replacing(ops, lambda name: _CheckedOp(ops, name, retired)):
+            yield retired
     finally:
-        for name in OPS:
-            delattr(ops, name)  # which uncovers the class's own method
         for name in retired:
-            setattr(ops, name, partial(getattr(Reference, name), ops))
+            setattr(ops, name, reference_op(ops, name))
 
 
 class _CheckedOp:
@@ -38,7 +52,7 @@ class _CheckedOp:
     def __init__(self, ops: Backend, name: str, retired: list[str]) -> None:
         self._name, self._dtype, self._retired = name, ops.dtype, retired
         self._kernel = partial(getattr(type(ops), name), ops)
-        self._reference = partial(getattr(Reference, name), ops)
+        self._reference = reference_op(ops, name)
         self._checked_shapes: set[object] = set()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -45,6 +45,7 @@ def rope_and_cache_kernel(
     DIM: tl.constexpr,
     V_DIM: tl.constexpr,
     HALF: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     PAGE: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_D: tl.constexpr,  # holds a head of either width
@@ -64,13 +65,16 @@ def rope_and_cache_kernel(
         x *= gain * _norm_weights(q_norm, k_norm, dim, is_q, is_k, DIM)
     if rotary is not None:
         turns = dim < 2 * HALF
-        twin = tl.where(dim < HALF, dim + HALF, dim - HALF)
+        if INTERLEAVED:
+            leads, twin, angle = dim % 2 == 0, dim ^ 1, dim // 2
+        else:
+            leads, twin, angle = dim < HALF, tl.where(dim < HALF, dim + HALF, dim - HALF), dim % HALF
         other = tl.load(row + twin, mask=(is_q | is_k) & turns, other=0.0).to(tl.float32)
         if q_norm is not None:
             other *= gain * _norm_weights(q_norm, k_norm, twin, is_q, is_k, DIM)
-        table = rotary + tl.load(angles + token).to(tl.int64) * 2 * HALF + dim % HALF
+        table = rotary + tl.load(angles + token).to(tl.int64) * 2 * HALF + angle
         cos, sin = tl.load(table, mask=turns, other=1.0), tl.load(table + HALF, mask=turns, other=0.0)
-        x = tl.where(is_v, x, x * cos + tl.where(dim < HALF, -other, other) * sin)
+        x = tl.where(is_v, x, x * cos + tl.where(leads, -other, other) * sin)
         tl.debug_barrier()  # every twin is read before any query is overwritten
     tl.store(row + dim, x.to(qkv.dtype.element_ty), mask=real & is_q)
 

@@ -26,6 +26,7 @@ def rope_and_cache(ops: Launcher, qkv: Tensor, spec: Attention, cache: KVCache, 
         *(*norms, spec.k_scale, spec.v_scale),
         **_head_sizes(spec),
         HALF=0 if spec.rotary is None else spec.rotary.shape[1] // 2,
+        INTERLEAVED=spec.interleaved,
         BLOCK_H=8,
         BLOCK_D=_block(max(spec.head_dim, spec.value_width)),
         **(ops.target.warp_options(4) if spec.value_width != spec.head_dim else {}),  # or it spills on sm_120

@@ -118,7 +118,7 @@ def scaled_mm_kernel(
     x_scale: tl.tensor,  # [rows, x_groups], or None when x is not FP8
     w: tl.tensor,  # [EXPERTS, N, w_stride]; with TMA, a descriptor of the one matrix
     w_scale: tl.tensor,  # [EXPERTS, N / SCALE_ROWS, w_groups]
-    bias: tl.tensor,  # [N] or None
+    bias: tl.tensor,  # [EXPERTS, N] or None
     out: tl.tensor,  # [pairs, N]
     order: tl.tensor,  # None when dense
     starts: tl.tensor,
@@ -219,5 +219,5 @@ def scaled_mm_kernel(
             if not last:
                 return
     if bias is not None:
-        acc += tl.load(bias + outputs, mask=real_outputs, other=0.0)
+        acc += tl.load(bias + expert * N + outputs, mask=real_outputs, other=0.0)
     tl.store(out + rows + outputs, acc.to(out.dtype.element_ty), mask=real)
