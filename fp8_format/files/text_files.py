@@ -52,13 +52,20 @@ def read_json(path: Path) -> Any:
         raise Fp8KitError(f"{path} is not valid JSON: {error}") from None
     except RecursionError:
         raise too_deep from None
-    level: list[Any] = [value] if isinstance(value, dict | list) else []
+    level = [value]
     for _ in range(_MOST_DEPTH):
-        members = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [member for each in members for member in each if isinstance(member, dict | list)]
+        level = [member for parent in level for member in _containers_in(parent)]
     if level:
         raise too_deep
     return value
+
+
+def _containers_in(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if not isinstance(value, list):
+        return []
+    return [member for member in value if isinstance(member, dict | list)]
 
 
 def write_json(path: Path, value: object) -> None:

@@ -1,7 +1,7 @@
 """What every command shares: flags, logging, and a message in place of a traceback."""
 
 import argparse
-import io
+import contextlib
 import json
 import logging
 import os
@@ -74,24 +74,32 @@ class _Formatter(logging.Formatter):
         return level + printable(record.message)
 
 
-class _Stream(io.FileIO):
-    """A standard stream whose reader may leave, or whose disk may fill. Losing the log is no reason to stop."""
+@contextlib.contextmanager
+def _standard_streams() -> Iterator[None]:
+    """A reader may leave, or a disk fill. Lost output is an error of one line, and a lost log is none."""
+    if sys.stdout:  # None if it is closed
+        # A model's text may be beyond the terminal's encoding. What a buffer fails to write, it keeps for the flush.
+        options: dict[str, Any] = {"encoding": sys.stdout.encoding, "errors": "backslashreplace", "closefd": False}
+        sys.stdout = open(sys.stdout.fileno(), "w", buffering=1, **options)  # noqa: SIM115
+    try:
+        yield
+    finally:
+        _flush(sys.stderr)
+        if reason := _flush(sys.stdout):
+            raise Fp8KitError(f"cannot write to standard output: {reason}")
 
-    def write(self, data: Any, /) -> int:
-        try:
-            return super().write(data)
-        except OSError as error:
-            with open(os.devnull, "wb") as nowhere:  # or what is buffered would fail again at exit
-                os.dup2(nowhere.fileno(), self.fileno())
-            if self.fileno() == 1:
-                raise Fp8KitError(f"cannot write to standard output: {error.strerror}") from None
-            return len(data)
 
-
-def _guarded(stream: TextIO) -> TextIO:
-    raw = io.BufferedWriter(_Stream(stream.fileno(), "w", closefd=False))
-    # A model's text may be beyond the terminal's encoding.
-    return io.TextIOWrapper(raw, stream.encoding, "backslashreplace", line_buffering=True)
+def _flush(stream: TextIO | None) -> str | None:
+    """Returns why that failed, if it did."""
+    if stream is None:
+        return None
+    try:
+        stream.flush()
+    except OSError as error:
+        with open(os.devnull, "wb") as nowhere:  # or what is buffered would fail again at exit
+            os.dup2(nowhere.fileno(), stream.fileno())
+        return error.strerror
+    return None
 
 
 def run_command(main: Callable[[], int | None]) -> NoReturn:
@@ -99,7 +107,6 @@ def run_command(main: Callable[[], int | None]) -> NoReturn:
 
     Slow imports belong inside `main`, where Ctrl-C ends in one line too.
     """
-    sys.stdout, sys.stderr = (stream and _guarded(stream) for stream in (sys.stdout, sys.stderr))  # None if closed
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     for package in ("fp8kit", "fp8_format", "fp8_kernels", "quantize", "serve"):
@@ -107,7 +114,7 @@ def run_command(main: Callable[[], int | None]) -> NoReturn:
         logging.getLogger(package).setLevel(logging.INFO)
         logging.getLogger(package).propagate = False
     try:
-        with stoppable(), file_errors():
+        with stoppable(), file_errors(), _standard_streams():
             sys.exit(main())
     except Fp8KitError as error:
         sys.exit("; ".join([f"error: {error}", *map(printable, getattr(error, "__notes__", []))]))

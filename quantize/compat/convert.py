@@ -12,13 +12,13 @@ from fp8_format.checkpoint.plan import Plan
 from fp8_format.checkpoint.reader import read_finite, read_kv_scales, read_matrix, row_scales
 from fp8_format.checkpoint.validation import Checkpoint, open_checkpoint
 from fp8_format.errors import Fp8KitError, some
+from fp8_format.files.source import CARD
 from fp8_format.models.inventory import CONV1D, UNLOADED, Matrix
 from fp8_format.numerics import cast
 from fp8_format.numerics.scheme import BLOCK, Scheme
 from fp8_format.process.command import Parser
 
 from ..algorithms.scale_search import channel_scales
-from ..output.companions import CARD
 from ..output.staging import resolve_destination
 from ..output.writer import Writer, write_checkpoint
 from ..report.card import converted_card
@@ -44,7 +44,7 @@ def portable_plan(checkpoint: Checkpoint) -> tuple[Plan, list[str]]:
     rounding = {scheme for scheme in schemes if scheme.activations != "none"}
     spared = {matrix.name for matrix in fp8 if rounding and stored[matrix.name].scheme not in rounding}
     schemes = {
-        replace(scheme, activations=min(each.activations for each in rounding))
+        replace(scheme, activations=min(other.activations for other in rounding))
         if rounding and scheme not in rounding
         else scheme
         for scheme in schemes
@@ -64,7 +64,7 @@ def portable_plan(checkpoint: Checkpoint) -> tuple[Plan, list[str]]:
         frozenset(spared),
         carried=_carried(checkpoint, {stored[matrix.name].scheme for matrix in fp8}),
     )
-    return plan, list(_changes(plan, schemes))
+    return plan, list(_changes(plan))
 
 
 def _carried(checkpoint: Checkpoint, schemes: set[Scheme | None]) -> tuple[Matrix, ...]:
@@ -106,13 +106,15 @@ def _groups_share_scales(checkpoint: Checkpoint) -> bool:
     return True
 
 
-def _changes(plan: Plan, before: set[Scheme]) -> Iterator[str]:
+def _changes(plan: Plan) -> Iterator[str]:
+    """Each gives other values than the source does."""
     checkpoint, after = plan.checkpoint, plan.scheme
-    if any(scheme.activations != after.activations for scheme in before):
+    before = {matrix.name: scheme for matrix in plan.quantized if (scheme := checkpoint.stored[matrix.name].scheme)}
+    if any(scheme.activations != after.activations for name, scheme in before.items() if name not in plan.spared):
         yield "activations are now dynamic: engines do not take them as they were"
-    if after.weights != "block" and any(scheme.weights == "block" for scheme in before):
+    if after.weights != "block" and any(scheme.weights == "block" for scheme in before.values()):
         yield "these blocks are not portable, so the weights were rounded again per channel"
-    if any(scheme.activation_limit != after.activation_limit for scheme in before):
+    if any(scheme.activation_limit != after.activation_limit for scheme in before.values()):
         yield "fbgemm's bound on activations has no portable form, and is gone"
     if plan.kv_cache and not (checkpoint.quant and checkpoint.quant.kv_cache):
         yield "the KV scales now turn the FP8 cache on"
@@ -138,7 +140,7 @@ def convert(plan: Plan, out: Path, overwrite: bool) -> None:
             for attention in checkpoint.kv_scales:
                 writer.write_kv_scales(attention, *torch.tensor(read_kv_scales(checkpoint, attention)))
         if card := checkpoint.source.find(CARD):
-            writer.card = converted_card(card.read_bytes(), writer.finish())
+            writer.card = converted_card(card.read_bytes(), plan, writer.finish(), same_values=not any(_changes(plan)))
 
 
 def _convert_projection(writer: Writer, projection: Matrix) -> None:

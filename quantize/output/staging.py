@@ -38,8 +38,8 @@ def resolve_destination(out: str | os.PathLike[str]) -> Path:
 
 def check_destination(out: Path, source: Source, overwrite: bool) -> None:
     """Only an empty folder or one of our own outputs, with nothing added to it, is ever replaced."""
-    for each in filter(None, (source, source.text_model)):
-        if each.folder.resolve().is_relative_to(out):
+    for part in source.parts:
+        if part.folder.resolve().is_relative_to(out):
             raise Fp8KitError(f"{out} holds the source model: choose another output folder")
     if Path.cwd().is_relative_to(out):
         raise Fp8KitError(f"{out} holds the working directory, and cannot be replaced: choose another output folder")
@@ -76,7 +76,7 @@ def check_room(out: Path, needed_bytes: int) -> None:
     folder = next(parent for parent in out.parents if parent.exists())
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise Fp8KitError(f"could not write {out}: {folder} is not a folder that can be written")
-    taken = sum((each / name).stat().st_blocks * 512 for each in _partials(out) for name in files_in(each))
+    taken = sum((left / name).stat().st_blocks * 512 for left in _partials(out) for name in files_in(left))
     if (free := shutil.disk_usage(folder).free + taken) < needed_bytes:
         raise Fp8KitError(f"{folder} has {free / 1e9:.2f} GB free, and {needed_bytes / 1e9:.2f} GB are needed")
 
@@ -120,8 +120,8 @@ def _discarded_on_error(partial: Path) -> Iterator[None]:
 def _remove(folder: Path) -> None:
     """Never raises: that would hide the first error, or report a published output as unchanged."""
     with contextlib.suppress(OSError):  # an old output may be read-only
-        for each, _, _ in os.walk(folder):
-            os.chmod(each, 0o700)
+        for inner, _, _ in os.walk(folder):
+            os.chmod(inner, 0o700)
     shutil.rmtree(folder, ignore_errors=True)
     if os.path.exists(folder):
         logger.warning("could not delete %s, which is no longer needed", folder)
@@ -132,9 +132,8 @@ def copy_access(out: Path, partial: Path, extra: int = 0) -> None:
     if not out.exists():
         return
     old = out.stat()
-    for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
-        with contextlib.suppress(OSError):
-            os.chown(partial, owner, group)
+    with contextlib.suppress(OSError):
+        os.chown(partial, old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
     with contextlib.suppress(PermissionError):  # a file system without modes
         shutil.copystat(out, partial)
         partial.chmod(old.st_mode | extra)

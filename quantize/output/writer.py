@@ -85,7 +85,9 @@ class Writer:
             step = max(_COPY_BYTES * entry.shape[0] // entry.nbytes, 1)
             for start in range(0, entry.shape[0], step):
                 self.shards.write(name, read_finite(entry.rows(start, start + step)), start)
-        for projection in (each for each in self.plan.dequantized if self.shards.unwritten[f"{each.name}.weight"]):
+        for projection in self.plan.dequantized:
+            if not self.shards.unwritten[f"{projection.name}.weight"]:
+                continue
             matrix = read_matrix(self.plan.checkpoint, projection)
             self.shards.write(f"{projection.name}.weight", matrix.T if projection.transposed else matrix)
 

@@ -27,9 +27,6 @@ def test_no_words_of_a_conversation_are_dropped(tmp_path, row, text):
     [
         ("a.json", json.dumps({"text": ["a", "b"], "data": [{"source": "web"}, {"source": "book"}]})),
         ("a.json", json.dumps([{"text": text, "hash": 2**64 - 5} for text in "ab"])),
-        ("a.jsonl", '[{"text": "a"},\n{"text": "b"}]'),
-        ("a.jsonl", json.dumps([{"text": text} for text in "ab"], indent=1)),
-        ("a.jsonl", "\n".join(json.dumps({"text": text}, indent=1) for text in "ab")),
         ("a.csv", 'text;"price, net, EUR"\na;1\nb;2\n'),
     ],
 )
@@ -47,6 +44,13 @@ def test_tab_indented_code_in_a_quoted_tsv_is_one_cell(tmp_path):
     [
         ("a.json", json.dumps({"instruction": "Use these", "data": ["a", "b"]}), "give --text-column"),
         ("a.tsv", '"id"\t"text"\n1\t"He said \\"hi\\" to me\nand left"\n', "check the quotes"),
+        ("a.jsonl", '[{"text": "a"},\n{"text": "b"}]', "name a JSON document .json"),
+        (
+            "a.jsonl",
+            "\n".join(json.dumps({"text": text}, indent=1) for text in "ab"),
+            "Each line must hold a whole row",
+        ),
+        ("a.tsv", 'text\n"Great" is the word.\n', "check the quotes"),
         ("a.csv", "id,text,label\n1,Hello, world,\n", "more cells than the header"),
         ("a.csv", 'text\n"Great" is the word.\n', "the end of the line expected"),
     ],

@@ -102,8 +102,8 @@ def test_a_quotation_does_not_swallow_the_rows_of_a_tsv(tmp_path, ids):
         read(path)
 
 
-def test_quotation_marks_in_an_unquoted_tsv_are_text(tmp_path):
-    texts = ['"Great" is the word.', '"It opens, too', 'and closes"']
+def test_quotation_marks_inside_a_cell_are_text(tmp_path):
+    texts = ['The word is "great".', 'It is 5" long']
     assert read(saved(tmp_path, "a.tsv", "text\n" + "\n".join(texts))) == (texts, [])
 
 

@@ -71,6 +71,22 @@ def test_converting_brings_the_card_up_to_date(tiny, quantized, tmp_path):
     assert "```python" not in body and "Do not load it in transformers" in body and "My own words." in body
 
 
+@pytest.mark.parametrize("rounded_again", [True, False])
+def test_converting_leaves_no_stale_dialect_scheme_or_kl(tiny, quantized, tmp_path, rounded_again):
+    if rounded_again:  # partial blocks are not portable
+        old = quantized(tiny(intermediate_size=160), "block", verify=True)
+    else:
+        old = quantized(tiny(), "static", format="fp8", verify=True)
+    assert "as fp8 |" in card_of(old)[1] and "| Measured | KL" in card_of(old)[1]
+    plan, notes = portable_plan(open_checkpoint(old))
+    convert(plan, tmp_path / "new", False)
+    metadata, body = card_of(tmp_path / "new")
+    assert metadata["tags"][:3] == ["fp8", "fp8kit", "compressed-tensors"] and metadata["tags"].count("fp8") == 1
+    assert f"| Scheme | {plan.scheme}, as compressed-tensors |" in body
+    assert ("rounded again" in str(notes)) == ("not measured since it was converted" in body) == rounded_again
+    assert ("| Measured | KL" in body) != rounded_again
+
+
 def test_check_tells_a_misread_from_a_refusal_and_from_what_was_not_run(tiny, tmp_path):
     report = run("quantize.check", dialect(tiny(), tmp_path, "modelopt channel")[0]).stdout
     assert re.search(r"transformers \S+ +WILL NOT WORK: it can give wrong values with no error\n", report)

@@ -231,7 +231,9 @@ def test_the_command_evaluates_a_split_of_a_dataset(tiny, quantized, tmp_path):
     rows = Dataset.from_dict({"body": ["A short one.", "And a rather longer one."], "id": ["a", "b"]})
     DatasetDict(train=rows.select([0]), test=rows).save_to_disk(tmp_path / "data")
     options = "--text", tmp_path / "data", "--text-split", "test", "--text-column", "body", "--windows", 2, "--json"
-    result = run("serve.evaluate", "--model", quantized(tiny()), "--reference", tiny(), "--window-length", 64, *options)
+    result = run(
+        "fp8kit", "evaluate", "--model", quantized(tiny()), "--reference", tiny(), "--window-length", 64, *options
+    )
     assert result.returncode == 0, result.stderr
     assert 0 < json.loads(result.stdout)["kl"] < 0.05
 

@@ -106,7 +106,7 @@ def test_a_shared_start_is_not_scored(tiny, quantized, tmp_path):
     assert "Python" in texts.origin and 36 * 20 < verdict.tokens <= 36 * 31
     (tmp_path / "rows.jsonl").write_text("\n".join(json.dumps({"text": row}) for row in rows[4:] + rows[4:6]))
     flags = "--text", tmp_path / "rows.jsonl", "--windows", 38, "--window-length", 128, "--json"
-    served = run("serve.evaluate", "--model", out, "--reference", tiny(), *flags)
+    served = run("fp8kit", "evaluate", "--model", out, "--reference", tiny(), *flags)
     assert json.loads(served.stdout)["kl"] == pytest.approx(verdict.kl, rel=0.05) and "2 of the 38" in served.stderr
 
 

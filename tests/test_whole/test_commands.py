@@ -110,7 +110,7 @@ def test_make_passes_patterns_verbatim_and_prints_a_line_that_serves(tiny, tmp_p
 def test_evaluate_prints_one_json_object(tiny, quantized):
     text = ["--text", ROOT / "pyproject.toml", "--windows", 2, "--window-length", 64]
     result = json.loads(
-        run("serve.evaluate", "--model", quantized(tiny()), "--reference", tiny(), *text, "--json").stdout
+        run("fp8kit", "evaluate", "--model", quantized(tiny()), "--reference", tiny(), *text, "--json").stdout
     )
     assert result.keys() == {"perplexity", "reference_perplexity", "kl", "top1"}
     assert 1e-4 < result["kl"] < 0.02 and 0.6 < result["top1"] <= 1

@@ -16,10 +16,10 @@ import quantize
 import serve
 from conftest import ROOT, assert_one_line_error, run
 from fp8_format.process.command import Parser
-from fp8kit.cli import dispatch
+from fp8kit.cli import COMMANDS, dispatch
 
 MODULES = {"quantize": "quantize", "check": "quantize.check", "convert": "quantize.convert"}
-MODULES |= {"serve": "serve", "evaluate": "serve.evaluate", "tune": "serve.tune"}
+MODULES |= {"serve": "serve"}
 
 
 @pytest.fixture
@@ -42,14 +42,16 @@ def python(*arguments, cwd):
     return result.stdout
 
 
-@pytest.mark.parametrize("name", MODULES)
+@pytest.mark.parametrize("name", COMMANDS)
 def test_help_and_errors_name_the_command_as_typed(typed, name):
-    module = import_module(MODULES[name] if "." in MODULES[name] else f"{name}.__main__")
-    for spelling, command in (
-        (f"fp8kit {name}", [dispatch, "/bin/fp8kit", name]),
-        (f"python -m fp8kit {name}", [dispatch, "fp8kit/__main__.py", name]),
-        (f"python -m {MODULES[name]}", [module.main, module.__file__]),
-    ):
+    commands = {
+        f"fp8kit {name}": [dispatch, "/bin/fp8kit", name],
+        f"python -m fp8kit {name}": [dispatch, "fp8kit/__main__.py", name],
+    }
+    if name in MODULES:
+        module = import_module(MODULES[name] if "." in MODULES[name] else f"{name}.__main__")
+        commands[f"python -m {MODULES[name]}"] = [module.main, module.__file__]
+    for spelling, command in commands.items():
         status, text = typed(*command, "--help")
         assert status == 0 and text.startswith(f"usage: {spelling} [-h]")
         status, text = typed(*command)
@@ -60,7 +62,7 @@ def test_the_version_and_the_list_of_commands(typed):
     assert typed(dispatch, "fp8kit", "--version") == (0, f"fp8kit {fp8kit.__version__}\n")
     for arguments, expected in ((["--help"], 0), ([], 2), (["quantise", "a/b"], 2)):
         status, text = typed(dispatch, "fp8kit", *arguments)
-        assert status == expected and all(name in text for name in MODULES)
+        assert status == expected and all(name in text for name in COMMANDS)
 
 
 @pytest.mark.parametrize(("name", "options"), [("model", {}), ("--model", {"required": True})])

@@ -68,7 +68,9 @@ def _turn(given: Any) -> dict[str, Any]:
     given = {str(key).strip().lower(): part for key, part in given.items()} if isinstance(given, dict) else {}
     role = str(given.get("role") or given.get("from") or "").strip().lower()
     if not role:
-        raise Fp8KitError("each message needs a role and content, or from and value")
+        raise Fp8KitError(
+            "a list of objects is a conversation, and each message needs a role and content, or from and value"
+        )
     role, said, calls = _ROLES.get(role, role), given.get("content"), given.get("tool_calls")
     if role == "tool" and isinstance(said, dict):
         said = json.dumps(said, ensure_ascii=False, default=str)

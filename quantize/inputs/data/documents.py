@@ -1,7 +1,6 @@
 """The rows of a JSON document, in the layouts that people, pandas and `datasets` write."""
 
 import json
-import re
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from pathlib import Path
@@ -14,25 +13,19 @@ from .columns import BESIDE
 
 _MOST_BYTES = 1 << 30  # a document is read whole, and takes several times its size in memory
 _WRAPPERS = {"data", "rows", "train"}
-_VALUE_START = re.compile(r"\S")
 
 
 def document_rows(path: Path, known: set[str]) -> Iterator[Any]:
-    """Documents may follow one another, as jq writes them. `known` are the names of columns that hold text."""
+    """`known` are the names of columns that hold text."""
     if path.stat().st_size > _MOST_BYTES:
         raise Fp8KitError(
             f"{path} is a JSON document of over 1 GB, which would be read whole: "
             "save it as JSONL, with one row on each line, or keep only its first rows"
         )
-    text, decoder, end = read_text(path), json.JSONDecoder(strict=False), 0
-    while found := _VALUE_START.search(text, end):
-        document, end = decoder.raw_decode(text, found.start())
-        if isinstance(document, dict):
-            yield from _object_rows(path, document, known)
-        elif isinstance(document, list):
-            yield from document
-        else:
-            yield document
+    document = json.loads(read_text(path), strict=False)
+    if isinstance(document, dict):
+        return iter(_object_rows(path, document, known))
+    return iter(document if isinstance(document, list) else [document])
 
 
 def _object_rows(path: Path, document: dict[str, Any], known: set[str]) -> Iterable[Any]:
