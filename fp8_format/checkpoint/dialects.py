@@ -12,7 +12,7 @@ from typing import Any
 from ..errors import Fp8KitError, first_line
 from ..files.source import Source
 from ..files.text_files import read_json_object
-from ..models.architecture import text_config
+from ..models.config import text_config
 from ..numerics.scheme import BLOCK, Scheme
 
 COMPRESSED_TENSORS, FP8_DIALECT, FBGEMM, MODELOPT = "compressed-tensors", "fp8", "fbgemm_fp8", "modelopt"

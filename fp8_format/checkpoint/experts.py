@@ -23,17 +23,6 @@ _SUFFIXES = {  # stacked: per expert
 }
 
 
-def with_disk_names(entries: dict[str, Entry], inventory: Inventory) -> dict[str, Entry]:
-    renamed = {}
-    for name, entry in entries.items():
-        wanted = name
-        for pattern, replacement in inventory.renames:
-            wanted = re.sub(pattern, replacement, wanted)
-        # Of a tensor under both names, one is left to be reported as unexpected.
-        renamed[name if wanted in entries or inventory.in_tower(name) else wanted] = entry
-    return renamed
-
-
 def unstack(entries: dict[str, Entry], gemms: Iterable[Gemm]) -> dict[str, Entry]:
     """A stacked tensor that does not fit stays as it is, to be reported as unexpected."""
     entries = dict(entries)

@@ -7,8 +7,8 @@ from typing import Any
 
 from ..errors import Fp8KitError
 from ..files.storage import DTYPE_NAMES, DTYPES, E4M3, FLOATS, Entry
+from ..models.config import with_whole_rope
 from ..models.inventory import COMPRESSED_ONLY, UNLOADED, Gemm, Inventory, Matrix
-from ..models.rope import with_whole_rope
 from ..numerics.scheme import Scheme, exact_for_one
 from . import dialects
 from .in_transformers import steering

@@ -14,18 +14,18 @@ from ..errors import FormatError, Fp8KitError, some
 from ..files.source import MANIFEST, Source, open_source
 from ..files.storage import DTYPES, E4M3, FLOATS, Entry
 from ..files.text_files import read_json_object
-from ..models.architecture import Architecture, text_config, unused_windows
+from ..models.architecture import Architecture, unused_windows
 from ..models.choice import take_inventory, why_not_native
-from ..models.inventory import UNLOADED, Attention, Gemm, Inventory, Matrix
+from ..models.config import shadowed_rope, text_config
+from ..models.inventory import OLD_BUFFERS, UNLOADED, UNUSED_HEAD, Attention, Gemm, Inventory, Matrix
 from ..models.layout import Layout
-from ..models.rope import shadowed_rope
 from ..numerics.scheme import BLOCK, Scheme
 from . import dialects
-from .experts import unstack, unstack_unloaded, with_disk_names
+from .experts import unstack, unstack_unloaded
 
 FORMAT_VERSION = 1
 NO_KV_SCALES = "the config asks for an FP8 KV cache, but has no scales for it"
-_HEAD = re.compile(r"(?!lm_head\.)(\w+_heads?|score|classifier|qa_outputs)\.([\w.]+\.)?(weight|bias)")
+_HEAD = re.compile(UNUSED_HEAD.pattern + r"([\w.]+\.)?(weight|bias)")
 _TASK_MODEL = re.compile(r"\w+For(\w+Classification|QuestionAnswering)")
 
 logger = logging.getLogger(__name__)
@@ -53,7 +53,8 @@ class Checkpoint:
         if manifest.is_file() and read_json_object(manifest).get("format_version") != FORMAT_VERSION:
             raise Fp8KitError(f"{manifest} is not in format version {FORMAT_VERSION}: upgrade fp8kit")
         self.inventory = inventory = take_inventory(source)
-        self.whole = with_disk_names(self._without_unused_heads(), inventory)  # experts still stacked, if they were
+        used = self._without_unused_heads()
+        self.whole = {inventory.renames.get(name, name): entry for name, entry in used.items()}  # experts not yet split
         self.entries, inventory = unstack_unloaded(unstack(self.whole, inventory.gemms), inventory)
         self.inventory = inventory
         self.stored: dict[str, Stored] = {}
@@ -78,7 +79,7 @@ class Checkpoint:
             for attention in layer.attentions:
                 self._take_kv_scales(attention)
         for name, entry in self._unclaimed.items():
-            if not (name in inventory.unloaded or inventory.in_tower(name) or f".{name}".endswith(inventory.derived)):
+            if not (name in inventory.unloaded or inventory.in_tower(name) or f".{name}".endswith(OLD_BUFFERS)):
                 self._faults.append(f"{name}: unexpected tensor ({entry})")
         if self._faults:
             raise FormatError(source.name, list(dict.fromkeys(self._faults)))
@@ -144,7 +145,8 @@ class Checkpoint:
         if self._rules is None:
             return None
         spellings = [spelling for name in names for spelling in self.inventory.spellings(name)]
-        return self._rules.scheme_for([*dict.fromkeys([*spellings, *map(self.inventory.nested, names)])])
+        unwrapped = [name.removeprefix(self.inventory.prefix) for name in names]
+        return self._rules.scheme_for([*dict.fromkeys([*spellings, *unwrapped])])
 
     def _check_agreement(self, gemm: Gemm) -> None:
         """One GEMM has one input: its members must agree on how that is quantized."""

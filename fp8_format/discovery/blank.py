@@ -10,8 +10,8 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto as auto
 
-from ..errors import Fp8KitError, UnknownModel
-from ..models.architecture import as_auto_config
+from ..errors import Fp8KitError, UnknownModel, some
+from ..models.config import model_config, suspect_values
 from .optional_kernels import guard_optional_kernels
 
 _GENERATING = (  # in order of preference: a wrapper with its towers, then the language model alone
@@ -26,7 +26,8 @@ _DECODERS_ONLY = "fp8kit takes decoder-only models that generate text"
 
 def resolve(raw: Mapping[str, Any]) -> tuple[Any, Any]:
     """The model's class, and its config as transformers reads it."""
-    model_type = str(as_auto_config({**raw}).get("model_type"))
+    raw = model_config(raw)
+    model_type = str(raw.get("model_type"))
     named = [str(name) for name in raw["architectures"]] if isinstance(raw.get("architectures"), list) else []
     listed = [table[model_type] for table in _GENERATING if model_type in table]
     # Some makers give their own model_type to a model that is, by its class, one of transformers'.
@@ -41,7 +42,7 @@ def resolve(raw: Mapping[str, Any]) -> tuple[Any, Any]:
     if not (name := next(iter(borrowed + listed), None)):
         kind = "an encoder" if model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES else "no language model"
         raise UnknownModel(f"the architecture {model_type!r} is {kind}: {_DECODERS_ONLY}")
-    with refusing(model_type, "cannot read its config.json"):
+    with refusing(model_type, "cannot read its config.json", raw):
         model_class = getattr(transformers, name)
         known = model_type if model_type in transformers.CONFIG_MAPPING else model_class.config_class.model_type
         config = model_class.config_class.from_dict(_plain(raw) | {"model_type": known})
@@ -55,7 +56,7 @@ def resolve(raw: Mapping[str, Any]) -> tuple[Any, Any]:
 def blank_model(raw: Mapping[str, Any], dtype: torch.dtype = torch.float32, attention: str | None = "eager") -> Any:
     """Its parameters are on the meta device. Its buffers, such as RoPE's frequencies, are computed and real."""
     model_class, config = resolve(raw)
-    with refusing(str(raw.get("model_type")), "cannot build it"):
+    with refusing(str(raw.get("model_type")), "cannot build it", raw):
         with torch.device("meta"):
             options = {"attn_implementation": attention, "experts_implementation": "eager"}
             model = model_class._from_config(config, dtype=dtype, **options).eval().requires_grad_(False)
@@ -108,7 +109,7 @@ def lending_cache(model: Any, path: str, update: Callable[[Any, Any], tuple[Any,
 
 
 @contextlib.contextmanager
-def refusing(model_type: str, failure: str) -> Iterator[None]:
+def refusing(model_type: str, failure: str, config: Mapping[str, Any] | None = None) -> Iterator[None]:
     """Around transformers' work on a user's config. Its errors have no common base, and its advice is not ours."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
@@ -118,6 +119,8 @@ def refusing(model_type: str, failure: str) -> Iterator[None]:
         raise
     except Exception as error:
         reason = " ".join(str(error).split())[:300] or type(error).__name__
+        if suspects := suspect_values(config or {}):
+            reason += f" (config.json has {some(suspects)})"
         version = transformers.__version__
         raise UnknownModel(f"the architecture {model_type!r}: transformers {version} {failure}: {reason}") from error
     finally:

@@ -1,8 +1,10 @@
 """How transformers makes its parameters from the tensors on disk. No other module uses this private part of it."""
 
 import copy
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -45,8 +47,9 @@ class Conversion:
 
 
 class Conversions:
-    def __init__(self, model: Any, names: Iterable[str]) -> None:
-        """`names` are the tensors on disk."""
+    def __init__(self, model: Any, names: Iterable[str], prefix: str = "") -> None:
+        """`names` are the tensors on disk. Those that lack the `prefix` are not the model's."""
+        self._prefix = prefix
         transforms, self._state, self._model = get_model_conversion_mapping(model), model.state_dict(), model
         self._renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
         self._converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
@@ -79,13 +82,30 @@ class Conversions:
                 return [leaf.removesuffix(".weight") for leaf in leaves]
         return []
 
+    def original_name(self, parameter: str) -> str:
+        """What `save_pretrained` calls it, as far as that is a matter of names alone."""
+        for renaming in self._reversed:
+            parameter = renaming.rename_source_key(parameter)[0]
+        return parameter
+
+    @cached_property
+    def _reversed(self) -> list[Any]:
+        return [renaming.reverse_transform() for renaming in reversed(self._renamings)]
+
+    def is_expected(self, name: str) -> bool:
+        """Whether the model's class says that its checkpoints hold this tensor, which it does not load."""
+        patterns = self._model._keys_to_ignore_on_load_unexpected or ()
+        return any(re.search(pattern, spelling) for pattern in patterns for spelling in (name, self._rename(name)[0]))
+
     def unstacks_when_quantized(self, module: str) -> bool:
         """Whether, for compressed-tensors, transformers swaps this module for a list of experts."""
         patch = MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(self._model.get_submodule(module)).__name__)
         return patch is not None and "compressed-tensors" in patch["quantization_methods"]
 
     def _rename(self, name: str) -> tuple[str, str]:
-        prefix = self._model.base_model_prefix
+        if not name.startswith(self._prefix):
+            return "", ""
+        name, prefix = name.removeprefix(self._prefix), self._model.base_model_prefix
         target, pattern = rename_source_key(name, self._renamings, self._converters, prefix, self._state)
         if target not in self._state and name in self._state:
             target, pattern = rename_source_key(name, [], [], prefix, self._state)

@@ -52,7 +52,10 @@ class Layers:
         use, groups = self._seen.uses[parameters[0]], []
         for index, parts in enumerate(zip(*(self.parts[parameter] for parameter in parameters), strict=True)):
             members = tuple({matrix.name: matrix for part in parts for matrix in part}.values())
-            groups.append(Group(_fused_name(members), members, self._fed_by(use.maker, index)))
+            name = _fused_name(members)
+            if routed and parameters[0].endswith(_GATE_AND_UP):  # whatever the two are called on disk
+                name = f"{name.rpartition('.')[0]}.{_GATE_AND_UP}"
+            groups.append(Group(name, members, self._fed_by(use.maker, index)))
         title = ", ".join(matrix.name.rpartition(".")[2].removesuffix("_proj") for matrix in groups[0].members)
         label = parameters[0].removeprefix(f"{layer}.").removesuffix(".weight")
         in_memory = tuple(self._in_memory(parameter, groups[0]) for parameter in parameters)
@@ -101,6 +104,8 @@ class Layers:
         caveat = "matrices that it transposes on loading" if steps == ["Transpose"] else caveat
         common = Matrix("", module, 0, use.columns, bias=f"{module}.bias" in names.state, transposed=transposed)
         common = replace(common, caveat=caveat, aliases=names.aliases(names.siblings(parameter)))
+        if not steps:
+            common = replace(common, sections=_sections(self._seen.sections[parameter], use.rows))
         return [tuple(replace(common, name=stem, rows=size[0]) for stem, size in zip(stems, sizes, strict=True))]
 
     def _experts(self, parameter: str) -> Parts:
@@ -144,6 +149,14 @@ class Layers:
             return False
         fits = [*names.shapes(parameter).values()] == [names.state[parameter].shape]
         return not (fits and names.made_by[parameter].operations[steps.index("Transpose")].check_dims)
+
+
+def _sections(cuts: set[range], rows: int) -> tuple[int, ...]:
+    """The rows of each part, if the model cuts a product's outputs into parts that leave no gap and do not overlap."""
+    parts = sorted(cuts, key=lambda part: part.start)
+    if [part.start for part in parts] + [rows] != [0] + [part.stop for part in parts]:
+        return ()
+    return tuple(map(len, parts))
 
 
 def _fused_name(members: tuple[Matrix, ...]) -> str:

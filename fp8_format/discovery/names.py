@@ -5,21 +5,25 @@ In this package a `name` is on disk, and a `parameter` or `module` is in memory.
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 
 from ..errors import FormatError, first_line, some
 from ..files.source import Source
+from ..models.config import tensor_prefix
 from .conversions import Conversion, Conversions
 from .structure import Structure, prefixes
 
 
 class DiskNames:
-    def __init__(self, source: Source, structure: Structure) -> None:
+    def __init__(self, source: Source, structure: Structure, renames: Mapping[str, str] | None = None) -> None:
+        """With `renames`, the files are taken to have those other names."""
         self.source, self.structure, model = source, structure, structure.model
+        self.entries = {(renames or {}).get(name, name): entry for name, entry in source.entries.items()}
+        self.prefix = tensor_prefix(source.config)
         self.state: dict[str, torch.Tensor] = model.state_dict()
-        self.conversions = Conversions(model, source.entries)
+        self.conversions = Conversions(model, self.entries, self.prefix)
         self.made_by: dict[str, Conversion] = {}  # by parameter
         self._siblings: dict[str, list[str]] = {}
         for conversion, parameters in self._targets():
@@ -47,12 +51,12 @@ class DiskNames:
         if module in self._votes:
             return self._votes[module].most_common(1)[0][0]
         parent, _, leaf = module.rpartition(".")
-        return f"{self.on_disk(parent)}.{leaf}".lstrip(".") if parent else leaf
+        return f"{self.on_disk(parent)}.{leaf}".lstrip(".") if parent else self.prefix + leaf
 
     def shapes(self, parameter: str) -> dict[str, tuple[int, ...]]:
         """The tensors that must be on disk for it."""
         if self.steps(parameter):
-            return {name: self.source.entries[name].shape for name in self.sources(parameter)}
+            return {name: self.entries[name].shape for name in self.sources(parameter)}
         if parameter not in self.made_by:
             patterns = self.structure.model._keys_to_ignore_on_load_missing or ()
             optional = any(re.search(pattern, parameter) for pattern in patterns)
@@ -73,9 +77,26 @@ class DiskNames:
         steps = {*conversion.steps} if conversion and parameter in self.structure.stacks else set()
         return "MergeModulelist" in steps and steps <= {"MergeModulelist", "Concatenate", "Transpose"}
 
+    def original_names(self) -> dict[str, str]:
+        """`save_original_format=False` writes experts and routers under their names in memory, which engines lack."""
+        blocks = {}  # the modules that hold a router and its experts, by their names on disk
+        for parameter in self.structure.stacks:
+            layer, block = self.structure.seen.uses[parameter].layer, parameter.rsplit(".", 2)[0]
+            as_in_memory = self.on_disk(layer) + parameter.removeprefix(layer)
+            if self.sources(parameter) == [as_in_memory] and block != layer:
+                blocks[self.on_disk(layer) + block.removeprefix(layer) + "."] = layer
+        renames = {}
+        for name in self.entries:
+            if layer := next((blocks[start] for start in below(prefixes(name)) if start in blocks), ""):
+                number = f".{layer.rpartition('.')[2]}."
+                original = self.conversions.original_name(layer + name.removeprefix(self.on_disk(layer)))
+                renames[name] = f"{self.on_disk(layer)}.{original.partition(number)[2]}"
+        # Of a tensor under both names, one is left to be reported as unexpected.
+        return {name: original for name, original in renames.items() if original not in self.entries}
+
     def _targets(self) -> Iterator[tuple[Conversion, list[str]]]:
         """What each conversion makes. Those that join or split are run on shapes alone, as a check."""
-        towers, entries = below(self.structure.towers), self.source.entries
+        towers, entries = below(self.structure.towers), self.entries
         for target, conversion in self.conversions.by_target.items():
             if conversion.converter is None or self.lists_experts(target):
                 yield conversion, [target]

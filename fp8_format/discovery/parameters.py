@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..models.inventory import Gemm, Inventory, Stacked
-from .conversions import Conversion, Conversions
+from .conversions import Conversions
 
 Read = Callable[[str], Tensor]  # a tensor by its name on disk, in its shape there
 
@@ -32,15 +32,13 @@ class Parameters:
         self.makers: list[Maker] = []
         for gemm in (gemm for gemm in inventory.gemms if gemm.routed):
             for held in gemm.in_memory:
-                target = inventory.nested(held.name)
+                target = held.name
                 sources = {f"{group.members[member].name}.weight" for group in gemm.groups for member in held.members}
                 self.makers.append(Maker([target], sources, partial(_stack, gemm, held, target, state[target])))
         experts = {name for maker in self.makers for name in maker.sources}
-        on_disk = {inventory.nested(name): name for name in names if name not in experts}
-        self._conversions = Conversions(model, on_disk)
+        self._conversions = Conversions(model, [name for name in names if name not in experts], inventory.prefix)
         for target, conversion in self._conversions.by_target.items():
-            convert = partial(self._convert, conversion, on_disk)
-            self.makers.append(Maker(self._twins(target), [on_disk[name] for name in conversion.sources], convert))
+            self.makers.append(Maker(self._twins(target), [*conversion.sources], partial(conversion.run, model)))
 
     def load(self, makers: Iterable[Maker], read: Read, device: torch.device) -> list[str]:
         """Returns the parameters that it filled."""
@@ -72,9 +70,6 @@ class Parameters:
         """As in transformers, one that is stored for itself is not tied."""
         twins = (twin for twin in self._conversions.twins(parameter) if twin not in self._conversions.by_target)
         return [*dict.fromkeys([parameter, *twins])]
-
-    def _convert(self, conversion: Conversion, on_disk: dict[str, str], read: Read) -> dict[str, Tensor]:
-        return conversion.run(self._model, lambda name: read(on_disk[name]))
 
 
 def _stack(gemm: Gemm, held: Stacked, target: str, like: Tensor, read: Read) -> dict[str, Tensor]:

@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from ..models.config import model_config
 from ..models.inventory import REASONS, Kind
 from .blank import blank_model, refusing
 from .watch import Seen, Use, layer_lists, watch
@@ -32,15 +34,16 @@ class Structure:
     stacks: frozenset[str]  # those of them that hold many experts
 
 
-def structure_of(config: dict[str, Any]) -> Structure:
-    return _structure(json.dumps({key: value for key, value in config.items() if key != "quantization_config"}))
+def structure_of(config: Mapping[str, Any]) -> Structure:
+    plain = {key: value for key, value in model_config(config).items() if key != "quantization_config"}
+    return _structure(json.dumps(plain))
 
 
-@lru_cache(maxsize=2)  # a job opens its source and then its output
+@lru_cache(maxsize=8)  # a job opens its source and then its output
 def _structure(config: str) -> Structure:
     raw = json.loads(config)
     model = blank_model(raw)
-    with refusing(str(raw.get("model_type")), "cannot run text through it"):
+    with refusing(str(raw.get("model_type")), "cannot run text through it", raw):
         seen = watch(model)
     matrices = {name: parameter for name, parameter in model.named_parameters() if parameter.dim() > 1}
     lists = layer_lists(model)

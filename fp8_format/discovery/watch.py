@@ -45,6 +45,7 @@ class Seen:
 
     uses: dict[str, Use] = field(default_factory=dict)  # in the order that they ran
     read_directly: set[str] = field(default_factory=set)  # other than by its own module's product
+    sections: dict[str, set[range]] = field(default_factory=lambda: defaultdict(set))  # its outputs are cut into
     looked_up: set[str] = field(default_factory=set)
     choosers: set[str] = field(default_factory=set)  # their outputs decide a top-k
     cached: set[str] = field(default_factory=set)  # their outputs are keys or values
@@ -170,12 +171,21 @@ class _Watcher(TorchFunctionMode):
             self.seen.choosers |= origins
             self._chose = True
         for made in tree_leaves(result):
+            if isinstance(made, Tensor) and base(made) in self._outputs:
+                self._note_section(made)
             if isinstance(made, Tensor) and not any(base(made) is source for source in sources):
                 self._origins[base(made)] = origins
                 self._note_reader(tensors)
                 if function in ("mul", "__mul__", "__rmul__"):
                     self._makers[base(made)] = next(filter(None, map(self._last_outputs_of, tensors)), None)
         return result
+
+    def _note_section(self, view: Tensor) -> None:
+        whole = base(view)
+        if view.dim() and view.stride(-1) == 1 and view.shape[:-1].numel() == whole.shape[:-1].numel():
+            start, width = int(view.storage_offset()), view.shape[-1]
+            if width < whole.shape[-1]:
+                self.seen.sections[self._outputs[whole]].add(range(start, start + width))
 
     def _last_outputs_of(self, tensor: Tensor) -> str | None:
         whole = base(tensor)

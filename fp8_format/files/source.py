@@ -4,6 +4,7 @@ import fnmatch
 import logging
 import os
 import re
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Fp8KitError, file_errors, some
+from ..models.config import tensor_prefix
 from .hub import ADAPTER, Snapshot, open_snapshot
 from .storage import Entry, choose_weights, holds_weights, read_entries, weight_files
 from .text_files import read_json_object
@@ -63,7 +65,6 @@ class Source:
     headers_only: bool  # leave a hub model's weights where they are
     config: dict[str, Any]
     named_weights: object = None  # the config's transformers_weights, which is untrue of any copy
-    text_model: "Source | None" = None  # Ultravox keeps its language model elsewhere
     adapter: "Source | None" = None  # the LoRA that is merged into it
     fingerprint: str = ""  # of a loaded model's weights, which its name does not identify
 
@@ -81,10 +82,12 @@ class Source:
 
     @cached_property
     def entries(self) -> dict[str, Entry]:
-        entries = self.read_weights(choose_weights(self.name, self.names, self.named_weights))
-        if self.text_model:
-            entries |= {f"language_model.{name}": entry for name, entry in self.text_model.entries.items()}
-        return entries
+        return self.read_weights(choose_weights(self.name, self.names, self.named_weights))
+
+    @property
+    def parts(self) -> tuple["Source", ...]:
+        """The folders or repositories that it is made of. The last one has the language model."""
+        return (self,)
 
     @property
     def files(self) -> list[Path]:
@@ -96,9 +99,7 @@ class Source:
         return sum(entry.nbytes for entry in self.entries.values())
 
     def find(self, filename: str) -> Path | None:
-        if (self.folder / filename).is_file():
-            return self.folder / filename
-        return self.text_model.find(filename) if self.text_model else None
+        return self.folder / filename if (self.folder / filename).is_file() else None
 
     def card(self) -> Path | None:
         if self.snapshot and CARD in self.snapshot.names:
@@ -118,7 +119,7 @@ class Source:
                 name = str(path.relative_to(self.folder))
                 if path.is_file() and _is_small_file(name) and not path.name.startswith("."):
                     files[name] = path
-        return inherited(self.text_model.companion_files(), files) | files if self.text_model else files
+        return files
 
     def read_weights(self, chosen: str) -> dict[str, Entry]:
         if self.snapshot:
@@ -129,6 +130,42 @@ class Source:
                 return self.snapshot.headers(files)
             self.snapshot.fetch(files)
         return read_entries(self.folder, chosen)
+
+
+@dataclass(kw_only=True)
+class Overlay(Source):
+    """A wrapper whose language model lies elsewhere, as one model. Its folder links to the small files of both."""
+
+    links: tempfile.TemporaryDirectory[str]
+    wrapper: Source
+    language_model: Source
+
+    @cached_property
+    def entries(self) -> dict[str, Entry]:
+        prefix = tensor_prefix(self.config)
+        return self.wrapper.entries | {prefix + name: entry for name, entry in self.language_model.entries.items()}
+
+    @property
+    def parts(self) -> tuple[Source, ...]:
+        return self.wrapper, self.language_model
+
+    def find(self, filename: str) -> Path | None:
+        return self.wrapper.find(filename) or self.language_model.find(filename)
+
+    def card(self) -> Path | None:
+        return self.wrapper.card()
+
+    def companion_files(self) -> dict[str, Path]:
+        return _small_files_of_both(self.wrapper, self.language_model)
+
+
+def linked(files: dict[str, Path]) -> tempfile.TemporaryDirectory[str]:
+    """A folder with a link to each file, for as long as the result is kept."""
+    links = tempfile.TemporaryDirectory(prefix="fp8kit-")
+    for name, path in files.items():
+        Path(links.name, name).parent.mkdir(exist_ok=True)
+        Path(links.name, name).symlink_to(path)
+    return links
 
 
 def is_legal(name: str) -> bool:
@@ -182,11 +219,21 @@ def open_located(found: Source, beside_adapter: bool = False) -> Source:
     """`beside_adapter`: the caller applies the adapter that lies in the same folder."""
     source = _as_model(found, beside_adapter)
     elsewhere = source.config.get("text_model_id")
-    if source.config.get("model_type") == "ultravox" and elsewhere:
-        beside = source.folder / str(elsewhere)
-        source.text_model = _as_model(locate(str(beside if beside.is_dir() else elsewhere), None, source.headers_only))
-        source.config = source.config | {"text_config": source.text_model.config, "text_model_id": None}
-    return source
+    return _overlay(source, str(elsewhere)) if elsewhere and tensor_prefix(source.config) else source
+
+
+def _overlay(wrapper: Source, elsewhere: str) -> Overlay:
+    beside = wrapper.folder / elsewhere
+    inner = _as_model(locate(str(beside) if beside.is_dir() else elsewhere, None, wrapper.headers_only))
+    config = wrapper.config | {"text_config": inner.config, "text_model_id": None}
+    links = linked(_small_files_of_both(wrapper, inner) | {"config.json": wrapper.folder / "config.json"})
+    found = (wrapper.name, Path(links.name), wrapper.snapshot, wrapper.headers_only)
+    return Overlay(*found, config, links=links, wrapper=wrapper, language_model=inner)
+
+
+def _small_files_of_both(wrapper: Source, inner: Source) -> dict[str, Path]:
+    own = wrapper.companion_files()
+    return inherited(inner.companion_files(), own) | own
 
 
 def _as_model(found: Source, beside_adapter: bool = False) -> Source:

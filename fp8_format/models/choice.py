@@ -1,4 +1,4 @@
-"""Which of the two sources gives a model's inventory."""
+"""What transformers knows of a model. It is imported on first use, since that takes seconds."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,6 @@ from ..errors import NotNative
 from ..files.source import Source
 from .architecture import parse_architecture
 from .inventory import Inventory
-from .layout import inventory_from_row
 
 
 class Limits(NamedTuple):
@@ -28,9 +27,7 @@ def why_not_native(config: dict[str, Any]) -> str | None:
 
 
 def take_inventory(source: Source) -> Inventory:
-    if why_not_native(source.config) is None:
-        return inventory_from_row(source)
-    from ..discovery.inventory import inventory_from_transformers  # its imports take seconds
+    from ..discovery.inventory import inventory_from_transformers
 
     return inventory_from_transformers(source)
 

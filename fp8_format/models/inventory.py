@@ -3,6 +3,7 @@
 Every `name` is as on disk, without `.weight`. Every `module` is as transformers has it in memory.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -24,6 +25,7 @@ ROW_SCALES_ONLY = "matrices that it splits or joins, unless their only scales ar
 COMPRESSED_ONLY = "these experts, except in compressed-tensors"
 # Older files hold them, and models now compute them.
 OLD_BUFFERS = (".rotary_emb.inv_freq", ".attn.bias", ".attention.bias", ".masked_bias", ".causal_mask")
+UNUSED_HEAD = re.compile(r"(?!lm_head\.)(\w+_heads?|score|classifier|qa_outputs)\.")  # as trainers add them
 
 
 @dataclass(frozen=True)
@@ -141,16 +143,14 @@ class Inventory:
     towers: tuple[str, ...] = ()  # modules beside the language model, which are copied unchecked
     unchecked: frozenset[str] = frozenset()  # the towers' tensors, where a prefix may not tell them
     unloaded: frozenset[str] = frozenset()  # tensors that transformers has no use for, which are carried over
-    derived: tuple[str, ...] = ()  # endings of tensors that a file may hold, and that the model computes for itself
     repeats: bool = False  # some layer runs more than once
     chained: bool = True  # a layer takes nothing from those before it but the hidden states
     # Other spellings.
     known_as: str = ""  # transformers' model_type for it, if its config has its maker's own
-    nesting: Mapping[str, str] = field(default_factory=dict)  # prefixes, each with what `config`'s model has for it
+    prefix: str = ""  # before each of its tensors on disk, where `config` is that of a wrapper's language model
     modules: Mapping[str, str] = field(default_factory=dict)  # for whatever is no matrix, where it is not the name
-    renames: tuple[tuple[str, str], ...] = ()  # re.sub's arguments, for tensors saved under their names in memory
+    renames: Mapping[str, str] = field(default_factory=dict)  # for tensors that a file has under their names in memory
     linears: tuple[str, ...] = ()  # Linear modules that are made from `parameters`, and so must be ignored too
-    keep_stacked: bool = False  # engines expect 16-bit experts in one tensor
 
     @property
     def model_type(self) -> str:
@@ -192,6 +192,11 @@ class Inventory:
         return max(len(gemm.groups) for gemm in self.gemms)
 
     @property
+    def keep_stacked(self) -> bool:
+        """Whether 16-bit experts must stay in one tensor, since transformers knows no names for them one by one."""
+        return any(gemm.matrices[0].caveat for gemm in self.gemms if gemm.routed)
+
+    @property
     def top_k(self) -> int:
         """How many of them a token uses. It is for estimates: a config with another name for it gives 1."""
         text = self.config.get("text_config") or self.config
@@ -205,7 +210,7 @@ class Inventory:
 
     def path(self, layer: Layer) -> str:
         """Its module in the model that `config` describes."""
-        return self.nested(self.module(layer.name))
+        return self.module(layer.name)
 
     def spellings(self, name: str) -> list[str]:
         """The name on disk, then those in memory that differ."""
@@ -213,9 +218,7 @@ class Inventory:
         return list(dict.fromkeys([name, self.module(name), *aliases]))
 
     def nested(self, name: str) -> str:
-        """As the model that `config` describes has it, which may be a wrapper's language model alone."""
-        outer = next((outer for outer in self.nesting if name.startswith(outer)), None)
-        return name if outer is None else self.nesting[outer] + name.removeprefix(outer)
+        return name.removeprefix(self.prefix)
 
     @cached_property
     def _matrices(self) -> dict[str, Matrix]:

@@ -141,13 +141,7 @@ class Tokenizer:
 def _load(source: Source) -> Any:
     if not find_vocabulary(source) and not find_ranks(source.folder):
         raise Fp8KitError(f"{source.name} has no tokenizer: copy tokenizer.json and tokenizer_config.json into it")
-    if not source.text_model:
-        return _load_folder(source.name, source.folder)
-    with tempfile.TemporaryDirectory() as scratch:  # the two folders' files, as a checkpoint will hold them
-        for name, path in (source.companion_files() | {"config.json": source.folder / "config.json"}).items():
-            Path(scratch, name).parent.mkdir(exist_ok=True)
-            Path(scratch, name).symlink_to(path)
-        return _load_folder(source.name, Path(scratch))
+    return _load_folder(source.name, source.folder)
 
 
 def _load_folder(model: str, folder: Path) -> Any:

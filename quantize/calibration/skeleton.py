@@ -76,11 +76,11 @@ class Skeleton:
         with contextlib.ExitStack() as hooks:
             for path in modules:
                 note = partial(_note_largest, largest[path])
-                hooks.enter_context(lending_cache(self._model, self._inventory.nested(path), note))
+                hooks.enter_context(lending_cache(self._model, path, note))
             yield largest
 
     def parameter(self, name: str) -> Tensor:
-        return self._model.get_parameter(self._inventory.nested(name))
+        return self._model.get_parameter(name)
 
     def run(self, layer: Layer, call: Call) -> Any:
         args = [_moved(value, self._device) for value in call.args]

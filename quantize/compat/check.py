@@ -7,7 +7,6 @@ from fp8_format.checkpoint.validation import Checkpoint
 from fp8_format.errors import FormatError, Fp8KitError, UnknownModel, some
 from fp8_format.files.source import Source, open_source
 from fp8_format.files.storage import E4M3
-from fp8_format.models.architecture import text_config
 from fp8_format.models.inventory import UNLOADED
 from fp8_format.process.command import Parser
 
@@ -84,7 +83,7 @@ def main() -> int:
     source = open_source(args.model, args.revision, headers_only=True)
     quant, entries = read_quant_config(source), source.entries.values()
     fp8_bytes = sum(entry.nbytes for entry in entries if entry.dtype == E4M3)
-    model_type = str(text_config(source.config).get("model_type"))
+    model_type = str(source.config.get("model_type"))
     rows = [
         ("Model", f"{source.name} ({model_type})"),
         ("Dialect", f"{quant.dialect}, from {quant.where}" if quant else "none: it has no quantization config"),

@@ -145,7 +145,7 @@ def _config_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Fin
                 silent=True,
             )
     if quant.where.startswith("text_config"):
-        unaware = ALL if checkpoint.source.text_model else "sglang tgi transformers"
+        unaware = ALL if len(checkpoint.source.parts) > 1 else "sglang tgi transformers"
         yield Finding(
             unaware,
             "it looks for the quantization config at the top level, so the scales raise a KeyError or are dropped",

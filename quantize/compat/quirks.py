@@ -2,9 +2,6 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any
-
-from fp8_format.models.architecture import text_config
 
 # The model types that `make vllm-check` loads, without the `_text` of a wrapper's language model.
 VLLM_TYPES = [
@@ -13,6 +10,12 @@ VLLM_TYPES = [
     "ministral", "ministral3", "mistral", "mistral3", "mixtral", "nemotron_h", "olmo", "olmo2", "olmo3", "olmoe",
     "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_5", "qwen3_5_moe", "qwen3_moe", "qwen3_next", "qwen3_vl",
     "qwen3_vl_moe",
+]  # fmt: skip
+
+# The model types for which no fault is known in transformers' FP8 KV cache.
+KV_CACHE_WORKS = [
+    "gpt2", "gpt_bigcode", "granite", "granitemoe", "llama", "llava", "ministral", "mistral", "mistral3", "mixtral",
+    "phi3", "qwen2", "qwen3", "qwen3_moe",
 ]  # fmt: skip
 
 # Endings of module names, in whichever model has them.
@@ -77,12 +80,6 @@ def respellings(model_type: str) -> tuple[Pair, ...]:
     if quirks.vllm_asks_for:
         rules.append(quirks.vllm_asks_for)
     return tuple(rules)
-
-
-def language_config(config: dict[str, Any]) -> dict[str, Any]:
-    """The language model's own, in any wrapper: `text_config` opens only those that have a family row."""
-    config = text_config(config)
-    return config.get("text_config") or config
 
 
 def was_run(model_type: str) -> bool:

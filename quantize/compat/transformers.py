@@ -7,13 +7,12 @@ from fp8_format.checkpoint.dialects import COMPRESSED_TENSORS, FP8_DIALECT, Quan
 from fp8_format.checkpoint.in_transformers import lacks_form, miscuts_blocks
 from fp8_format.checkpoint.validation import Checkpoint
 from fp8_format.errors import some
-from fp8_format.models.architecture import text_config
-from fp8_format.models.choice import why_not_native
+from fp8_format.models.config import shadowed_rope, text_config
 from fp8_format.models.inventory import CONV1D, Matrix
-from fp8_format.models.rope import shadowed_rope
 from fp8_format.numerics.scheme import BLOCK, Scheme
 
 from .finding import FROM_THE_ORIGINAL, Finding, not_run
+from .quirks import KV_CACHE_WORKS
 
 
 def findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Finding]:
@@ -68,7 +67,7 @@ def _layout_findings(checkpoint: Checkpoint, quant: QuantConfig) -> Iterator[Fin
         experts = (gemm.matrices[0] for gemm in checkpoint.inventory.gemms if gemm.routed)
         if any(checkpoint.stored[expert.name].input_scale for expert in experts if not expert.caveat):
             yield Finding("transformers", "it reports experts' input scales as unexpected, and drops them", "", False)
-        if quant.kv_cache and why_not_native(checkpoint.source.config):
+        if quant.kv_cache and checkpoint.inventory.model_type not in KV_CACHE_WORKS:
             text = text_config(checkpoint.source.config)
             varies = bool(text.get("per_layer_config") or text.get("global_head_dim"))
             problem = "its FP8 KV cache fails " + ("where head sizes vary by layer" if varies else "for some models")

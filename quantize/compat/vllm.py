@@ -9,11 +9,12 @@ from collections.abc import Iterator
 from fp8_format.checkpoint.dialects import COMPRESSED_TENSORS, FP8_DIALECT, MODELOPT, QuantConfig, decoded_by_identity
 from fp8_format.checkpoint.validation import Checkpoint
 from fp8_format.errors import some
+from fp8_format.models.config import text_config
 from fp8_format.models.inventory import Matrix
 from fp8_format.numerics.scheme import Scheme, exact_for_one
 
 from .finding import CONVERT, Finding, not_run
-from .quirks import FUSED, VLLM_NEVER_QUANTIZES, VLLM_QUANTIZES_UNLESS_LISTED, language_config, quirks_of, was_run
+from .quirks import FUSED, VLLM_NEVER_QUANTIZES, VLLM_QUANTIZES_UNLESS_LISTED, quirks_of, was_run
 from .vllm_blocks import KEEP_EXPERTS, block_obstacles, mamba_groups
 
 _GARBAGE = "gives garbage with no error"
@@ -31,7 +32,7 @@ def type_findings(
 
 
 def findings(checkpoint: Checkpoint, quant: QuantConfig, tensor_parallel_size: int) -> Iterator[Finding]:
-    text = language_config(dict(checkpoint.inventory.config))
+    text = text_config(checkpoint.inventory.config)
     outer, inner = checkpoint.source.config["model_type"], text.get("model_type") or checkpoint.inventory.model_type
     if was_run(outer) and not was_run(inner):
         yield not_run("vllm", inner)
@@ -46,7 +47,7 @@ def findings(checkpoint: Checkpoint, quant: QuantConfig, tensor_parallel_size: i
 
 
 def _rank_findings(checkpoint: Checkpoint, ranks: int) -> Iterator[Finding]:
-    config = language_config(checkpoint.source.config)
+    config = text_config(checkpoint.source.config)
     heads = config.get("num_attention_heads") or config.get("n_head")
     remedy = "choose another tensor-parallel size"
     if isinstance(heads, int) and heads % ranks:

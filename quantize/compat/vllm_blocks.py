@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fp8_format.checkpoint.dialects import COMPRESSED_TENSORS, FP8_DIALECT
 from fp8_format.checkpoint.validation import Checkpoint
-from fp8_format.models.architecture import text_config
+from fp8_format.models.config import text_config
 from fp8_format.models.inventory import Gemm, Group, Inventory, Layer, Matrix
 from fp8_format.numerics.scheme import BLOCK
 
@@ -102,7 +102,9 @@ def _parts(inventory: Inventory, matrix: Matrix) -> tuple[int, ...]:
         states = mamba_groups(inventory) * (config.get("ssm_state_size") or config.get("mamba_d_state") or BLOCK)
         inner = (matrix.rows - heads) // 2 - states
         return inner, inner, states, states, heads
-    return matrix.sections or (matrix.rows,)
+    if matrix.sections and matrix.name.endswith(("qkv_proj", "c_attn")):
+        return matrix.sections
+    return (matrix.rows,)
 
 
 def mamba_groups(inventory: Inventory) -> int:

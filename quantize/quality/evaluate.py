@@ -14,7 +14,7 @@ from fp8_format.errors import Fp8KitError, first_line
 from fp8_format.files.source import Source, open_source
 from fp8_format.files.text_files import open_text
 from fp8_format.models.choice import read_limits
-from fp8_format.models.rope import with_whole_rope
+from fp8_format.models.config import with_whole_rope
 from fp8_format.models.tokenizer import Tokenizer
 from fp8_format.process.command import Parser
 from serve.runtime.runner import Runner
@@ -68,7 +68,7 @@ def load_reference(source: Source) -> torch.nn.Module:
 
     if find_quant_config(source):
         raise Fp8KitError(f"{source.name} is quantized: give the original model as --reference")
-    source = source.text_model or source
+    source = source.parts[-1]
     assert source.entries  # fetches the weights, and refuses damaged files
     disable_progress_bar()
     kind = AutoModelForImageTextToText if "text_config" in source.config else AutoModelForCausalLM

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fp8_format.checkpoint.validation import Checkpoint
 from fp8_format.errors import Fp8KitError, file_errors, some
-from fp8_format.files.source import ADAPTER, Source, inherited, is_legal, locate, open_located, open_source
+from fp8_format.files.source import ADAPTER, Source, inherited, is_legal, linked, locate, open_located, open_source
 from fp8_format.files.storage import Entry, holds_weights
 from fp8_format.files.text_files import read_json_object
 from fp8_format.models.choice import read_limits
@@ -83,10 +83,7 @@ def merge(base: Source, lora: Lora) -> Source:
     own = {entry.path for entry in lora.tensors.values() if entry.path}  # first: its faults need no download
     merger = Merger(Checkpoint(base), lora)
     _check_added_tokens(base, lora.source, read_limits(merger.config).vocab)
-    files, links = _small_files(base, lora.source), tempfile.TemporaryDirectory(prefix="fp8kit-")
-    for name, path in (files | {"config.json": base.folder / "config.json"}).items():
-        Path(links.name, name).parent.mkdir(exist_ok=True)
-        Path(links.name, name).symlink_to(path)
+    links = linked(_small_files(base, lora.source) | {"config.json": base.parts[0].folder / "config.json"})
     return Merged(
         base.name,
         Path(links.name),

@@ -1,15 +1,12 @@
 """Fits a LoRA's tensors to those in the base model's files."""
 
-import contextlib
 import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from fp8_format.checkpoint.validation import Checkpoint
-from fp8_format.errors import UnknownModel
 from fp8_format.files.source import Source
 from fp8_format.files.storage import Entry
-from fp8_format.models.choice import why_not_native
 from fp8_format.models.inventory import Inventory
 
 from .entry import MergedEntry, same_values
@@ -46,9 +43,8 @@ class Merger:
 
     def _by_disk_name(self, source: Source) -> dict[str, tuple[str, dict[str, Entry]]]:
         known = _spellings(self.inventory, [*self.keys, *self.tables])
-        if why_not_native(source.config) or (self.inventory.towers and self.lora.changes.keys() - known.keys()):
-            with contextlib.suppress(UnknownModel):
-                known |= _as_transformers_loads(source)
+        for parameter, key in _as_transformers_loads(source).items():
+            known[parameter] = self.inventory.renames.get(key, key)
         self.lora.check_complete(known)
         changes: dict[str, tuple[str, dict[str, Entry]]] = {}
         remaining = dict(self.lora.changes)
@@ -158,6 +154,6 @@ def _spellings(inventory: Inventory, names: list[str]) -> dict[str, str]:
     known = {f"model.{name}": name for name in names if inventory.in_tower(name)} | {name: name for name in names}
     for name in names:
         module, _, end = name.rpartition(".")
-        for spelling in (inventory.nested(module), *inventory.spellings(module)[1:]):
+        for spelling in (module.removeprefix(inventory.prefix), *inventory.spellings(module)[1:]):
             known[f"{spelling}.{end}"] = name
     return known
