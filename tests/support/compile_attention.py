@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import re
+from dataclasses import replace
 
 import torch
 
@@ -45,7 +46,8 @@ def compile_heads(ops, dtypes, shapes):
         ops.case = f"{ops.dtype} {heads}x{kv_heads}x{size} window {window} fp8 {fp8}"
         norm = Norm(torch.ones(size), None, 1e-6)
         spec = Attention(heads, kv_heads, size, 0.1, window, torch.ones(8, size), norm, norm)
-        ops.rope_and_cache(*step(ops, spec, fp8, 16, 16, 1))
+        for interleaved in (False, True):
+            ops.rope_and_cache(*step(ops, replace(spec, interleaved=interleaved), fp8, 16, 16, 1))
         for longest_run in (1, 16):
             ops.attention(*step(ops, spec, fp8, 16, 16, longest_run))
 

@@ -195,6 +195,7 @@ def compile_the_rest(ops):
     ops.activate(empty(4, 2 * 53248), "silu", True, quantizer)
     ops.activate(empty(4, 3072), "gelu", False, quantizer and Quantizer(scale=torch.ones(1)))
     ops.combine(empty(32, 2048), ops.route(empty(4, 128), Router(8, False)))
+    ops.route(torch.empty(4, 256), Router(8, True, "sigmoid", 2.5, torch.zeros(256), groups=8, top_groups=4))
 
 
 PARTS = {

@@ -241,3 +241,23 @@ def test_a_gemm_that_is_given_its_output_is_checked_too(monkeypatch, factor):
         ops.scaled_mm(Activations(x), ops.pack(matrix, torch.ones(1, 16, 1)), out=out)
     assert retired == ([] if factor == 1 else ["scaled_mm"])
     assert_tight(out, x @ matrix[0].T)
+
+
+def test_as_reference_launches_nothing_and_leaves_a_retired_kernel_retired(monkeypatch):
+    ops, x, matrix = TritonBackend(DEVICE), torch.randn(3, 20, device=DEVICE), torch.randn(1, 16, 20, device=DEVICE)
+    weight, launches, launch = ops.pack(matrix, torch.ones(1, 16, 1)), [], ops.launch
+    monkeypatch.setattr(TritonBackend, "activate", lambda *args: 1 / 0)
+    monkeypatch.setattr(ops, "launch", lambda *args, **options: (launches.append(args), launch(*args, **options)))
+
+    def count_launches():
+        launches.clear()
+        assert_tight(ops.scaled_mm(ops.activate(x, "relu", False, None), weight), x.relu() @ matrix[0].T)
+        return len(launches)
+
+    with verify.verifying(ops) as retired:
+        with ops.as_reference():
+            assert count_launches() == 0 and retired == []
+        assert count_launches() == 1 and retired == ["activate"]
+    with ops.as_reference():
+        assert count_launches() == 0
+    assert count_launches() == 1

@@ -6,9 +6,11 @@ Without a GPU, Triton is interpreted with every load and store checked against i
 import itertools
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkRouter
 
 from bounds import checked_bounds
 from fp8_kernels.cpu.backend import CpuBackend
@@ -155,6 +157,96 @@ def test_routing(pair, tokens, experts, top_k, renormalise):
     assert_tight(*(ops.combine(rows, expected) for ops in pair.both), pair.tolerance)
     lost = pair.ops.route(logits * torch.nan, Router(top_k, renormalise))
     assert sorted(lost.order.tolist()) == list(range(tokens * top_k))
+
+
+def dense_weights(routing):
+    """[tokens, experts], from all three parts of a routing."""
+    (tokens, top_k), order, starts = routing.weights.shape, routing.order.cpu().long(), routing.starts.cpu()
+    dense = torch.zeros(tokens, len(starts) - 1)
+    dense[order // top_k, torch.repeat_interleave(starts.diff())] = routing.weights.cpu().flatten()[order]
+    return dense
+
+
+@pytest.mark.parametrize(
+    "router",
+    [
+        Router(3, True, "sigmoid", 2.5, torch.linspace(-1, -0.7, 24), groups=4, top_groups=2),
+        Router(6, False, "softmax", 16.0, groups=8, top_groups=3, group_top=1),
+        Router(2, True, "softmax", bias=torch.linspace(0, 0.1, 24)),
+        Router(1, False, "sigmoid"),
+    ],
+)
+def test_routers(pair, router):
+    router = replace(router, bias=None if router.bias is None else router.bias.to(pair.ops.device))
+    logits = pair.randn(5, 24)
+    logits[0], logits[1] = 0, -200  # ties between groups, and sigmoids that vanish
+    for given in (logits, logits.float().T.contiguous().T):
+        actual, expected = (ops.route(given, router) for ops in pair.both)
+        assert torch.equal(actual.order, expected.order) and torch.equal(actual.starts, expected.starts)
+        assert_tight(actual.weights, expected.weights)
+    assert sorted(pair.ops.route(logits * torch.nan, router).order.tolist()) == list(range(5 * router.top_k))
+
+
+def test_the_reference_routes_as_deepseek_v3_does():
+    sizes = {"num_experts_per_tok": 4, "num_local_experts": 32, "hidden_size": 8, "n_group": 8, "topk_group": 3}
+    theirs = DeepseekV3TopkRouter(SimpleNamespace(**sizes, routed_scaling_factor=2.5, norm_topk_prob=True))
+    theirs.requires_grad_(False).weight.normal_(std=0.4)
+    bias = theirs.e_score_correction_bias.normal_(std=0.1)
+    logits, weights, chosen = theirs(torch.randn(50, 8))
+    routing = Reference(torch.device("cpu")).route(logits, Router(4, True, "sigmoid", 2.5, bias, 8, 3))
+    assert_tight(dense_weights(routing), torch.zeros(50, 32).scatter(1, chosen, weights))
+
+
+@pytest.mark.parametrize(
+    ("router", "words"),
+    [
+        (Router(2, True, "tanh"), "tanh"),
+        (Router(9, True), "9 of 8"),
+        (Router(3, True, groups=4), "3 of 2"),
+        (Router(1, True, groups=3), "3 groups of 8"),
+        (Router(1, True, groups=8), "best 2"),
+        (Router(1, True, bias=torch.zeros(7)), "8 float32"),
+    ],
+)
+def test_a_router_that_does_not_fit_its_experts_is_refused(router, words):
+    for ops in (Reference(DEVICE), TritonBackend(DEVICE), *map(CpuBackend, usable_isas()[-1:])):
+        with pytest.raises(ValueError, match=words):
+            ops.route(torch.zeros(1, 8), router)
+
+
+def test_sort_pairs(pair):
+    weights, chosen = pair.randn(9, 6, dtype=torch.float32).topk(4)
+    for ops in pair.both:
+        routing = ops.sort_pairs(chosen.int()[:, :3], weights[:, :3], 7)
+        assert torch.equal(
+            dense_weights(routing), torch.zeros(9, 7).scatter(1, chosen[:, :3].cpu(), weights[:, :3].cpu())
+        )
+        assert torch.equal(routing.order.long(), chosen[:, :3].flatten().argsort(stable=True))
+
+
+def test_each_expert_adds_its_own_bias(pair):
+    bias, chosen = torch.randn(3, 37), torch.tensor([[2, 0], [1, 2]], dtype=torch.int32, device=pair.ops.device)
+    for ops in pair.both:
+        weight = ops.pack(torch.zeros(3, 37, 16, dtype=pair.dtype), torch.ones(3, 37, 1), bias)
+        routing = ops.sort_pairs(chosen, chosen.float(), 3)
+        actual = ops.scaled_mm(ops.quantize(pair.randn(2, 16), None), weight, routing, torch.float32)
+        assert torch.equal(actual.cpu(), bias[[2, 0, 1, 2]])
+
+
+@pytest.mark.parametrize(("rotated", "normed"), [(40, False), (12, True)])
+def test_interleaved_rope_turns_neighbours_as_complex_numbers(pair, rotated, normed):
+    angles, norm = pair.randn(3, rotated // 2, dtype=torch.float32), pair.norm(40) if normed else None
+    spec = Attention(2, 1, 40, 1.0, 0, torch.cat([angles.cos(), angles.sin()], 1), norm, norm, interleaved=True)
+    batch, qkv = make_batch([Chunk([0] * 3, 0, [0], 0)], 0, pair.ops.device)[0], pair.randn(3, 4, 40)
+    expected = qkv[:, :3].float().clone()
+    if normed:
+        expected = torch.rms_norm(expected, (40,), norm.weight, norm.eps)
+    torch.view_as_complex(expected[..., :rotated].unflatten(2, (-1, 2))).mul_((1j * angles[:, None]).exp())
+    for ops in pair.both:
+        cache, turned = ops.new_cache(1, spec), qkv.clone()
+        ops.rope_and_cache(turned.flatten(1), spec, cache, batch)
+        assert_tight(turned[:, :2], expected[:, :2], pair.tolerance)
+        assert_tight(cache.keys[0, 0, :3], expected[:, 2], pair.tolerance)
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,11 @@
 import gc
 import resource
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 
 from fp8_kernels.cpu.backend import CpuBackend
@@ -126,6 +128,29 @@ def test_neighbouring_calls_are_joined_across_views(ops, monkeypatch):
     runs.clear()
     x.normal_()
     assert torch.equal(replay(), (x.relu().view(8, 4).T + x)[1:]) and len(runs) == 1
+
+
+def test_a_replay_waits_for_its_collectives():
+    store, inputs = dist.HashStore(), torch.randn(2, 4, 50_000)
+
+    def rank(index):
+        options = dist.ProcessGroupGloo._Options()
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+        group, kind = dist.ProcessGroup(store, index, 2), dist.ProcessGroup.BackendType.GLOO
+        group._register_backend(torch.device("cpu"), kind, dist.ProcessGroupGloo(store, index, 2, options))
+        x = torch.zeros(4, 50_000)
+
+        def step():
+            total = x * 2
+            group.allreduce([total]).wait()
+            return total + 1
+
+        replay = CpuBackend().capture(step)
+        x.copy_(inputs[index])
+        return replay()
+
+    with ThreadPoolExecutor(2) as ranks:
+        assert all(torch.equal(result, inputs.sum(0) * 2 + 1) for result in ranks.map(rank, range(2)))
 
 
 def test_a_replay_holds_its_operands_and_frees_them_with_itself(ops):

@@ -60,7 +60,8 @@ def test_each_gemm_tile(ops, both, kind, rows):
     experts, group, n, k = 4 if kind == "experts" else 1, 128 * (kind == "blocks"), 144, 2064
     scale = torch.rand(experts, n, ceil_div(k, group or k)) + 0.5
     scale = scale[:, torch.arange(n) // 128] if group else scale
-    stored = torch.randn(experts, n, k).abs().to(torch.bfloat16 if kind == "16-bit" else FP8), scale, None, group
+    bias = torch.randn(experts, n) * 100 if kind == "experts" else None
+    stored = torch.randn(experts, n, k).abs().to(torch.bfloat16 if kind == "16-bit" else FP8), scale, bias, group
     routing = both[1].route(randn(rows * 2, experts), Router(2, True)) if experts > 1 else None
     x = randn(rows * 2 if routing else rows, k).abs()
     quantizer = None if kind in ("16-bit", "weight-only") else quantizer_for(ops, group=group)
@@ -86,6 +87,16 @@ def test_norms_and_activations_quantize_as_the_reference_does(ops, both, kind):
             assert_same_codes(actual.values.float() * ops.fp8_gain, expected.values.float())
 
 
+@slow
+@pytest.mark.parametrize("grouped", [False, True])
+def test_routers_choose_as_the_reference_does(both, grouped):
+    bias, logits = randn(256, dtype=torch.float32) / 10, randn(3, 256, dtype=torch.float32)
+    router = Router(8, True, "sigmoid", 2.5, bias, groups=8, top_groups=4) if grouped else Router(8, False)
+    actual, expected = (ops.route(logits, router) for ops in both)
+    assert torch.equal(actual.order, expected.order) and torch.equal(actual.starts, expected.starts)
+    assert_tight(actual.weights, expected.weights)
+
+
 def assert_same_codes(actual, expected):
     """A value that lands on a tie may round either way: rarely, and by one step."""
     assert (actual != expected).sum() <= 0.002 * expected.numel()
@@ -93,10 +104,11 @@ def assert_same_codes(actual, expected):
 
 
 @slow
-@pytest.mark.parametrize("fp8", [False, True], ids=["plain", "fp8 cache, window and norms"])
+@pytest.mark.parametrize("fp8", [False, True], ids=["plain", "fp8 cache, window, norms and interleaved pairs"])
 def test_attention_in_prefill_mixed_and_decode_steps(ops, both, fp8):
     norm = Norm(1 + randn(128, dtype=torch.float32) / 5, None, 1e-5) if fp8 else None
     spec = Attention(32, 8, 128, 0.09, 130 * fp8, randn(160, 128, dtype=torch.float32).sin(), norm, norm, 0.02, 0.01)
+    spec = replace(spec, interleaved=fp8)
     caches = [each.new_cache(20, spec, fp8) for each in both]
     for half in (*caches[0], *caches[1]):
         half.copy_(torch.full(half.shape, torch.nan))  # a slot that was never written must never count

@@ -78,7 +78,7 @@ class CpuBackend(Reference):
         return KVCache(keys[..., : spec.head_dim], values[..., : spec.value_width])
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """A list of our C calls and of the torch ops between them. All share one pool, since only one runs at a time."""
+        """A list of our C calls and the torch ops between them. All share one pool, since one runs at a time."""
         self._recording = Recording(self.library, self._recorded_pool)
         try:
             return self._recording.record(step)

@@ -17,7 +17,8 @@ from .calls import Arguments
 
 aten = torch.ops.aten
 AXES = 6  # as in calls.h
-FUNCTIONS = (*ACTIVATIONS, "copy", "add", "mul", "div", "neg", "clamp", "sigmoid", "tanh", "exp", "softplus", "rsqrt", "pow")  # fmt: skip
+_ARITHMETIC = ("copy", "add", "mul", "div", "neg", "clamp")
+FUNCTIONS = (*ACTIVATIONS, *_ARITHMETIC, "sigmoid", "tanh", "exp", "softplus", "rsqrt", "pow")  # as in functions.h
 
 Sizes = tuple[int, ...]
 Layout = tuple[Sizes, Sizes]  # a shape and its strides

@@ -59,18 +59,17 @@ class Recording(TorchDispatchMode):
         result = op(*args, **kwargs)
         if torch.Tag.inplace_view in op.tags:
             return result
-        if op._schema.is_mutable or not op._schema.returns:
-            inputs = self._unheld(args), self._unheld(kwargs)
-            written = [out for out in _tensors(result) if _is_new(out, (args, kwargs))]
-            if written:
-                raise RuntimeError(f"{op} cannot be recorded: it both writes to an operand and makes a tensor")
-            self._add(partial(op, *inputs[0], **inputs[1]))
-            return result
-        if not any(_is_new(out, (args, kwargs)) for out in _tensors(result)):  # views
-            return result
-        result = tree_map_only(Tensor, self._moved_to_pool, result)
-        if op.overloadpacket not in _ALLOCATIONS:
-            self._add(_writing_into(self._unheld(result), op, self._unheld(args), self._unheld(kwargs)))
+        makes_tensors = any(_is_new(out, (args, kwargs)) for out in _tensors(result))
+        if makes_tensors and op._schema.is_mutable:
+            raise RuntimeError(f"the step cannot be recorded: {op} both writes to an operand and makes a tensor")
+        if makes_tensors:
+            result = tree_map_only(Tensor, self._moved_to_pool, result)
+            if op.overloadpacket not in _ALLOCATIONS:
+                self._add(_writing_into(self._unheld(result), op, self._unheld(args), self._unheld(kwargs)))
+        elif op.namespace == "c10d":  # their schemas do not say that they write
+            self._add(partial(_communicate, op, self._unheld(args), self._unheld(kwargs)))
+        elif op._schema.is_mutable or not op._schema.returns:  # any other is a view
+            self._add(partial(op._op, *self._unheld(args), **self._unheld(kwargs)))
         return result
 
     def _moved_to_pool(self, tensor: Tensor) -> Tensor:
@@ -118,6 +117,11 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 def _is_new(out: Tensor, inputs: Any) -> bool:
     return all(out.untyped_storage() is not x.untyped_storage() for x in _tensors(inputs))
+
+
+def _communicate(op: OpOverload, args: Any, kwargs: Any) -> None:
+    """A collective only starts its work, and the step's own wait is not an op."""
+    tree_leaves(op(*args, **kwargs))[-1].wait()
 
 
 def _writing_into(result: Any, op: OpOverload, args: Any, kwargs: Any) -> Callable[[], object]:
