@@ -72,7 +72,7 @@ class Server:
             self._listener.listen(4096)
         except OSError as error:
             raise Fp8KitError(f"cannot listen on port {port}: {error.strerror}; choose another with --port") from None
-        if self.bridge.engine.runner.choice.why_generic:  # it gives up the interpreter at each of its many torch calls
+        if not self.bridge.engine.runner.graphs.buckets:  # it gives up the interpreter at each of its many torch calls
             sys.setswitchinterval(0.0005)
         gc.freeze()  # a full collection would walk torch and transformers, while the device waits
         http = threading.Thread(target=self._http.run, args=([self._listener],), name="http", daemon=True)

@@ -46,25 +46,24 @@ class Engine:
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings, ranks: Ranks | None = None) -> None:
         self.runner = runner = Runner(checkpoint, settings, ranks)
-        self.vocabulary = runner.decoder.vocabulary
+        self.vocabulary = runner.model.spec.vocabulary
         self.max_length = runner.max_length
         self.sampler = Sampler(runner.ops, runner.token_counts)
         on_cpu = runner.ops.device.type == "cpu"
         # A CPU's cache costs memory only where it has been written, so old prefixes may not fill it.
         frugal = on_cpu and settings.kv_cache_memory_bytes is None
-        self._states = runner.decoder.states  # which no block holds, so no prefix can be reused
+        self._states = runner.model.states  # which no block holds, so no prefix can be reused
         share = settings.enable_prefix_caching and not self._states
         blocks = BlockManager(runner.blocks, PAGE, runner.blocks // 16 if frugal else None, share)
         # On a CPU, a whole step's tokens deep in a context would hold the other sequences up for many seconds.
-        depth = _attention_depth(checkpoint.inventory, runner.decoder.attentions) if on_cpu else runner.max_length
+        depth = _attention_depth(checkpoint.inventory, runner.model.spec.attentions) if on_cpu else runner.max_length
         self.scheduler: Scheduler[Generation] = Scheduler(blocks, runner.max_sequences, runner.step_tokens, depth)
-        self._short_context = runner.choice.short_context or runner.max_length
+        self._short_context = runner.model.spec.short_context or runner.max_length
         self.speculator = self._speculator(settings, checkpoint.inventory)
         # The first two have finished a step by the time that it is launched, and a guess needs the last token.
         self.overlap = not (on_cpu or self._states or self.speculator)
         self._in_flight: list[Collector] = []
-        why = runner.choice.why_generic
-        self.description = f"transformers' forward ({why}), {runner.decoder.mode}" if why else "the native decoder"
+        self.description = runner.model.spec.description
         self.description += " and n-gram speculation" * bool(self.speculator)
 
     @property
@@ -95,7 +94,7 @@ class Engine:
     def _speculator(self, settings: Settings, inventory: Inventory) -> Speculator | None:
         """By default only where a token's logits are the same bits in any step, so that no answer can change."""
         speculation, ops = settings.speculation(), self.runner.ops
-        exact = ops.name == "cpu" and not self.runner.choice.why_generic and not self.runner.ranks
+        exact = ops.name == "cpu" and self.runner.model.spec.exact
         if not speculation or (settings.speculative_config == "auto" and not exact):
             return None
         if self._states:

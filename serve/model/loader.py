@@ -1,120 +1,215 @@
-"""Builds the decoder from a checkpoint: reads this rank's slices and packs them for the backend."""
+"""Fills transformers' blank model from a checkpoint. Its matrices are read later, straight into the backend's form."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Container
+from functools import partial
+from itertools import accumulate
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fp8_format.checkpoint.reader import GemmWeights, read_finite, read_kv_scales, read_linear, read_matrix
+from fp8_format.checkpoint.reader import GemmWeights, read_finite, read_linear, read_matrix
 from fp8_format.checkpoint.validation import Checkpoint
-from fp8_format.models.inventory import Matrix, Stack
-from fp8_format.models.rope import rotary_table
-from fp8_kernels.interface import Backend
-from fp8_kernels.operands import Attention, Norm, Quantizer, Weight
+from fp8_format.discovery.blank import blank_model
+from fp8_format.discovery.parameters import Maker, Parameters
+from fp8_format.discovery.structure import structure_of
+from fp8_format.models.inventory import Gemm, Layer, Stacked
+from fp8_kernels.operands import Quantizer, Weight
 
-from ..parallel.partition import Partition
-from .decoder import Decoder, DecoderLayer, Linear
+from .calls import Calls
+from .layers import Linear, Read
+from .modules import EXPERTS, Experts, Fused, Intercepted
 
 
-def quantizer_for(stored: GemmWeights, device: torch.device) -> Quantizer | None:
+class Loader:
+    def __init__(
+        self, checkpoint: Checkpoint, calls: Calls, spared: Container[str], attention: str | None = "eager"
+    ) -> None:
+        """The `spared` projections' activations are not quantized."""
+        self._checkpoint = checkpoint
+        self._inventory = inventory = checkpoint.inventory
+        self._calls = calls
+        self._ops = calls.ops
+        self._spared = spared
+        self.model = blank_model(inventory.config, self._ops.dtype, attention)
+        self._parameters = Parameters(self.model, inventory, checkpoint.entries, self._ops.dtype)
+        self._matrices = {f"{matrix.name}.weight": matrix for matrix in inventory.unquantized}
+        self._direct = structure_of({**inventory.config}).seen.read_directly
+        self._makers = {name: maker for maker in self._parameters.makers for name in maker.sources}
+
+        self._load_all_but_projections()
+        self.linears = {layer.name: self._prepare_layer(layer) for layer in inventory.layers}  # not yet loaded
+        self.model.config._experts_implementation = EXPERTS
+
+    def _load_all_but_projections(self) -> None:
+        model, inventory, device = self.model, self._inventory, self._ops.device
+        # Whatever is not loaded below must never be read, and would show if it were.
+        self._parameters.hollow([name for name, _ in model.named_parameters(remove_duplicate=False)], device, torch.nan)
+        for module in model.modules():
+            for name, buffer in [*module.named_buffers(recurse=False)]:
+                setattr(module, name, buffer.to(device))
+        projections = {f"{matrix.name}.weight" for matrix in inventory.projections}
+        tables = []
+        for maker in self._parameters.makers:
+            if any(name in projections or inventory.in_tower(name) for name in maker.sources):
+                continue
+            if all(map(self._is_table_or_head, maker.targets)):
+                tables.append(maker)
+            else:
+                self._parameters.load([maker], lambda name: self._read(name).clone(), device)
+        for maker in tables:  # after the head's bias
+            self._load_table_and_head(maker)
+
+    def _is_table_or_head(self, parameter: str) -> bool:
+        module = self._module(parameter)
+        head = module is self.model.get_output_embeddings() and type(module).forward is nn.Linear.forward
+        packable = parameter.endswith(".weight") and parameter not in self._direct
+        return packable and (head or isinstance(module, nn.Embedding))
+
+    def _load_table_and_head(self, maker: Maker) -> None:
+        """It keeps the dtype that it is stored in, and is held once if it is tied."""
+        matrix = next(iter(maker.make(self._read).values()))
+        count, width = matrix.shape
+        rows = self._calls.split.share(count)
+        modules = [self._module(target) for target in maker.targets]
+        biases = [
+            module.bias[rows.start : rows.stop] for module in modules if getattr(module, "bias", None) is not None
+        ]
+        weight = self._ops.pack(matrix[None, rows.start : rows.stop], torch.ones(1, len(rows), 1), *biases[:1])
+        for module in modules:
+            if module is self.model.get_output_embeddings():
+                head = Linear(count, width, lambda _rows, _columns: (weight, None), precise=True)
+                head.load(self._calls.split)
+                module.forward = partial(Fused(self._calls, head, [count]).forward, 0)
+            else:
+                module.forward = Intercepted(self._calls, module.forward)
+                module.forward.tables[id(module.weight)] = weight, rows.start
+
+    def _prepare_layer(self, layer: Layer) -> list[Linear]:
+        linears = []
+        experts: dict[str, list[tuple[Gemm, Stacked]]] = {}
+        for gemm in layer.gemms:
+            if gemm.routed:
+                for held in gemm.in_memory:
+                    experts.setdefault(self._path(held), []).append((gemm, held))
+            else:
+                linears.append(self._prepare_projections(gemm))
+        for path, stacks in experts.items():
+            module = self.model.get_submodule(path)
+            uses_interface = hasattr(module, "has_gate") and len(stacks) == 2
+            linears += self._prepare_experts(module, stacks) if uses_interface else self._intercept(module, stacks)
+        return linears
+
+    def _prepare_projections(self, gemm: Gemm) -> Linear:
+        """transformers may split, join or permute rows on loading. Doing the same to their numbers shows how."""
+        numbers = {}
+        for matrix, rows in zip(gemm.matrices, _row_numbers(gemm), strict=True):
+            grid = rows.float()[:, None].expand(-1, matrix.columns)
+            numbers[f"{matrix.name}.weight"] = grid.T if matrix.transposed else grid
+        made = {}
+        for name in numbers:
+            made |= self._makers[name].make(numbers.__getitem__)
+        paths = [self._path(held) for held in gemm.in_memory]
+        orders = []
+        for path, held in zip(paths, gemm.in_memory, strict=True):
+            orders.append(made[f"{path}.weight"].select(0 if held.transposed else 1, 0).long())
+        modules = [self.model.get_submodule(path) for path in paths]
+        widths = [len(order) for order in orders]
+        linear = self._linear(gemm, torch.cat(orders), _joined_bias(modules, widths))
+        fused = Fused(self._calls, linear, widths)
+        for index, module in enumerate(modules):
+            module.forward = partial(fused.forward, index)
+        return linear
+
+    def _prepare_experts(self, module: Any, stacks: list[tuple[Gemm, Stacked]]) -> list[Linear]:
+        linears = []
+        for gemm, held in stacks:
+            bias = getattr(module, f"{held.name.rpartition('.')[2]}_bias") if module.has_bias else None
+            linears.append(self._linear(gemm, _expert_order(gemm, held), bias))
+        module.fp8kit = Experts(self._calls, len(stacks[0][0].groups), *linears)
+        return linears
+
+    def _intercept(self, module: Any, stacks: list[tuple[Gemm, Stacked]]) -> list[Linear]:
+        """For experts that do not use transformers' ExpertsInterface."""
+        module.forward = Intercepted(self._calls, module.forward)
+        linears = []
+        for gemm, held in stacks:
+            name = self._inventory.nested(held.name)
+            self._parameters.put(name, torch.empty_like(self.model.get_parameter(name), device="meta"))
+            linears.append(self._linear(gemm, _expert_order(gemm, held), None))
+            module.forward.stacks[id(self.model.get_parameter(name))] = linears[-1], len(gemm.groups)
+        return linears
+
+    def _linear(self, gemm: Gemm, order: Tensor, bias: Tensor | None) -> Linear:
+        """`order` has the rows of the fused matrix on disk, as the model wants them."""
+        spared = gemm.matrices[0].name in self._spared
+        read: Read = partial(_read_share, self._checkpoint, self._calls, gemm, order, bias, spared)
+        return Linear(len(order), gemm.groups[0].columns, read)
+
+    def _read(self, name: str) -> Tensor:
+        """Another tool may have quantized a matrix that we never would."""
+        matrix = self._matrices.get(name)
+        if matrix and self._checkpoint.stored[matrix.name].scheme:
+            return read_matrix(self._checkpoint, matrix)
+        return read_finite(self._checkpoint.entries[name])
+
+    def _path(self, held: Stacked) -> str:
+        return self._inventory.nested(held.name).rpartition(".")[0]
+
+    def _module(self, parameter: str) -> Any:
+        return self.model.get_submodule(parameter.rpartition(".")[0])
+
+
+def _read_share(
+    checkpoint: Checkpoint,
+    calls: Calls,
+    gemm: Gemm,
+    order: Tensor,
+    bias: Tensor | None,
+    spared: bool,
+    own_rows: Tensor | None,
+    own_columns: range | None,
+) -> tuple[Weight, Quantizer | None]:
+    """No other rows or columns are read."""
+    if bias is not None:
+        bias = None if own_columns and calls.split.rank else bias.float().cpu()  # once in a sum
+    if own_rows is not None:
+        order = order[own_rows]
+        bias = None if bias is None else bias[..., own_rows]
+    rows, places = order.unique(return_inverse=True)
+    runs = rows.tensor_split((rows.diff() > 1).nonzero()[:, 0] + 1)
+    stored = read_linear(checkpoint, gemm.groups, [range(int(run[0]), int(run[-1]) + 1) for run in runs], own_columns)
+    weight, scale = stored.weight, stored.scale
+    if not torch.equal(rows, order):
+        weight = weight.view(torch.uint8)[:, places].view(weight.dtype)
+        scale = scale[:, places]
+    quantizer = None if spared else _quantizer(stored, calls.ops.device)
+    return calls.ops.pack(weight, scale, bias, stored.group), quantizer
+
+
+def _quantizer(stored: GemmWeights, device: torch.device) -> Quantizer | None:
     if stored.activations == "none":
         return None
     static = None if stored.input_scale is None else stored.scale.new_tensor([stored.input_scale]).to(device)
     return Quantizer(stored.activation_group, static, stored.activation_limit)
 
 
-class Loader:
-    def __init__(
-        self, checkpoint: Checkpoint, ops: Backend, partition: Partition, weight_only: bool, length: int
-    ) -> None:
-        """`length` is the most positions that a sequence will have."""
-        self.checkpoint = checkpoint
-        self.architecture = checkpoint.architecture
-        self.ops = ops
-        self.partition = partition
-        self.weight_only = weight_only
-        rope = self.architecture.rope
-        self.rotary = None if rope is None else rotary_table(rope, length).to(ops.device)
+def _joined_bias(modules: list[Any], widths: list[int]) -> Tensor | None:
+    biases = [getattr(module, "bias", None) for module in modules]
+    if all(bias is None for bias in biases):
+        return None
+    pairs = zip(biases, widths, strict=True)
+    return torch.cat([torch.zeros(width) if bias is None else bias.float().cpu() for bias, width in pairs])
 
-    def load(self, sum_ranks: Callable[[Tensor], Tensor] = lambda whole: whole) -> Decoder:
-        a, layout = self.architecture, self.checkpoint.layout
-        vocabulary = self.partition.share(a.vocab)
-        head = self._plain(layout.head, vocabulary, a.logits_multiplier)
-        return Decoder(
-            architecture=a,
-            ops=self.ops,
-            embedding=head if self._tied(vocabulary) else self._plain(layout.embedding, vocabulary),
-            first_token=vocabulary.start,
-            positions=self._plain(layout.positions) if layout.positions else None,
-            layers=[self.layer(index) for index in range(len(layout.layers))],
-            final_norm=self._norm(layout.final_norm),
-            head=head,
-            sum_ranks=sum_ranks,
-        )
 
-    def layer(self, index: int) -> DecoderLayer:
-        names, partition = self.checkpoint.layout.layers[index], self.partition
-        width = self.architecture.mlp_widths[index]
-        return DecoderLayer(
-            attention_norm=self._norm(names.attention_norm),
-            qkv=self._split_by_rows((names.qkv,), partition.qkv_rows),
-            attention=self._attention(index, names.attention),
-            out=self._split_by_columns((names.out,), partition.head_rows(partition.heads)),
-            mlp_norm=self._norm(names.mlp_norm),
-            router=self._plain(names.router) if names.router else None,
-            up=self._split_by_rows(names.up, partition.up_rows(width)),
-            down=self._split_by_columns(names.down, partition.mlp_share(width)),
-        )
+def _row_numbers(gemm: Gemm) -> list[Tensor]:
+    """Each member's rows in the fused matrix."""
+    members = gemm.groups[0].members
+    ends = accumulate(member.rows for member in members)
+    return [torch.arange(end - member.rows, end) for member, end in zip(members, ends, strict=True)]
 
-    def _attention(self, index: int, name: str) -> Attention:
-        a = self.architecture
-        k_scale, v_scale = read_kv_scales(self.checkpoint, name) or (1.0, 1.0)
-        return Attention(
-            heads=len(self.partition.heads),
-            kv_heads=len(self.partition.kv_heads),
-            head_dim=a.head_dim,
-            scale=a.attention_scales[index],
-            window=a.windows[index],
-            rotary=self.rotary,
-            q_norm=self._norm(f"{name}.q_norm") if a.family.qk_norm else None,
-            k_norm=self._norm(f"{name}.k_norm") if a.family.qk_norm else None,
-            k_scale=k_scale,
-            v_scale=v_scale,
-        )
 
-    def _split_by_rows(self, stack: Stack, rows: Sequence[range]) -> Linear:
-        stored = read_linear(self.checkpoint, stack, rows, None)
-        return Linear(self.ops.pack(stored.weight, stored.scale, stored.bias, stored.group), self._quantizer(stored))
-
-    def _split_by_columns(self, stack: Stack, columns: range) -> Linear:
-        """Its output is summed over the ranks, so only the first adds the bias. The sum joins the residual stream."""
-        stored = read_linear(self.checkpoint, stack, None, columns)
-        multiplier = self.architecture.residual_multiplier
-        bias = None if stored.bias is None or self.partition.rank else stored.bias * multiplier
-        weight = self.ops.pack(stored.weight, stored.scale * multiplier, bias, stored.group)
-        return Linear(weight, self._quantizer(stored))
-
-    def _quantizer(self, stored: GemmWeights) -> Quantizer | None:
-        return None if self.weight_only else quantizer_for(stored, self.ops.device)
-
-    def _plain(self, projection: Matrix, rows: range | None = None, multiplier: float = 1.0) -> Weight:
-        matrix = read_matrix(self.checkpoint, projection, rows)
-        return self.ops.pack(matrix[None], torch.full((1, len(matrix), 1), multiplier, dtype=torch.float32))
-
-    def _tied(self, rows: range) -> bool:
-        """Some files store a tied head twice."""
-        checkpoint = self.checkpoint
-        embedding, head = checkpoint.layout.embedding, checkpoint.layout.head
-        if checkpoint.stored[embedding.name] is checkpoint.stored[head.name]:
-            return True
-        if not self.architecture.tied:
-            return False
-        return torch.equal(read_matrix(checkpoint, embedding, rows), read_matrix(checkpoint, head, rows))
-
-    def _norm(self, name: str) -> Norm:
-        weight = self._vector(f"{name}.weight")
-        bias = self._vector(f"{name}.bias") if f"{name}.bias" in self.checkpoint.entries else None
-        return Norm(weight, bias, self.architecture.eps)
-
-    def _vector(self, name: str) -> Tensor:
-        return read_finite(self.checkpoint.entries[name]).to(self.ops.device, torch.float32, copy=True)
+def _expert_order(gemm: Gemm, held: Stacked) -> Tensor:
+    """The rows of an expert's fused matrix, as this parameter has them."""
+    numbers = _row_numbers(gemm)[held.members.start : held.members.stop]
+    return torch.stack(numbers, dim=int(held.interleaved)).flatten()

@@ -12,7 +12,6 @@ from subprocess import Popen
 import numpy as np
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 
 from fp8_format.errors import Fp8KitError, first_line
@@ -74,17 +73,6 @@ class Ranks:
     def agree(self, digest: bytes) -> bool:
         number = int.from_bytes(digest[:7])
         return self.least(number) == -self.least(-number)
-
-    def join_columns(self, part: Tensor, widths: list[int]) -> Tensor:
-        """The leader gets every rank's columns side by side. The others keep their own."""
-        if not len(part):
-            return part.new_empty(0, sum(widths))
-        padded = F.pad(part, (0, max(widths) - part.shape[1]))
-        parts = [] if self.rank else [torch.empty_like(padded) for _ in widths]
-        dist.gather(padded, parts or None, 0)
-        if self.rank:
-            return part
-        return torch.cat([columns[:, :width] for columns, width in zip(parts, widths, strict=True)], dim=1)
 
     def share(self, tensor: Tensor) -> None:
         """Every rank's copy becomes the leader's, from device to device."""

@@ -7,7 +7,7 @@ import torch
 from fp8_format.errors import Fp8KitError
 from fp8_kernels.operands import PAGE, ceil_div
 
-from ..model.choice import AnyDecoder
+from ..model.model import Model
 from ..settings import Settings
 from .resources import available_memory
 
@@ -16,10 +16,10 @@ _CPU_DEFAULT_BYTES = 4 << 30  # unless one context needs more
 logger = logging.getLogger(__name__)
 
 
-def block_bytes(decoder: AnyDecoder, fp8: bool) -> int:
+def block_bytes(model: Model, fp8: bool) -> int:
     """Blocks also count what transformers' own cache grows by. A purely recurrent model's cost next to nothing."""
-    values = sum(spec.kv_heads * (spec.head_dim + spec.value_width) for spec in decoder.attentions)
-    return PAGE * max(values * (1 if fp8 else decoder.ops.dtype.itemsize) + decoder.token_bytes, 1)
+    values = sum(spec.kv_heads * (spec.head_dim + spec.value_width) for spec in model.spec.attentions)
+    return PAGE * max(values * (1 if fp8 else model.ops.dtype.itemsize) + model.spec.token_bytes, 1)
 
 
 def cpu_budget(context_bytes: int, sharers: int) -> tuple[int, int]:

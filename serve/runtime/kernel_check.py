@@ -7,7 +7,7 @@ from fp8_format.models.inventory import Inventory
 from fp8_kernels.interface import Backend
 from fp8_kernels.operands import PAGE, SAMPLING_BLOCK, ceil_div, round_up
 
-from ..model.choice import AnyDecoder
+from ..model.model import Model
 from .batches import make_batch
 from .sequence import SCORED_ROWS, Chunk
 
@@ -15,7 +15,7 @@ _LONGEST_RUN = 512  # tokens: the reference holds a whole matrix of scores
 
 
 def check_kernels(
-    decoder: AnyDecoder, inventory: Inventory, fp8_cache: bool, length: int, step_tokens: int, sequences: int
+    model: Model, inventory: Inventory, fp8_cache: bool, length: int, step_tokens: int, sequences: int
 ) -> list[str]:
     """Returns the ops that fell back to the reference.
 
@@ -23,19 +23,19 @@ def check_kernels(
     """
     from fp8_kernels.gpu.verify import verifying
 
-    ops, counts = decoder.ops, _token_counts(inventory, step_tokens)
+    ops, counts = model.ops, _token_counts(inventory, step_tokens)
     run = min(length, counts[-1], _LONGEST_RUN)
     pages = ceil_div(run, PAGE)
     # One cache serves every layer of its shape: a step's keys are still written before they are read.
-    shapes = [(spec.kv_heads, spec.head_dim, spec.value_width) for spec in decoder.attentions]
-    specs, blocks = dict(zip(shapes, decoder.attentions, strict=True)), pages * (ceil_div(counts[-1], run) + 1)
+    shapes = [(spec.kv_heads, spec.head_dim, spec.value_width) for spec in model.spec.attentions]
+    specs, blocks = dict(zip(shapes, model.spec.attentions, strict=True)), pages * (ceil_div(counts[-1], run) + 1)
     caches = {shape: ops.new_cache(blocks, spec, fp8_cache) for shape, spec in specs.items()}
     for half in (half for cache in caches.values() for half in cache):
         half.view(torch.uint8).zero_()
     generator = torch.Generator().manual_seed(0)
 
     def chunk(sequence: int, start: int, count: int, logits: int) -> Chunk:
-        tokens = torch.randint(decoder.vocabulary, (count,), generator=generator).tolist()
+        tokens = torch.randint(model.spec.vocabulary, (count,), generator=generator).tolist()
         blocks = list(range(sequence * pages, (sequence + 1) * pages))
         return Chunk(tokens, start, blocks, min(max(logits, 0), count))
 
@@ -50,8 +50,8 @@ def check_kernels(
         with verifying(ops) as retired:
             for chunks in steps:
                 batch, wanted = make_batch(chunks, 0, ops.device)
-                decoder.forward(batch, [caches[shape] for shape in shapes], wanted)
-            _check_sampling(ops, decoder.vocabulary, generator)
+                model.forward(batch, [caches[shape] for shape in shapes], wanted)
+            _check_sampling(ops, model.spec.vocabulary, generator)
     except torch.OutOfMemoryError:
         raise Fp8KitError("the weights leave this GPU no memory to work in: raise --tensor-parallel-size") from None
     except ValueError as error:

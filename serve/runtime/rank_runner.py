@@ -13,14 +13,15 @@ from torch import Tensor
 
 from fp8_format.checkpoint.validation import Checkpoint
 from fp8_format.errors import Fp8KitError, first_line
+from fp8_format.models.choice import read_limits
 from fp8_format.process.heap import release_heap
 from fp8_kernels.backends import create_backend
 from fp8_kernels.interface import Backend
 from fp8_kernels.operands import PAGE, Batch, ceil_div
 
-from ..model.choice import AnyDecoder, Choice, choose, load
+from ..model.model import Model
+from ..model.split import Split
 from ..parallel.fingerprint import fingerprint
-from ..parallel.partition import Partition
 from ..parallel.ranks import Ranks
 from ..parallel.step import Step
 from ..settings import Settings
@@ -40,14 +41,15 @@ from .resources import usable_cpus
 from .sequence import PENDING, Chunk
 from .working_memory import plain_attention_bytes, working_bytes
 
+_LONGEST_DEFAULT = 1 << 20
+
 logger = logging.getLogger(__name__)
 
 
 class RankRunner:
     def __init__(self, checkpoint: Checkpoint, settings: Settings, ranks: Ranks | None) -> None:
         """Every rank must come to the same sizes. Closing it closes `ranks`."""
-        self.choice = choice = choose(checkpoint, settings)
-        length, size = choice.length, settings.tensor_parallel_size
+        length = asked_length(checkpoint, settings)
         self.ranks = ranks
         least: Callable[[int], int] = ranks.least if ranks else int
         closing = contextlib.ExitStack()
@@ -56,47 +58,46 @@ class RankRunner:
             if ranks and not ranks.agree(fingerprint(checkpoint, settings)):
                 raise Fp8KitError("the ranks have different checkpoints or engine flags: give each node the same")
             self.ops = ops = choose_backend(checkpoint, settings, ranks.local_size if ranks else 1)
-            self.decoder = decoder = _load_decoder(checkpoint, settings, choice, ops, ranks)
-            vocabulary, on_cpu = decoder.vocabulary, ops.device.type == "cpu"
-            self._shares = None  # of the logits, if each rank computes only its own
-            if decoder.logit_columns < vocabulary:
-                self._shares = [
-                    len(Partition(checkpoint.architecture, rank, size).share(vocabulary)) for rank in range(size)
-                ]
-            self.fp8_cache = fp8 = wants_fp8_cache(checkpoint, settings, len(decoder.attentions))
+            self.model = model = _load_model(checkpoint, settings, length, ops, ranks)
+            spec = model.spec
+            if settings.max_model_len:
+                _check_length(length, spec.longest)
+            length = min(length, spec.longest)
+            vocabulary, on_cpu = spec.vocabulary, ops.device.type == "cpu"
+            self.fp8_cache = fp8 = wants_fp8_cache(checkpoint, settings, len(spec.attentions))
             self.step_tokens = tokens = settings.max_num_batched_tokens or (512 if on_cpu else 4096)
             sequences = min(settings.max_num_seqs, tokens)
             compiles = ops.name == "triton" and not on_cpu
-            retired = check_kernels(decoder, checkpoint.inventory, fp8, length, tokens, sequences) if compiles else []
-            replayable = ops.graphs and decoder.replayable and not (ranks and on_cpu)  # gloo cannot be recorded
+            retired = check_kernels(model, checkpoint.inventory, fp8, length, tokens, sequences) if compiles else []
+            replayable = ops.graphs and spec.replayable and not (ranks and on_cpu)  # gloo cannot be recorded
             buckets = plan_buckets(ops.device, sequences, tokens) if replayable and not settings.enforce_eager else []
 
             # Whatever lasts comes before the cache, which gets the memory that is left.
-            self.table = SequenceTable(ops.device, sequences, ceil_div(length, PAGE), choice.short_context or 0)
+            self.table = SequenceTable(ops.device, sequences, ceil_div(length, PAGE), spec.short_context or 0)
             self.token_counts = torch.empty(
                 sequences, vocabulary, dtype=torch.int32, device=ops.device
             )  # for penalties
             rows = max((bucket.shape.logits for bucket in buckets), default=0)
-            logits = torch.empty(rows, decoder.logit_columns, dtype=torch.float32, device=ops.device)
-            bytes_per_block = block_bytes(decoder, fp8)
+            logits = torch.empty(rows, vocabulary, dtype=torch.float32, device=ops.device)
+            bytes_per_block = block_bytes(model, fp8)
             if on_cpu:
                 free, budget = cpu_budget(ceil_div(length, PAGE) * bytes_per_block, ranks.local_size if ranks else 1)
             else:
-                working = working_bytes(decoder, self.table, fp8, sequences, tokens, len(buckets))
-                if decoder.token_bytes or not compiles or least("attention" not in retired) == 0:
-                    at_once, per_token = plain_attention_bytes(decoder, fp8, length)
+                working = working_bytes(model, self.table, fp8, sequences, tokens, len(buckets))
+                if spec.token_bytes or not compiles or least("attention" not in retired) == 0:
+                    at_once, per_token = plain_attention_bytes(model, fp8, length)
                     working += at_once
                     bytes_per_block += PAGE * per_token  # so the longest context that fits has room for it
                 free, budget = gpu_budget(ops.device, settings, working)
             budget = chosen_budget(free, budget, settings)
-            self.max_sequences = least(affordable_states(budget, decoder.state_bytes, sequences))
-            budget -= self.max_sequences * decoder.state_bytes
+            self.max_sequences = least(affordable_states(budget, spec.state_bytes, sequences))
+            budget -= self.max_sequences * spec.state_bytes
             self.blocks = least(affordable_blocks(budget, bytes_per_block, length, settings))
             self.max_length = fitting_length(self.blocks, bytes_per_block, length, settings)
-            self.caches = caches = [ops.new_cache(self.blocks, spec, fp8) for spec in decoder.attentions]
+            self.caches = caches = [ops.new_cache(self.blocks, layer, fp8) for layer in spec.attentions]
 
             def forward(batch: Batch, wanted: Tensor | None, out: Tensor) -> Tensor:
-                return decoder.forward(batch, caches, wanted, out)
+                return model.forward(batch, caches, wanted, out)
 
             self.graphs = Graphs(ops, forward, self.table, buckets, logits, least, reproducible=ranks is None)
             if not least(not retired) and buckets:
@@ -117,13 +118,12 @@ class RankRunner:
         if self.ranks is None:
             return self._compute(step)
         with self.ranks.together():
-            states = self.decoder.states
+            states = self.model.states
             if self.ranks.rank == 0:
                 self.ranks.announce(step._replace(held=np.array([*states.caches], np.int32)) if states else step)
             elif states:
                 states.retain(step.held.tolist())
-            logits = self._compute(step)
-            return self.ranks.join_columns(logits, self._shares) if self._shares else logits
+            return self._compute(step)
 
     def _compute(self, step: Step) -> Tensor:
         shape = step.shape
@@ -134,7 +134,7 @@ class RankRunner:
             self.ranks.share(batch.tokens)  # only the leader's device knows what it drew
         if bucket:
             return self.graphs.run(bucket, batch, wanted, shape.logits)
-        return self.decoder.forward(batch, self.caches, None if shape.logits == shape.tokens else wanted)
+        return self.model.forward(batch, self.caches, None if shape.logits == shape.tokens else wanted)
 
 
 @contextlib.contextmanager
@@ -154,22 +154,40 @@ def _starting(ranks: Ranks | None, closing: contextlib.ExitStack) -> Iterator[No
         raise
 
 
-def _load_decoder(
-    checkpoint: Checkpoint, settings: Settings, choice: Choice, ops: Backend, ranks: Ranks | None
-) -> AnyDecoder:
+def asked_length(checkpoint: Checkpoint, settings: Settings) -> int:
+    """The most tokens in a sequence, by the config alone. Refuses what can be refused before any weight is read."""
+    if settings.quantization and not checkpoint.quant:
+        raise Fp8KitError(
+            f"--quantization {settings.quantization} needs an FP8 checkpoint: make one with fp8kit quantize"
+        )
+    limits = read_limits(checkpoint.source.config)
+    length = settings.max_model_len or min(limits.context, _LONGEST_DEFAULT)
+    _check_length(length, limits.longest)
+    return length
+
+
+def _check_length(length: int, longest: int) -> None:
+    if length > longest:
+        raise Fp8KitError(f"--max-model-len {length} is beyond the model's context of {longest} tokens")
+
+
+def _load_model(checkpoint: Checkpoint, settings: Settings, length: int, ops: Backend, ranks: Ranks | None) -> Model:
     weight_only = settings.weight_only or not ops.fp8_arithmetic
     if weight_only and checkpoint.quant:
         cause = "as asked" if settings.weight_only else "since this GPU has no FP8 arithmetic"
         logger.warning("weight-only, %s: weights stay in FP8, and activations are not quantized", cause)
     _collect_earlier_models(ops)
+    split = Split(ranks.rank, ranks.size, ranks.sum, ranks.least) if ranks else Split()
     try:
-        decoder = load(checkpoint, choice, ops, ranks, weight_only)
+        model = Model(checkpoint, ops, split, length, weight_only, swaps=settings.model_impl != "transformers")
     except torch.OutOfMemoryError:
         raise Fp8KitError("the weights do not fit in this GPU: raise --tensor-parallel-size") from None
+    if settings.model_impl == "native" and not (model.spec.traced and model.spec.replayable):
+        raise Fp8KitError(f"this model runs as {model.spec.description}: drop --model-impl native")
     if ranks:
         ranks.least(0)  # every rank has loaded, so free memory means something
     release_heap()
-    return decoder
+    return model
 
 
 def _collect_earlier_models(ops: Backend) -> None:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fp8_kernels.operands import PAGE, WIDEST_CONTEXT, Batch, KVCache, ceil_div
 
-from ..model.choice import AnyDecoder
+from ..model.model import Model
 from ..parallel.step import Shape
 from .batches import SequenceTable, make_batch
 from .sequence import SCORED_ROWS, Chunk
@@ -16,52 +16,50 @@ _SLACK_BYTES = 256 << 20
 _SAMPLING_COPIES = 5  # the most rows of float32 logits that the sampler holds at once, for each that it is given
 
 
-def working_bytes(
-    decoder: AnyDecoder, table: SequenceTable, fp8: bool, sequences: int, tokens: int, graphs: int
-) -> int:
+def working_bytes(model: Model, table: SequenceTable, fp8: bool, sequences: int, tokens: int, graphs: int) -> int:
     """On the largest batches of padding. Our own attention needs no more at any context."""
     rows = min(sequences + SCORED_ROWS, tokens)
-    caches = [decoder.ops.new_cache(1, spec, fp8) for spec in decoder.attentions]
-    logits = torch.empty(rows, decoder.logit_columns, dtype=torch.float32, device=decoder.ops.device)
+    caches = [model.ops.new_cache(1, spec, fp8) for spec in model.spec.attentions]
+    logits = torch.empty(rows, model.spec.vocabulary, dtype=torch.float32, device=model.ops.device)
     forward = 0
     for shape, decode in ((Shape(tokens, sequences, rows), False), (Shape(sequences, sequences, sequences), True)):
         batch, wanted = table.advance(table.describe([]), shape, decode)
-        forward = max(forward, _peak(decoder, batch, caches, wanted, logits[: shape.logits]))
-        _forget_states(decoder)
+        forward = max(forward, _peak(model, batch, caches, wanted, logits[: shape.logits]))
+        _forget_states(model)
     # An eager step's logits; then either a draw's copies of them, or the two that logprobs take.
-    sampling = (rows + max(_SAMPLING_COPIES * sequences, 2 * rows)) * decoder.vocabulary * 4
+    sampling = (rows + max(_SAMPLING_COPIES * sequences, 2 * rows)) * model.spec.vocabulary * 4
     # The graphs share a pool that eager steps cannot use.
     return forward * (1 + bool(graphs)) + sampling + graphs * _GRAPH_BYTES + _SLACK_BYTES
 
 
-def plain_attention_bytes(decoder: AnyDecoder, fp8: bool, length: int) -> tuple[int, int]:
+def plain_attention_bytes(model: Model, fp8: bool, length: int) -> tuple[int, int]:
     """What attention in plain torch adds to that: at once, and for each token of context.
 
     Its scores are at their most at WIDEST_CONTEXT. Beyond that only its copies of keys and values grow, and
     no faster than the context does. One token there shows them.
     """
     context = min(length, WIDEST_CONTEXT)
-    caches = [decoder.ops.new_cache(1, spec, fp8) for spec in decoder.attentions]
+    caches = [model.ops.new_cache(1, spec, fp8) for spec in model.spec.attentions]
     blocks = [0] * ceil_div(context + 1, PAGE)
 
     def peak(start: int, count: int) -> int:
-        batch, wanted = make_batch([Chunk([0] * count, start, blocks, 1)], 0, decoder.ops.device)
-        return _peak(decoder, batch, caches, wanted, None)
+        batch, wanted = make_batch([Chunk([0] * count, start, blocks, 1)], 0, model.ops.device)
+        return _peak(model, batch, caches, wanted, None)
 
     at_once = peak(0, context)
     per_token = ceil_div(peak(context, 1), context) if length > context else 0
-    _forget_states(decoder)
+    _forget_states(model)
     return at_once, per_token
 
 
-def _peak(decoder: AnyDecoder, batch: Batch, caches: list[KVCache], wanted: Tensor | None, out: Tensor | None) -> int:
-    device = decoder.ops.device
+def _peak(model: Model, batch: Batch, caches: list[KVCache], wanted: Tensor | None, out: Tensor | None) -> int:
+    device = model.ops.device
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
-    decoder.forward(batch, caches, wanted, out)
+    model.forward(batch, caches, wanted, out)
     return torch.cuda.max_memory_allocated(device) - before
 
 
-def _forget_states(decoder: AnyDecoder) -> None:
-    if decoder.states:
-        decoder.states.retain(())
+def _forget_states(model: Model) -> None:
+    if model.states:
+        model.states.retain(())

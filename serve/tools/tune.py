@@ -8,13 +8,13 @@ from torch import Tensor
 
 from fp8_format.checkpoint.validation import open_checkpoint
 from fp8_format.errors import Fp8KitError
-from fp8_format.models.choice import why_not_native
 from fp8_format.process.command import Parser
 from fp8_kernels.operands import PAGE, Attention, Batch, KVCache, Router, ceil_div
 
-from ..model.decoder import Linear
-from ..model.loader import Loader
-from ..parallel.partition import Partition
+from ..model.calls import Calls
+from ..model.layers import Linear
+from ..model.model import Plan
+from ..model.split import Split
 from ..runtime.batches import make_batch
 from ..runtime.rank_runner import choose_backend, wants_fp8_cache
 from ..runtime.sequence import Chunk
@@ -37,31 +37,29 @@ def tune_model(settings: Settings, timer: "Timer", most_rows: int = 2048) -> Non
     from fp8_kernels.gpu.backend import TritonBackend
 
     checkpoint = open_checkpoint(settings.model, settings.revision)
-    if why := why_not_native(checkpoint.source.config):
-        raise Fp8KitError(f"only native families can be tuned, and {why}: serve it with the default tiles")
-    a, ops = checkpoint.architecture, choose_backend(checkpoint, settings)
+    ops = choose_backend(checkpoint, settings)
     assert isinstance(ops, TritonBackend)
-    partition = Partition(a, 0, settings.tensor_parallel_size)
-    loader = Loader(checkpoint, ops, partition, settings.weight_only or not ops.fp8_arithmetic, 1)
-    # One layer of each kind: dense or experts, quantized or not, with a window or without.
-    kinds = {
-        (
-            a.windows[index],
-            *((len(stack), checkpoint.stored[stack[0].members[0].name].scheme) for stack in layer.stacks.values()),
-        ): index
-        for index, layer in enumerate(checkpoint.layout.layers)
-    }
-    layers = [loader.layer(index) for index in kinds.values()]
-    linears = [linear for layer in layers for linear in (layer.qkv, layer.out, layer.up, layer.down)]
-    for name, outcome in _tune_gemms(ops, linears, a.top_k, timer, most_rows):
+    split = Split(0, settings.tensor_parallel_size)  # the first rank's shapes, with no others beside it
+    with torch.no_grad(), ops.as_reference():
+        plan = Plan(checkpoint, Calls(ops, split), 2, settings.weight_only or not ops.fp8_arithmetic, swaps=True)
+    for name, outcome in _tune_gemms(ops, _in_turn(plan.linears, split), checkpoint.inventory.top_k, timer, most_rows):
         _report(name, outcome)
-    fp8_cache = wants_fp8_cache(checkpoint, settings, len(a.windows))
-    for spec in {layer.attention.window: layer.attention for layer in layers}.values():
+    attentions = plan.packed.attentions if plan.packed else []
+    fp8_cache = wants_fp8_cache(checkpoint, settings, len(attentions))
+    for spec in {(spec.qkv_widths, spec.window): spec for spec in attentions}.values():
         for kind, shapes in _STEPS.items():
             steps = [_random_step(ops, spec, fp8_cache, runs, most_rows) for runs in shapes]
             name = f"{kind} attention" + (f", window {spec.window}" if spec.window else "")
             _report(name, tuning.tune_attention(ops, spec, steps, timer))
     print(f"Saved in {tuning.save(ops)}")
+
+
+def _in_turn(linears: list[Linear], split: Split) -> Iterator[Linear]:
+    """One is loaded at a time, since layers of one shape may still be quantized differently."""
+    for linear in linears:
+        linear.load(split)
+        yield linear
+        linear.weight = None
 
 
 def graph_timer(run: Callable[[], object]) -> float:
@@ -72,7 +70,7 @@ def graph_timer(run: Callable[[], object]) -> float:
 
 
 def _tune_gemms(
-    ops: "TritonBackend", linears: list[Linear], top_k: int, timer: "Timer", most_rows: int
+    ops: "TritonBackend", linears: Iterator[Linear], top_k: int, timer: "Timer", most_rows: int
 ) -> Iterator[tuple[str, "Outcome"]]:
     from fp8_kernels.gpu import tuning
     from fp8_kernels.gpu.gemm import tiles
@@ -80,6 +78,7 @@ def _tune_gemms(
     done = set()
     for linear in linears:
         weight = linear.weight
+        assert weight is not None
         for rows in (min(most, most_rows) for most, _ in tiles.TABLE):
             tokens, routing = rows, None
             if weight.experts > 1:

@@ -46,4 +46,4 @@ def assert_served(out, **settings):
         assert_rows_close(stepped_logits(runner), plain_logits(weights_in_transformers(out)))
     finally:
         runner.close()
-    return runner.decoder.mode
+    return runner.model.spec.mode

@@ -16,8 +16,9 @@ from fp8_format.process.heap import release_heap
 from fp8_kernels.backends import create_backend
 from fp8_kernels.interface import Backend
 
+from .calls import Calls
 from .loader import Loader
-from .products import Arithmetic
+from .split import Split
 
 
 def measuring_backend(device: torch.device) -> Backend:
@@ -28,9 +29,9 @@ def measuring_backend(device: torch.device) -> Backend:
 class Layerwise:
     def __init__(self, checkpoint: Checkpoint, ops: Backend, spared: Container[str] = ()) -> None:
         """The `spared` projections' activations are not quantized, whatever the checkpoint says."""
-        inventory, arithmetic = checkpoint.inventory, Arithmetic(ops, lambda whole: whole)
-        self._loader = Loader(checkpoint, arithmetic, 0, 1, spared, fast_attention(inventory.config))
-        self._model, self._device = self._loader.load(with_layers=False), ops.device
+        inventory = checkpoint.inventory
+        self._loader = Loader(checkpoint, Calls(ops, Split()), spared, fast_attention(inventory.config))
+        self._model, self._device = self._loader.model, ops.device
         self._ops = ops
         for layer in inventory.layers:
             module = self._model.get_submodule(path := inventory.path(layer))
@@ -65,8 +66,14 @@ class Layerwise:
             return self._model(input_ids=ids.to(self._device), use_cache=False).logits[0].float().cpu()
 
     def _run(self, layer: Layer, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self._ops.packing_briefly(), self._loader.loaded(layer):
-            return forward(*args, **kwargs)
+        linears = self._loader.linears[layer.name]
+        with self._ops.packing_briefly():
+            for linear in linears:
+                linear.load(Split())
+            output = forward(*args, **kwargs)
+            for linear in linears:
+                linear.weight = None
+        return output
 
 
 def _rounded(scales: tuple[float, float], keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:

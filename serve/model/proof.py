@@ -7,8 +7,8 @@ from torch import Tensor
 
 from fp8_kernels.operands import PAGE, Batch
 
+from .calls import Calls
 from .forwards import Forward
-from .products import Arithmetic
 from .states import nbytes
 from .survey import Unpackable
 
@@ -23,27 +23,29 @@ _TOLERANCE = 1e-3  # float32's own noise is a hundred times less
 class Proof:
     """Activations are not rounded meanwhile, since that would turn noise into differences."""
 
-    def __init__(self, model: Any, arithmetic: Arithmetic) -> None:
-        self._arithmetic, ops = arithmetic, arithmetic.ops
+    def __init__(self, model: Any, calls: Calls) -> None:
+        self._calls = calls
+        ops = calls.ops
         self.state_bytes = self.token_bytes = 0  # what a sequence keeps outside the paged cache: at once, and per token
 
         def plain() -> Tensor:
             ids = (torch.tensor([tokens], device=ops.device) for tokens in _TOKENS)
             return torch.cat([model(input_ids=each, use_cache=False).logits[0].float() for each in ids])
 
-        with arithmetic.switched(unrounded=True, whole=True):
+        with calls.switched(unrounded=True):
             self._expected, self._tolerance = plain(), _TOLERANCE
             if ops.dtype != torch.float32:  # 16-bit noise grows with the model, so it is measured
-                with arithmetic.switched(jitter=torch.finfo(ops.dtype).eps):
+                with calls.switched(jitter=torch.finfo(ops.dtype).eps):
                     self._tolerance += 2 * self._error(plain())
         self.vocabulary = self._expected.shape[1]
 
-    def check(self, forward: Forward) -> None:
-        ops, done, logits = self._arithmetic.ops, [0, 0], (list[Tensor](), list[Tensor]())
+    def check(self, forward: Forward) -> Forward:
+        """Returns it, or raises Unpackable."""
+        ops, done, logits = self._calls.ops, [0, 0], (list[Tensor](), list[Tensor]())
         caches = [ops.new_cache(4, spec) for spec in forward.attentions]
-        with self._arithmetic.switched(unrounded=True):
+        with self._calls.switched(unrounded=True):
             for runs in _STEPS:
-                result = forward(_batch(runs, done, ops.device), caches, None).float()
+                result = forward(trial_batch(runs, done, ops.device), caches, None).float()
                 for (sequence, count), rows in zip(runs, result.split([count for _, count in runs]), strict=True):
                     logits[sequence].append(rows)
                     done[sequence] += count
@@ -57,6 +59,7 @@ class Proof:
                 forward.states.stepwise = True
                 return self.check(forward)
             raise Unpackable(f"its logits are {error:.1%} from the plain forward's")
+        return forward
 
     def _error(self, logits: Tensor) -> float:
         """Relative, of the token at the upper quartile: noise may flip a few tokens' choice of experts."""
@@ -65,7 +68,7 @@ class Proof:
         return float(errors.quantile(0.75))
 
 
-def _batch(runs: tuple[tuple[int, int], ...], done: list[int], device: torch.device) -> Batch:
+def trial_batch(runs: tuple[tuple[int, int], ...], done: list[int], device: torch.device) -> Batch:
     """Sequence s has row s, and blocks 2s and 2s + 1."""
     places = [(sequence, done[sequence] + offset) for sequence, count in runs for offset in range(count)]
     positions = [position for _, position in places]

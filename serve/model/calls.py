@@ -1,0 +1,173 @@
+"""What a model's forward calls in place of its own math. A trace holds these, and the torch ops between them.
+
+Tensors here are [rows, width]. Each call takes and gives what one device would, however its weight is split,
+unless the trace has shown that less will do.
+"""
+
+import contextlib
+import enum
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fp8_kernels.interface import Backend
+from fp8_kernels.operands import Activations, Batch, KVCache, Norm, Quantizer, Router, Routing, Weight
+
+from .layers import AttentionLayer, Linear
+from .split import Split
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+class Reach(enum.Enum):
+    """How much of a result this rank needs."""
+
+    WHOLE = enum.auto()
+    PADDED = enum.auto()  # its own columns, with zeros in the others' places
+    OWN = enum.auto()  # its own columns alone, or its own term of the sum
+
+
+def traced(method: Method) -> Method:
+    """A trace records the call, and nothing that happens inside."""
+
+    @functools.wraps(method)
+    def call(calls: "Calls", *args: Any, **kwargs: Any) -> Any:
+        if calls.tracer is None:
+            return method(calls, *args, **kwargs)
+        return calls.tracer.record(call, method, (calls, *args), kwargs)
+
+    return cast(Method, call)
+
+
+@dataclass(eq=False)
+class Calls:
+    ops: Backend
+    split: Split
+    # Only start-up sets these.
+    tracer: Any = None
+    unrounded: bool = False  # activations are not quantized
+    jitter: float = 0.0  # every other input of a GEMM is made larger by this share
+
+    @contextlib.contextmanager
+    def switched(self, **switches: Any) -> Iterator[None]:
+        before = vars(self).copy()
+        vars(self).update(switches)
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+
+    @traced
+    def embed(self, ids: Tensor, table: Weight, first: int) -> Tensor:
+        """`first` is the first row of the table that this rank holds."""
+        return self.split.sum(self.ops.embed(ids.int().contiguous(), table, 1.0, first))
+
+    @traced
+    def angles(self, table: Tensor, batch: Batch) -> Tensor:
+        return table.index_select(0, batch.angles)
+
+    @traced
+    def linear(
+        self,
+        x: Tensor | Activations,
+        linear: Linear,
+        routing: Routing | None = None,
+        reach: Reach = Reach.WHOLE,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """With `routing`, a row for each pair of a token and an expert. The result may or may not be in `out`."""
+        dtype = torch.float32 if linear.precise else self.ops.dtype
+        if linear.weight is None:
+            return _stand_in(len(x if routing is None else routing.order), linear.rows, dtype, self.ops.device)
+        if isinstance(x, Tensor):
+            x = self._quantize(x, linear)
+        if linear.own_rows is None:
+            y = self.ops.scaled_mm(x, linear.weight, routing, dtype, out)
+            return self.split.sum(y) if linear.own_columns and reach is Reach.WHOLE else y
+        y = self.ops.scaled_mm(x, linear.weight, routing, dtype)
+        return y if reach is Reach.OWN else self._spread(y, linear, linear.own_rows, reach)
+
+    @traced
+    def norm(self, x: Tensor, norm: Norm, into: Linear | None = None) -> Tensor | Activations:
+        """Here and below, a result that only goes `into` a GEMM is quantized for it in the same pass."""
+        result = self.ops.add_norm(x.contiguous(), None, norm, self._quantizer(into))
+        return result if into else result.values
+
+    @traced
+    def add_norm(
+        self, residual: Tensor, delta: Tensor, norm: Norm, into: Linear | None = None
+    ) -> tuple[Tensor, Tensor | Activations]:
+        """The sum, which overwrites `residual`, and its norm."""
+        residual = residual.contiguous()
+        result = self.ops.add_norm(residual, delta.contiguous(), norm, self._quantizer(into))
+        return residual, result if into else result.values
+
+    @traced
+    def activate(self, x: Tensor, function: str, gated: bool, into: Linear | None = None) -> Tensor | Activations:
+        result = self.ops.activate(x.contiguous(), function, gated, self._quantizer(into))
+        return result if into else result.values
+
+    @traced
+    def attend(
+        self, qkv: Tensor, layer: AttentionLayer, batch: Batch, caches: list[KVCache], reach: Reach = Reach.WHOLE
+    ) -> Tensor:
+        """It overwrites `qkv`, which may hold every head or this rank's alone."""
+        if layer.inputs is not None and qkv.shape[1] > len(layer.inputs):
+            qkv = qkv.index_select(1, layer.inputs)
+        qkv, cache = qkv.contiguous(), caches[layer.cache]
+        if layer.writes:
+            self.ops.rope_and_cache(qkv, layer.own, cache, batch)
+        mixed = self.ops.attention(qkv, layer.own, cache, batch)
+        if layer.inputs is None or reach is Reach.OWN:
+            return mixed
+        width = layer.whole.heads * layer.whole.value_width
+        padded = F.pad(mixed, (layer.outputs.start, width - layer.outputs.stop))
+        return self.split.sum(padded) if reach is Reach.WHOLE else padded
+
+    @traced
+    def by_sequence(self, mixer: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """A recurrent mixer, which stays in Python."""
+        return mixer(*args, **kwargs)
+
+    @traced
+    def route(self, logits: Tensor, router: Router) -> Routing:
+        return self.ops.route(logits.contiguous(), router)
+
+    @traced
+    def sort_pairs(self, chosen: Tensor, weights: Tensor, experts: int) -> Routing:
+        return self.ops.sort_pairs(chosen.int().contiguous(), weights.float().contiguous(), experts)
+
+    @traced
+    def combine(self, pairs: Tensor, routing: Routing, summed: bool = False) -> Tensor:
+        """If it is to be `summed` over the ranks, there is less to send now than before."""
+        y = self.ops.combine(pairs.contiguous(), routing)
+        return self.split.sum(y) if summed else y
+
+    def _quantizer(self, linear: Linear | None) -> Quantizer | None:
+        return None if linear is None or self.unrounded else linear.quantizer
+
+    def _quantize(self, x: Tensor, linear: Linear) -> Activations:
+        if linear.own_columns and x.shape[1] == linear.columns:
+            x = x[:, linear.own_columns.start : linear.own_columns.stop]
+        if self.jitter:
+            x = x * (1 + self.jitter * (torch.arange(x.shape[1], device=x.device) % 2)).to(x.dtype)
+        return self.ops.quantize(x.contiguous(), self._quantizer(linear))
+
+    def _spread(self, y: Tensor, linear: Linear, places: Tensor, reach: Reach) -> Tensor:
+        padded = y.new_zeros(len(y), linear.rows).index_copy_(1, places, y)
+        if reach is Reach.PADDED:
+            return padded
+        if linear.overlaps:
+            holders = self.split.sum(y.new_zeros(linear.rows).index_fill_(0, places, 1))
+            padded /= holders.clamp(min=1)
+        return self.split.sum(padded)
+
+
+def _stand_in(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """For a product whose weight is not loaded yet. The rows differ, so that a router's choices do."""
+    return torch.arange(rows * width, device=device).view(rows, width).sin().to(dtype)

@@ -1,1 +1,0 @@
-"""Any model: transformers' own forward, on our GEMM, experts and paged attention."""

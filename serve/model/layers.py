@@ -1,0 +1,69 @@
+"""A model's matrices and attention layers, and the share of each that this rank holds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fp8_kernels.operands import Attention, Quantizer, Weight
+
+from .split import Split
+
+Read = Callable[[Tensor | None, range | None], tuple[Weight, Quantizer | None]]  # of these rows and columns, or of all
+
+
+@dataclass(eq=False)
+class Linear:
+    """One GEMM. Its weight is read only once the trace has shown how best to split it."""
+
+    rows: int
+    columns: int
+    read: Read
+    precise: bool = False  # its result is float32
+    own_rows: Tensor | None = None  # ascending; None is all
+    own_columns: range | None = None  # then the ranks' results are summed
+    overlaps: bool = False  # other ranks may hold some of `own_rows` too
+    weight: Weight | None = None
+    quantizer: Quantizer | None = None  # of its input
+
+    def load(self, split: Split) -> None:
+        """Unless a better share was found, each rank computes some of the rows, and all are gathered."""
+        undecided = self.own_rows is None and self.own_columns is None
+        if undecided and 1 < split.size <= self.rows:
+            self.own_rows = indices(split.share(self.rows))
+        self.weight, self.quantizer = self.read(self.own_rows, self.own_columns)
+        if self.own_rows is not None:
+            self.own_rows = self.own_rows.to(self.weight.data.device)
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionLayer:
+    whole: Attention
+    own: Attention  # this rank's heads
+    cache: int  # which of the model's it reads
+    writes: bool  # otherwise an earlier layer has filled that
+    inputs: Tensor | None  # this rank's columns of qkv, unless it has all
+    outputs: range  # and of the result
+
+    @classmethod
+    def of(cls, whole: Attention, cache: int, writes: bool, split: Split, device: torch.device) -> "AttentionLayer":
+        heads, kv_heads = split.heads(whole.heads, whole.kv_heads)
+        sinks = None if whole.sinks is None else whole.sinks[heads.start : heads.stop].clone()
+        own = replace(whole, heads=len(heads), kv_heads=len(kv_heads), sinks=sinks)
+        queries, keys, _ = whole.qkv_widths
+        columns = [
+            indices(_columns(heads, whole.head_dim)),
+            indices(_columns(kv_heads, whole.head_dim)) + queries,
+            indices(_columns(kv_heads, whole.value_width)) + queries + keys,
+        ]
+        inputs = torch.cat(columns).to(device) if split.size > 1 else None
+        return cls(whole, own, cache, writes, inputs, _columns(heads, whole.value_width))
+
+
+def indices(run: range) -> Tensor:
+    return torch.arange(run.start, run.stop)
+
+
+def _columns(heads: range, width: int) -> range:
+    return range(heads.start * width, heads.stop * width)

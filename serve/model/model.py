@@ -1,0 +1,165 @@
+"""A loaded model, as the engine sees it. Every architecture takes these steps: plan, load, prove."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from fp8_format.checkpoint.reader import read_kv_scales
+from fp8_format.checkpoint.validation import Checkpoint
+from fp8_format.discovery.blank import refusing
+from fp8_format.errors import Fp8KitError, first_line
+from fp8_kernels.interface import Backend
+from fp8_kernels.operands import Attention, Batch, KVCache
+
+from .calls import Calls
+from .forwards import BySequence, Forward, Packed
+from .loader import Loader
+from .modules import Intercepted
+from .proof import Proof
+from .rotary import Rotaries
+from .split import Split
+from .survey import Unpackable
+from .tracing.compiled import Compiled
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    vocabulary: int
+    longest: int  # the most tokens in a sequence
+    short_context: int | None  # a longer sequence has other angles, and so other cached keys, from its first token on
+    attentions: list[Attention]  # this rank's heads, for each paged cache
+    state_bytes: int  # that a sequence keeps outside those caches: at once,
+    token_bytes: int  # and for each token
+    mode: str  # packed, hybrid or per-sequence
+    traced: bool  # its parts are swapped, and its step is a list of calls
+    torch_ops: int  # that are left in that list
+    replayable: bool
+    exact: bool  # on a backend whose own ops do so, a token's logits are the same bits in any step
+    faults: list[str]  # why each faster way was passed over
+
+    @property
+    def description(self) -> str:
+        way = "traced" if self.traced else "in Python"
+        return ", ".join([f"transformers' forward {way}", self.mode, *(f"since {fault}" for fault in self.faults)])
+
+
+class Plan:
+    """How a model will run and be split. None of its projections is loaded yet."""
+
+    def __init__(self, checkpoint: Checkpoint, calls: Calls, length: int, weight_only: bool, swaps: bool) -> None:
+        inventory = checkpoint.inventory
+        self._split = calls.split
+        self.faults: list[str] = []
+        spared = {matrix.name for matrix in inventory.projections} if weight_only else set()
+        loader = Loader(checkpoint, calls, spared)
+        self.module = loader.model
+        self.linears = [linear for linears in loader.linears.values() for linear in linears]
+        self.rotaries = Rotaries(self.module, calls.ops.device, length)
+        self.packed = self.attempt(partial(Packed, self.module, calls, _kv_scales(checkpoint)))
+        self.compiled = None
+        if self.packed and swaps:
+            self.compiled = self.attempt(partial(Compiled, self.module, calls, self.packed, self.rotaries))
+
+    def attempt(self, make: Callable[[], T]) -> T | None:
+        """None unless it works on every rank."""
+        made, fault = None, None
+        try:
+            made = make()
+        except (torch.OutOfMemoryError, torch.AcceleratorError, Fp8KitError):
+            raise
+        except Unpackable as reason:
+            fault = str(reason)
+        except Exception as error:  # a model that was not written for this fails in any way
+            fault = f"a trial failed with {type(error).__name__}: {first_line(error)[:200]}"
+        if self._split.least(fault is None):
+            return made
+        self.faults.append(fault or "a trial failed on another rank")
+        return None
+
+
+class Model:
+    def __init__(
+        self, checkpoint: Checkpoint, ops: Backend, split: Split, length: int, weight_only: bool, swaps: bool
+    ) -> None:
+        """A sequence is to have up to `length` tokens. Kernels have their own check, so the reference proves the rest."""
+        self.ops = ops
+        calls = Calls(ops, split)
+        model_type = checkpoint.inventory.model_type
+        with (
+            refusing(model_type, "cannot run it"),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            warnings.catch_warnings(action="ignore"),
+            ops.as_reference(),
+        ):
+            plan = Plan(checkpoint, calls, length, weight_only, swaps)
+            for linear in plan.linears:
+                linear.load(split)
+            proof = Proof(plan.module, calls)
+            forward = _fastest_proved(plan, proof)
+        if forward is None:
+            raise Fp8KitError(f"the architecture {model_type!r} cannot be served: {plan.faults[-1]}")
+        self._forward = forward
+        self.states = forward.states  # what each running sequence keeps outside the paged caches
+        self.spec = _describe(plan, forward, proof, ops, split)
+
+    @torch.inference_mode()
+    def forward(
+        self, batch: Batch, caches: list[KVCache], wanted: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        """Logits in float32, of the `wanted` rows or of all."""
+        logits = self._forward(batch, caches, wanted, out)
+        if out is None or logits is out:
+            return logits.float()
+        return out.copy_(logits)
+
+
+def _fastest_proved(plan: Plan, proof: Proof) -> Forward | None:
+    for forward in (plan.compiled, plan.packed):
+        if forward and plan.attempt(partial(proof.check, forward)):
+            return forward
+    return plan.attempt(lambda: proof.check(BySequence(plan.module)))
+
+
+def _describe(plan: Plan, forward: Forward, proof: Proof, ops: Backend, split: Split) -> ModelSpec:
+    compiled = forward if isinstance(forward, Compiled) else None
+    longest, switch = plan.rotaries.longest, plan.rotaries.switch
+    if switch and not compiled:  # transformers would give a whole batch the other angles
+        longest = switch
+    # A CPU's recording cannot see every read of a value, so there it rests on a trace that was proved.
+    recordable = compiled is not None or (ops.device.type != "cpu" and not _picks_experts_on_the_host(plan.module))
+    return ModelSpec(
+        vocabulary=proof.vocabulary,
+        longest=longest,
+        short_context=switch if switch and switch < longest else None,
+        attentions=forward.attentions,
+        state_bytes=proof.state_bytes,
+        token_bytes=proof.token_bytes,
+        mode=forward.mode,
+        traced=compiled is not None,
+        torch_ops=compiled.torch_ops if compiled else 0,
+        replayable=recordable and not forward.states,
+        exact=compiled is not None and compiled.exact and not forward.states and split.size == 1,
+        faults=list(dict.fromkeys(plan.faults)),
+    )
+
+
+def _picks_experts_on_the_host(model: Any) -> bool:
+    forwards = (vars(module).get("forward") for module in model.modules())
+    return any(isinstance(forward, Intercepted) and forward.stacks for forward in forwards)
+
+
+def _kv_scales(checkpoint: Checkpoint) -> dict[str, tuple[float, float]]:
+    """By the module that fills each cache."""
+    inventory, scales = checkpoint.inventory, {}
+    for attention in inventory.attentions:
+        if pair := read_kv_scales(checkpoint, attention.name):
+            scales[inventory.nested(attention.module)] = pair
+    return scales

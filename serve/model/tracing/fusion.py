@@ -1,0 +1,82 @@
+"""Joins neighbouring calls into one kernel, and hands the backend the torch ops that it has kernels for."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from ..calls import Calls
+from ..layers import Linear
+from .graph import RESHAPE, add_after, aten, calls_to, inputs_of, is_torch, reshaped, result_of, tidy
+from .regions import may_overwrite
+
+
+def fuse_residuals(graph: Graph) -> None:
+    """A sum with the norm that follows it."""
+    for norm in calls_to(graph, Calls.norm):
+        calls, rows, constants = norm.args
+        total = rows.args[0] if rows.target is RESHAPE else rows
+        if total.target is not aten.add.Tensor or total.kwargs or not all(_same(term, total) for term in total.args):
+            continue
+        for residual, delta in (total.args, total.args[::-1]):
+            if may_overwrite(residual, total, [delta]):
+                terms = (reshaped(term, rows.meta["shape"]) for term in (residual, delta))
+                both = add_after(total, Calls.add_norm, calls, *terms, constants)
+                norm.replace_all_uses_with(add_after(both, operator.getitem, both, 1, like=norm))
+                summed = add_after(both, operator.getitem, both, 0, like=rows)
+                total.replace_all_uses_with(reshaped(summed, total.meta["shape"]))
+                break
+    tidy(graph)
+
+
+def _same(term: Any, total: Node) -> bool:
+    return isinstance(term, Node) and all(term.meta.get(key) == total.meta[key] for key in ("shape", "dtype"))
+
+
+def fuse_quantizing(graph: Graph) -> None:
+    """A norm or an activation with the rounding of its result, if one GEMM alone reads all of that."""
+    for gemm in calls_to(graph, Calls.linear):
+        _, x, linear, *_ = gemm.args
+        maker = x.args[0] if x.target is operator.getitem and x.args[1] == 1 else x
+        if maker.target not in (Calls.norm, Calls.add_norm, Calls.activate) or len(x.users) > 1:
+            continue
+        if linear.own_columns is None or x.meta.get("own"):
+            maker.update_kwarg("into", linear)
+            del x.meta["shape"]  # it is no longer a tensor
+
+
+def write_logits_in_place(graph: Graph) -> None:
+    head = result_of(graph)
+    if head.target is Calls.linear and head.args[2].precise:
+        head.update_kwarg("out", inputs_of(graph).out)
+
+
+def use_backend_kernels(graph: Graph, calls: Calls) -> None:
+    """On a CPU these need no Python when they are replayed, and give the same bits in any batch."""
+    kernels = calls.ops.torch_kernels
+    for node in filter(is_torch, graph.nodes):
+        if node.target in kernels and node.meta.get("dtype") == torch.float32:
+            node.target = kernels[node.target]
+
+
+def pack_constants(graph: Graph, calls: Calls) -> None:
+    """Likewise for products with a router, or with another matrix that stays in 16 bits."""
+    if calls.ops.torch_kernels:
+        for node in calls_to(graph, aten.mm.default, aten.addmm.default):
+            _multiply_by_constant(node, calls)
+        tidy(graph)
+
+
+def _multiply_by_constant(node: Any, calls: Calls) -> None:
+    *biases, x, weight = node.args
+    constant = all(isinstance(operand, Tensor) for operand in (*biases, weight))
+    if not constant or node.kwargs or node.meta["dtype"] != calls.ops.dtype or any(bias.dim() != 1 for bias in biases):
+        return
+    matrix = weight.T
+    if torch.equal(matrix.bfloat16().float(), matrix):  # as it was stored
+        matrix = matrix.bfloat16()
+    packed = calls.ops.pack(matrix[None], torch.ones(1, len(matrix), 1), *biases)
+    linear = Linear(packed.rows, packed.columns, lambda _rows, _columns: (packed, None), weight=packed)
+    node.replace_all_uses_with(add_after(node, Calls.linear, calls, x, linear, like=node))

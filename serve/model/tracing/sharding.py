@@ -1,0 +1,105 @@
+"""Splits a graph's GEMMs over the ranks so that they talk as seldom as they can. It needs no plan from the model.
+
+Attention takes this rank's heads, and the GEMM that ends a block takes this rank's columns and sums. Whatever feeds
+only those computes just the rows that they read, which a gradient shows. Any other GEMM gathers its rows.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from ..calls import Calls, Reach
+from ..layers import indices
+from ..split import Split
+from .graph import calls_to
+from .regions import Probe, consumers, sources
+
+_TOKENS = 64  # a ReLU hides a column from each token with even odds
+
+Needs = dict[Node, Tensor]  # for each source, a mask of the columns that are read
+
+
+def shard(graph: Graph, split: Split) -> None:
+    needs: dict[Node, Needs] = {}  # by each call that takes only a share of its input
+    for node in calls_to(graph, Calls.attend, Calls.linear):
+        if node.target is Calls.attend:
+            needs[node] = _needs(node.args[1], node.args[2].inputs.cpu())
+        elif found := _split_columns(node, needs, split):
+            needs[node] = found
+    for node in calls_to(graph, Calls.attend, Calls.linear):
+        if node.target is Calls.linear and node.args[2].own_columns:
+            _sum_late(node)
+        elif _may_be_local(node, needs) and all(consumer in needs for consumer in consumers(node)):
+            read = torch.stack([needs[consumer][node] for consumer in consumers(node)]).any(dim=0)
+            _keep_local(node, read, split)
+
+
+def _may_be_local(node: Any, needs: dict[Node, Needs]) -> bool:
+    if node.target is Calls.linear:
+        return node.args[2].weight is None and node not in needs
+    return node.target is Calls.attend
+
+
+def _split_columns(gemm: Any, needs: dict[Node, Needs], split: Split) -> Needs | None:
+    """If a share of its input needs only a share of each source."""
+    _, x, linear, *_ = gemm.args
+    if linear.weight is not None or not all(_may_be_local(source, needs) for source in sources(x)):
+        return None
+    attends = any(source.target is Calls.attend for source in sources(x))
+    columns = split.share(linear.columns) if attends else split.aligned_share(linear.columns)
+    own, everything = _needs(x, indices(columns)), _needs(x, torch.arange(linear.columns))
+    narrower = all(own[source].sum() < everything[source].sum() for source in own)
+    if not split.least(bool(columns) and columns.start % 2 == 0 and narrower):
+        return None
+    linear.own_columns = columns
+    return own
+
+
+@torch.enable_grad()
+def _needs(x: Node, columns: Tensor) -> Needs:
+    probe = Probe(_TOKENS)
+    fed = {source: probe.feed(source).requires_grad_() for source in sources(x) if source.op != "placeholder"}
+    total = (probe(x) * probe.random(x))[:, columns].sum()
+    slopes = torch.autograd.grad(total, list(fed.values()), materialize_grads=True)
+    return {source: (slope != 0).flatten(0, -2).any(dim=0) for source, slope in zip(fed, slopes, strict=True)}
+
+
+def _keep_local(node: Any, read: Tensor, split: Split) -> None:
+    """Its result is no longer gathered, if this rank can compute all that is `read` of it."""
+    rows = read.nonzero()[:, 0]
+    held = node.args[2]
+    if node.target is Calls.attend:
+        local = torch.equal(rows, indices(held.outputs))
+    else:  # a norm over all heads would have every rank hold nearly all
+        local = 0 < len(rows) <= held.rows * (1 + 1 / split.size) / 2
+    if not split.least(local):
+        return
+    if node.target is Calls.linear:
+        held.own_rows, held.overlaps = rows, True
+    node.update_kwarg("reach", Reach.OWN if _mark_direct(node) else Reach.PADDED)
+
+
+def _mark_direct(node: Node) -> bool:
+    """Whether no glue needs the columns in their places: its one consumer follows at once, or after an activation."""
+    user = _only_user(node)
+    between = None
+    if user and user.target is Calls.activate:
+        between, user = user, _only_user(user)
+    if not user or user.target not in (Calls.attend, Calls.linear):
+        return False
+    if between:
+        between.meta["own"] = True
+    return True
+
+
+def _sum_late(gemm: Node) -> None:
+    user = _only_user(gemm)
+    if user and user.target is Calls.combine:
+        gemm.update_kwarg("reach", Reach.OWN)
+        user.update_kwarg("summed", True)
+
+
+def _only_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
