@@ -19,23 +19,22 @@ from .processes import measured
 def score(
     model: str, folders: dict[str, Path], text: Path, count: int, gguf: Path | None
 ) -> dict[str, dict[str, float]]:
-    """As serve.evaluate, but with each window of the original computed once for all."""
+    """As `fp8kit evaluate`, but with each window of the original computed once for all."""
     import torch
 
     from fp8_format.checkpoint.validation import open_checkpoint
     from fp8_format.files.source import open_source
     from fp8_format.models.tokenizer import Tokenizer
+    from quantize.inputs.data.reader import Reader
     from quantize.quality.distance import summarise, window_sums
-    from quantize.quality.evaluate import load_reference, read_windows
+    from quantize.quality.evaluate import Reference, read_windows
     from serve.runtime.runner import Runner
     from serve.settings import Settings
     from serve.tools.windows import window_logits
 
     source = open_source(model)
-    windows, reference = read_windows(text, Tokenizer(source), count, 512), load_reference(source)
-    with torch.no_grad():
-        originals = [reference(torch.tensor([window]), use_cache=False).logits[0] for window in windows]
-    del reference
+    windows = read_windows(Reader("text", str(text), verbatim=True), Tokenizer(source), count, 512)
+    originals = [*map(Reference(source).logits, windows)]
     scores = {}
 
     def add(name: str, logits_of: Callable[[list[int]], Any]) -> None:

@@ -3,8 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from fp8_format import Fp8KitError, __version__
-
-from .packages import load
+from fp8_format.process.packages import load
 
 if TYPE_CHECKING:
     from quantize import quantize

@@ -5,16 +5,16 @@ import sys
 from typing import NoReturn
 
 from fp8_format.process.command import Parser, run_command
+from fp8_format.process.packages import load
 
 from . import __version__
-from .packages import load
 
 COMMANDS = {
     "quantize": ("quantize.cli", "write an FP8 checkpoint of a model"),
     "serve": ("serve.cli", "serve a model over the OpenAI API, or answer one prompt"),
     "chat": ("serve.tools.chat", "chat with a model in the terminal"),
-    "check": ("quantize.compat.check", "explain a checkpoint, and say which engines would misread it"),
-    "convert": ("quantize.compat.convert", "rewrite an FP8 checkpoint in the form that most engines load"),
+    "check": ("quantize.check.examine", "explain a checkpoint, and say which engines would misread it"),
+    "convert": ("quantize.convert.rewrite", "rewrite an FP8 checkpoint in the form that most engines load"),
     "evaluate": ("quantize.quality.evaluate", "measure how far a checkpoint is from its original"),
     "tune": ("serve.tools.tune", "find the fastest kernel tiles for a model on this GPU"),
 }

@@ -17,15 +17,15 @@ from fp8_format.errors import Fp8KitError, first_line, some
 from fp8_format.models.inventory import Layer
 from fp8_format.process.heap import release_heap
 
-from .algorithms.layers import LayerQuantizer, empty_statistics
+from .budget import Budget
 from .job import Job, with_default_verdict
+from .layers import LayerQuantizer, empty_statistics
 from .output.staging import check_room
 from .output.writer import Writer, write_checkpoint
 from .progress import Progress, work_key
-from .quality.budget import Budget
 from .quality.outcome import Effects, Outcome
 from .quality.sources import as_written, error_sources
-from .recipe import Recipe
+from .quality.texts import ranking_text
 from .report.card import write_card
 from .report.pages import Measurement, saved_recipe, write_report
 
@@ -56,7 +56,7 @@ def run(job: Job) -> tuple[Job, list[Measurement], Outcome]:
         judge = Judge(job.plan.checkpoint, job.texts.held_out, device, job.texts.firsts)
         if job.recipe.max_kl:
             check_room(job.out, 2 * job.plan.nbytes)  # the choice is copied from a first checkpoint
-            effects = _effects(job, device)
+            effects = _effects(job, job.texts.ranking, device)
     while True:
         try:
             with write_checkpoint(job.plan, job.out, job.overwrite, work_key(job, device)) as writer:
@@ -97,11 +97,13 @@ def _write_layers(job: Job, writer: Writer, device: torch.device) -> list[Measur
 
 def _judged(job: Job, writer: Writer, judge: "Judge", errors_left: list[tuple[str, float]]) -> Outcome:
     """The checkpoint is sound, and is kept, even if it cannot be measured."""
+    assert job.texts
     written, outcome = writer.finish(), Outcome()
     try:
         with _status("Measuring the result"):
             outcome.verdict = judge.measure(written)
-            outcome.sources = error_sources(job.plan, as_written(_effects(job, judge.device), errors_left))
+            effects = _effects(job, job.texts.ranking, judge.device)
+            outcome.sources = error_sources(job.plan, as_written(effects, errors_left))
     except (Fp8KitError, MemoryError, torch.OutOfMemoryError) as error:
         reason = str(error) if isinstance(error, Fp8KitError) else "there was too little memory"
         if outcome.verdict:
@@ -121,12 +123,11 @@ def _within_budget(job: Job, writer: Writer, judge: "Judge", budget: Budget) -> 
     return revised
 
 
-def _effects(job: Job, device: torch.device) -> Effects:
+def _effects(job: Job, text: list[list[int]], device: torch.device) -> Effects:
     from .quality.ranking import predict_effects  # imports transformers' models, which takes seconds
 
-    assert job.texts
     gc.collect()  # a model is a cycle, and the last one's embedding and head are large
-    return predict_effects(job.plan, job.texts.ranking, device)
+    return predict_effects(job.plan, text, device, job.recipe.equalise)
 
 
 def _keeping_worst(job: Job, device: torch.device) -> Job:
@@ -136,14 +137,10 @@ def _keeping_worst(job: Job, device: torch.device) -> Job:
     if count >= len(units):
         raise Fp8KitError(f"--keep-worst {count} leaves nothing to quantize: there are {len(units)} fused groups")
     check_room(job.out, plan.nbytes)
-    damage = dict.fromkeys(units, 0.0)
-    with _calibrator(job, device) as calibrator:
-        for layer in _shown(plan.inventory.layers, "Ranking"):
-            changes = calibrator.observe(layer, empty_statistics(Recipe(), layer, device)).damage  # only ranges
-            for gemm in filter(plan.quantizes, layer.gemms):
-                damage[gemm.unit] += changes[gemm.label] ** 2
-            release_heap()
-    worst = sorted(damage, key=damage.__getitem__, reverse=True)[:count]
+    with _status("Ranking"):
+        effects = _effects(job, ranking_text(job.samples), device)
+    shares = {source.unit: source.share for source in error_sources(plan, effects)}
+    worst = sorted(units, key=lambda unit: shares.get(unit, 0.0), reverse=True)[:count]
     ignored = plan.ignored | {member.name for name in worst for member in units[name]}
     notes = [*job.notes, f"kept in 16 bits as the worst: {some(worst, 8)}"]
     return replace(job, plan=replace(plan, ignored=ignored), notes=notes, kept=tuple(worst))

@@ -17,8 +17,8 @@ from fp8_format.files.storage import torch_dtype
 from fp8_format.models.inventory import Gemm, Group, Layer, Matrix
 from fp8_format.numerics import cast
 
-from ..calibration.statistics import InputStatistics, has_outliers
 from .scale_search import best_scales
+from .statistics import InputStatistics, has_outliers
 
 _HEADROOM = 256  # times a typical input: this far above it, FP8 still has seven octaves below
 _MOST = 64  # the weights that grow must fit the same range

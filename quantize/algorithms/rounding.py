@@ -9,9 +9,9 @@ from torch import Tensor
 from fp8_format.numerics import cast
 from fp8_format.numerics.scheme import Scheme
 
-from ..calibration.statistics import InputStatistics
 from .compensation import factorise, round_compensated
 from .scale_search import channel_scales
+from .statistics import InputStatistics
 
 _CHUNK = 1 << 19  # weights rounded at a time: the temporaries stay in the cache, whatever the matrix
 _SAMPLED_ROWS = 32

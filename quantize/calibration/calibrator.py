@@ -17,14 +17,13 @@ from fp8_format.errors import Fp8KitError
 from fp8_format.files.storage import torch_dtype
 from fp8_format.models.inventory import Gemm, Group, Layer
 from fp8_format.numerics import cast
-from fp8_format.numerics.scheme import Scheme
 
 from ..algorithms.equalisation import Folded, foldable
-from .damage import relative_change, rounded_linear, static_scales
-from .passes import Call, Pass
-from .skeleton import Skeleton
-from .statistics import InputStatistics
-from .taps import Tap, Taps
+from ..algorithms.statistics import InputStatistics
+from ..streaming.passes import Call, Pass
+from ..streaming.streamer import LayerStreamer
+from ..streaming.taps import Tap, Taps
+from ..streaming.weights import PlainWeights
 
 _BATCH_TOKENS = 2048
 _PROBE_TOKENS = 128
@@ -35,7 +34,6 @@ class Observed:
     inputs: dict[str, InputStatistics]  # by group name
     kv_amax: dict[str, Tensor]  # by attention module, [2]: of the keys after RoPE, and of the values
     equalisable: list[Gemm]  # a trial showed that their inputs can be divided where they are made
-    damage: dict[str, float]  # by GEMM label: the relative change that FP8 makes to the output
 
 
 def fast_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
@@ -51,12 +49,12 @@ class Calibrator(contextlib.ExitStack):
     """Holds each batch's pass between layers, and the weights of no more than one layer."""
 
     def __init__(self, plan: Plan, samples: list[list[int]], device: torch.device, equalise: bool) -> None:
-        """Damage is measured for the plan's scheme, with or without equalisation."""
         super().__init__()
         checkpoint, inventory = plan.checkpoint, plan.inventory
         self._plan, self._samples, self._equalise = plan, samples, equalise
         self._dtype = fast_dtype(torch_dtype(checkpoint.stored[inventory.embedding.name].weight.dtype), device)
-        self._skeleton = Skeleton(checkpoint, device, self._dtype)
+        self._weights = PlainWeights(checkpoint, device, self._dtype, with_head=False)
+        self._streamer = LayerStreamer(self._weights)
         self._passes: list[Pass] = []  # one per batch. The last is short, and only for trials
 
     def __enter__(self) -> "Calibrator":
@@ -65,7 +63,7 @@ class Calibrator(contextlib.ExitStack):
                 *batches(self._samples, _BATCH_TOKENS),
                 torch.tensor([max(self._samples, key=len)[:_PROBE_TOKENS]]),
             ):
-                self._passes.append(self._skeleton.start(ids))
+                self._passes.append(self._streamer.start(ids))
                 started.callback(self._passes[-1].abandon)
             self.push(started.pop_all())
         return self
@@ -73,37 +71,35 @@ class Calibrator(contextlib.ExitStack):
     @property
     def hidden(self) -> list[Tensor]:
         """The next layer's input, if that is all that a run needs in order to resume."""
-        return [each.call.args[0] for each in self._passes] if self._plan.inventory.chained else []
+        return [batch.call.args[0] for batch in self._passes] if self._plan.inventory.chained else []
 
     def catch_up(self, layers: Iterable[Layer], hidden: list[Tensor]) -> None:
         """Pass the layers of an interrupted run: at once if its `hidden` was saved, and otherwise by running them."""
         with self._running():
             for layer in layers:
-                with contextlib.nullcontext() if hidden else self._skeleton.loaded(layer):
-                    for index, each in enumerate(self._passes):
-                        self._go_on(layer, each, hidden[index] if hidden else self._output(layer, each.call))
+                with contextlib.nullcontext() if hidden else self._weights.loaded(layer):
+                    for index, batch in enumerate(self._passes):
+                        self._go_on(layer, batch, hidden[index] if hidden else self._output(layer, batch.call))
 
     def observe(self, layer: Layer, inputs: dict[str, InputStatistics]) -> Observed:
         """Advance every batch through the next layer, filling `inputs`."""
-        skeleton, (*passes, probe) = self._skeleton, self._passes
+        weights = self._weights
+        *passes, probe = self._passes
         attentions = {attention.module for attention in layer.attentions if self._plan.kv_cache}
-        with self._running(), skeleton.loaded(layer):
+        with self._running(), weights.loaded(layer):
             # The members of a group read the same input, so the first speaks for all.
-            firsts = [(skeleton.parameter(gemm.in_memory[0].name), gemm) for gemm in layer.gemms]
+            firsts = [(weights.parameter(gemm.in_memory[0].name), gemm) for gemm in layer.gemms]
             watch = Taps(firsts, lambda group, product: inputs[group.name].observe(product.x))
-            with skeleton.watching_cache(attentions) as kv_amax:
+            with weights.watching_cache(attentions) as kv_amax:
                 for batch in passes:
                     self._go_on(layer, batch, self._output(layer, batch.call, watch))
-            exact = self._trial(layer)
-            candidates = foldable(self._plan, layer) if self._equalise else []
-            proved = [gemm for gemm in candidates if self._folding_changes_nothing(layer, gemm, exact)]
-            damage = {}
-            for gemm in layer.gemms:
-                scales = static_scales({group.name: inputs[group.name] for group in gemm.groups}, gemm in proved)
-                rounded = self._trial(layer, gemm, partial(_rounded, self._plan.scheme, scales))
-                damage[gemm.label] = relative_change(rounded, exact)
+            proved = self._equalisable(layer) if self._equalise else []
             self._go_on(layer, probe, self._output(layer, probe.call))  # last, so that no trial's side effect lasts
-        return Observed(inputs, kv_amax, proved, damage)
+        return Observed(inputs, kv_amax, proved)
+
+    def _equalisable(self, layer: Layer) -> list[Gemm]:
+        exact = self._trial(layer)
+        return [gemm for gemm in foldable(self._plan, layer) if self._folding_changes_nothing(layer, gemm, exact)]
 
     def _folding_changes_nothing(self, layer: Layer, gemm: Gemm, exact: Tensor) -> bool:
         """With arbitrary factors, the output must move far less than when they are applied on one side only."""
@@ -112,7 +108,7 @@ class Calibrator(contextlib.ExitStack):
         folded = Folded(self._plan.checkpoint)
         for group in gemm.groups:
             folded.fold(gemm, group, factors)
-        with self._skeleton.changed(layer, folded.names, folded.tensor):
+        with self._weights.changed(layer, folded.names, folded.tensor):
             both_sides = self._trial(layer)
         one_side = self._trial(layer, gemm, partial(_magnified, factors))
         moved, control = ((output.float() - exact).norm(dim=-1).median() for output in (both_sides, one_side))
@@ -122,13 +118,13 @@ class Calibrator(contextlib.ExitStack):
         """The short batch's hidden states, with one GEMM computed by `tap`."""
         taps = None
         if gemm and tap:
-            taps = Taps([(self._skeleton.parameter(held.name), gemm) for held in gemm.in_memory], tap)
+            taps = Taps([(self._weights.parameter(held.name), gemm) for held in gemm.in_memory], tap)
         args, kwargs = self._passes[-1].call
         return _hidden(self._output(layer, Call((*map(torch.clone, args[:1]), *args[1:]), kwargs), taps))
 
     def _output(self, layer: Layer, call: Call, taps: Taps | None = None) -> Any:
         with taps or contextlib.nullcontext():
-            return self._skeleton.run(layer, call)
+            return self._streamer.run(layer, call)
 
     def _go_on(self, layer: Layer, batch: Pass, output: Any) -> None:
         if not cast.all_finite(_hidden(output)):
@@ -144,10 +140,6 @@ class Calibrator(contextlib.ExitStack):
 
 def _hidden(output: Any) -> Tensor:
     return output if isinstance(output, Tensor) else output[0]
-
-
-def _rounded(scheme: Scheme, scales: dict[str, Tensor], group: Group, product: Product) -> Tensor:
-    return rounded_linear(*product, scheme, scales[group.name])
 
 
 def _magnified(factors: Tensor, _group: Group, product: Product) -> Tensor:

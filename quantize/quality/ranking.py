@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from fp8_format.checkpoint.plan import Plan
@@ -18,14 +18,17 @@ from fp8_format.discovery.blank import refusing
 from fp8_format.discovery.products import Product
 from fp8_format.files.storage import torch_dtype
 from fp8_format.models.inventory import Group, Layer
+from fp8_format.numerics import cast
 from fp8_format.numerics.scheme import Scheme
 from fp8_format.process.heap import release_heap
 
+from ..algorithms.equalisation import foldable, shrinkage
+from ..algorithms.statistics import InputStatistics
 from ..calibration.calibrator import batches, fast_dtype
-from ..calibration.damage import fitted
-from ..calibration.passes import Call
-from ..calibration.skeleton import Skeleton
-from ..calibration.taps import Taps
+from ..streaming.passes import Call
+from ..streaming.streamer import LayerStreamer, States
+from ..streaming.taps import Taps
+from ..streaming.weights import PlainWeights
 from .allowance import logit_rows
 from .outcome import Effects
 
@@ -51,82 +54,91 @@ class _Probed(torch.autograd.Function):
         return None, input_gradient.view(x.shape), None, None, None
 
 
-def _slopes(scheme: Scheme, x: Tensor, weight: Tensor, g: Tensor, input_gradient: Tensor) -> dict[str, Tensor]:
+def _slopes(
+    scheme: Scheme, equalised: bool, x: Tensor, weight: Tensor, g: Tensor, input_gradient: Tensor
+) -> dict[str, Tensor]:
     """g . e, by kind of rounding: [tokens]."""
-    output_error = F.linear(x, fitted(weight, scheme.tile(*weight.shape)) - weight)
-    input_error = fitted(x, (1, scheme.activation_group or x.shape[1])) - x
+    output_error = F.linear(x, _fitted(weight, scheme.tile(*weight.shape)) - weight)
+    if scheme.activations == "static":
+        input_error = _rounded(x, _static_scale(x, equalised)) - x
+    else:
+        input_error = _fitted(x, (1, scheme.activation_group or x.shape[1])) - x
     return {
         "weights": (g.float() * output_error).sum(dim=1),
         "activations": (input_gradient.float() * input_error).sum(dim=1),
     }
 
 
-def predict_effects(plan: Plan, samples: list[list[int]], device: torch.device) -> Effects:
-    """Each layer is loaded for its forward pass, and again for its backward pass."""
-    stored = torch_dtype(plan.checkpoint.stored[plan.inventory.embedding.name].weight.dtype)
-    dtype = fast_dtype(stored, device)
-    skeleton = Skeleton(
-        plan.checkpoint, device, torch.float32 if dtype == torch.float16 else dtype
-    )  # gradients underflow
-    effects: Effects = defaultdict(float)
-    units = {group.name: gemm.unit for gemm in plan.inventory.gemms for group in gemm.groups}
-    tokens, random = sum(map(len, samples)), torch.Generator().manual_seed(0)
-    anchor = torch.zeros((), requires_grad=True)
+def _static_scale(x: Tensor, equalised: bool) -> Tensor:
+    """The one scale of these tokens, as each of their columns will feel it."""
+    seen = InputStatistics(x.shape[1], x.device, correlations=False, mantissas=False)
+    seen.observe(x)
+    factors = shrinkage(seen) if equalised else torch.ones_like(seen.amax)
+    return cast.scale_for((seen.amax / factors).max()) * factors
 
-    def note(unit: str, *operands: Tensor) -> None:
-        for kind, slopes in _slopes(plan.scheme, *operands).items():
-            effects[unit, kind] += float(slopes.square().sum()) / (2 * tokens)
+
+def _fitted(x: Tensor, tile: cast.Tile) -> Tensor:
+    return _rounded(x, cast.spread(cast.scale_for(cast.absmax(x, tile)), tile, x.shape))
+
+
+def _rounded(x: Tensor, scale: Tensor) -> Tensor:
+    return cast.snap(x.float() / scale).mul_(scale).to(x.dtype)
+
+
+def predict_effects(plan: Plan, samples: list[list[int]], device: torch.device, equalise: bool = False) -> Effects:
+    """Each layer is loaded for its forward pass, and again for its backward pass."""
+    inventory = plan.inventory
+    dtype = fast_dtype(torch_dtype(plan.checkpoint.stored[inventory.embedding.name].weight.dtype), device)
+    if dtype == torch.float16:  # gradients would underflow
+        dtype = torch.float32
+    weights = PlainWeights(plan.checkpoint, device, dtype)
+    streamer = LayerStreamer(weights)
+    units = {group.name: gemm.unit for gemm in inventory.gemms for group in gemm.groups}
+    divisible = [gemm for layer in inventory.layers for gemm in foldable(plan, layer)]
+    equalised = {group.name for gemm in divisible for group in gemm.groups} if equalise else set()
+    tokens = sum(map(len, samples))
+    anchor = torch.zeros((), requires_grad=True)
+    effects: Effects = defaultdict(float)
+
+    def note(group: Group, *operands: Tensor) -> None:
+        for kind, slopes in _slopes(plan.scheme, group.name in equalised, *operands).items():
+            effects[units[group.name], kind] += float(slopes.square().sum()) / (2 * tokens)
 
     def probed(group: Group, product: Product) -> Tensor:
-        return _Probed.apply(anchor, *product, partial(note, units[group.name]))
+        return _Probed.apply(anchor, *product, partial(note, group))
 
     def run(layer: Layer, call: Call) -> Any:
-        with skeleton.loaded(layer):
+        with weights.loaded(layer):
             gemms = filter(plan.quantizes, layer.gemms)
-            with Taps([(skeleton.parameter(held.name), gemm) for gemm in gemms for held in gemm.in_memory], probed):
-                return skeleton.run(layer, call)
+            with Taps([(weights.parameter(held.name), gemm) for gemm in gemms for held in gemm.in_memory], probed):
+                return streamer.run(layer, call)
 
     def run_again_for_gradients(layer: Layer, call: Call) -> Any:
         # Nothing in a layer is random. To keep random states, torch forbids CUDA to start here, as it may.
         return checkpoint(partial(run, layer, call), use_reentrant=False, preserve_rng_state=False)
 
+    random = torch.Generator().manual_seed(0)
     with (
-        refusing(plan.inventory.model_type, "cannot rank its groups"),
+        refusing(inventory.model_type, "cannot rank its groups"),
         torch.enable_grad(),
         set_checkpoint_early_stop(False),
     ):
-        model, body = skeleton.whole(run_again_for_gradients)
         for ids in batches(samples, _BATCH_TOKENS):
-            _backward(model, body, ids, logit_rows(plan.inventory), random)
+            _backward(streamer, streamer.states(ids, run_again_for_gradients), logit_rows(inventory), random)
             release_heap()
     return dict(effects)
 
 
-def _backward(model: Any, body: nn.Module, ids: Tensor, step: int, random: torch.Generator) -> None:
-    """The layers run once. The head, and whatever the model does to its logits, then run on a few rows at a time."""
-    head, outputs, inputs = model.get_output_embeddings(), [], []
-
-    def logits_of(rows: Tensor | None) -> Tensor:
-        def replace_input(_head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-            if rows is None:
-                inputs.append(args[0].flatten(0, 1))
-                return args[0][:1, :1]
-            return rows[None]
-
-        with head.register_forward_pre_hook(replace_input):
-            return model(input_ids=ids, use_cache=False).logits[0].float()
-
-    with body.register_forward_hook(lambda *call: outputs.append(call[-1])):
-        logits_of(None)
-    body.forward = lambda *_args, **_kwargs: outputs[0]
-    gradients = []
-    for part in inputs[0].detach().split(step):
-        logits = logits_of(part.requires_grad_())
+def _backward(streamer: LayerStreamer, states: States, step: int, random: torch.Generator) -> None:
+    """Through the head, `step` rows at a time, and then once through the layers."""
+    hidden = states.hidden.flatten(0, 1)
+    gradients: list[Tensor] = []
+    for rows in hidden.detach().split(step):
+        logits = streamer.logits(states, rows.requires_grad_())
         slopes = logits.detach().softmax(dim=1)  # of the loss: the probabilities, less 1 at the label
         slopes[range(len(slopes)), _draw(random, slopes)] -= 1
-        gradients += torch.autograd.grad(logits, part, slopes)
-    del body.forward
-    inputs[0].backward(torch.cat(gradients))
+        gradients += torch.autograd.grad(logits, rows, slopes)
+    hidden.backward(torch.cat(gradients))
 
 
 def _draw(random: torch.Generator, probabilities: Tensor) -> Tensor:

@@ -55,11 +55,19 @@ def choose_texts(recipe: Recipe, tokenizer: Tokenizer, limits: Limits, tokens: i
         parts, origin = unseen_parts(load_samples(own, tokenizer, limits)[0]), "the built-in held-out text"
     parts = _first(parts, _BUDGET_TOKENS if recipe.max_kl else tokens)
     if recipe.max_kl:
-        starts = _first([(sample[:256], 0) for sample in seen], _RANKING_TOKENS)
+        ranking = ranking_text(seen)
     else:
-        starts = _first([(window[:128], 0) for window, _ in parts], source_tokens(tokens))
-    ranking = [window for window, _ in starts]
+        ranking = _starts([window for window, _ in parts], 128, source_tokens(tokens))
     return Texts([window for window, _ in parts], [first for _, first in parts], origin, ranking, notes)
+
+
+def ranking_text(samples: list[list[int]]) -> list[list[int]]:
+    """The part of the calibration's samples on which groups are ranked, to choose which to spare."""
+    return _starts(samples, 256, _RANKING_TOKENS)
+
+
+def _starts(windows: list[list[int]], length: int, tokens: int) -> list[list[int]]:
+    return [start for start, _ in _first([(window[:length], 0) for window in windows], tokens)]
 
 
 def _scored(parts: list[Part]) -> list[int]:

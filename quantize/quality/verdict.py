@@ -1,11 +1,11 @@
-"""Measures a written checkpoint against its original. It is the one module of the quantizer that uses the server."""
+"""Measures a written checkpoint against its original."""
 
 import copy
 import gc
 import math
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -13,11 +13,17 @@ from torch import Tensor
 from fp8_format.checkpoint.validation import Checkpoint
 from fp8_format.discovery.blank import refusing
 from fp8_format.errors import Fp8KitError
-from serve.model.generic.layerwise import Layerwise, measuring_backend
+from fp8_format.process.packages import load
 
+from ..streaming.streamer import LayerStreamer, States
 from .allowance import logit_rows
 from .distance import summarise, window_sums
 from .outcome import Verdict
+
+if TYPE_CHECKING:
+    from serve.tools import packed_weights as served
+else:
+    served = load("serve.tools.packed_weights")
 
 _BATCH_TOKENS = 2048  # each batch reads the whole model once
 
@@ -30,35 +36,41 @@ class Judge:
     windows: list[list[int]]
     device: torch.device
     firsts: Sequence[int] = ()  # the first position to score in each window, if not 0
-    _states: list[Any] | None = None
+    _states: list[States] | None = None
 
+    @torch.no_grad()
     def measure(self, written: Checkpoint, spared: Container[str] = (), ignored: Iterable[str] = ()) -> Verdict:
         """As if the `spared` projections had 16-bit activations, and the `ignored` ones were the original's."""
         written = copy.copy(written)
         written.stored = written.stored | {name: self.original.stored[name] for name in ignored}
-        batches, sums = self._batches(), []
+        batches = self._batches()
+        firsts = dict(zip(map(tuple, self.windows), self.firsts, strict=False))
         step = logit_rows(written.inventory)
-        firsts, scored = dict(zip(map(tuple, self.windows), self.firsts, strict=False)), []
+        sums, scored = [], []
         with refusing(written.inventory.model_type, "cannot run it layer by layer"):
             if self._states is None:
-                self._states = [
-                    *map(Layerwise(self.original, measuring_backend(self.device)).states, map(_padded, batches))
-                ]
+                self._states = [*map(self._streamer(self.original).states, map(_padded, batches))]
             gc.collect()  # a model is a cycle, and the last one's embedding and head are large
-            model = Layerwise(written, measuring_backend(self.device), spared)
+            streamer = self._streamer(written, spared)
             for batch, theirs in zip(batches, self._states, strict=True):
-                ours = model.states(ids := _padded(batch))
+                ours = streamer.states(theirs.ids)
                 for index, window in enumerate(batch):
-                    sums.append(torch.zeros(4, dtype=torch.float64))
-                    scored.append(window[(first := firsts.get(tuple(window), 0)) :])
+                    first = firsts.get(tuple(window), 0)
+                    total = torch.zeros(4, dtype=torch.float64)
                     for start in range(first, len(window) - 1, step):
-                        rows = slice(start, min(start + step, len(window) - 1))
-                        logits, reference = (model.logits(ids, states, index, rows) for states in (ours, theirs))
-                        sums[-1] += window_sums(logits, reference, window[start : rows.stop + 1])
+                        stop = min(start + step, len(window) - 1)
+                        logits = streamer.logits(ours, ours.hidden[index, start:stop])
+                        reference = streamer.logits(theirs, theirs.hidden[index, start:stop])
+                        total += window_sums(logits, reference, window[start : stop + 1])
+                    sums.append(total)
+                    scored.append(window[first:])
             verdict = _verdict(torch.stack(sums), scored)
         if not math.isfinite(verdict.kl):
             raise Fp8KitError("the original or the result gives NaN or infinite logits on the verdict's text")
         return verdict
+
+    def _streamer(self, checkpoint: Checkpoint, spared: Container[str] = ()) -> LayerStreamer:
+        return LayerStreamer(served.PackedWeights(checkpoint, self.device, spared))
 
     def _batches(self) -> list[list[list[int]]]:
         batches: list[list[list[int]]] = []
@@ -78,9 +90,7 @@ def _verdict(sums: Tensor, windows: list[list[int]]) -> Verdict:
     """The standard error is taken over windows, since the tokens of one are alike."""
     means, counts = summarise(sums.sum(dim=0), windows), torch.tensor([len(window) - 1 for window in windows])
     residuals = sums[:, 2] - means["kl"] * counts
-    error = (
-        float((residuals.square().sum() * len(counts) / (len(counts) - 1)).sqrt() / counts.sum())
-        if len(counts) > 1
-        else None
-    )
+    error = None
+    if len(counts) > 1:
+        error = float((residuals.square().sum() * len(counts) / (len(counts) - 1)).sqrt() / counts.sum())
     return Verdict(**means | {"kl": max(means["kl"], 0.0)}, kl_error=error, tokens=int(counts.sum()))

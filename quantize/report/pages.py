@@ -1,10 +1,8 @@
 """The report that goes into every output folder, as JSON and as one self-contained page."""
 
 import importlib.metadata
-import math
 import shlex
 import statistics
-from collections import defaultdict
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -24,44 +22,44 @@ REPORT = "fp8kit-report"
 RECIPE = "fp8kit-recipe.yaml"
 _LITTLE_FP8 = 0.5  # of the arithmetic
 _GROUPS_SHOWN = 10
+_WORST = 5
 _STANDS_OUT = 2  # times the median group
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """Of one GEMM. Damage, outliers and unreached experts need calibration data."""
+    """Of one GEMM. Outliers and unreached experts need calibration data."""
 
     layer: str
     role: str  # the GEMM's label
     unit: str  # the name that ignores it
     weight_error: float
-    damage: float | None
     outlier_ratio: float | None
     unreached_experts: list[int]
     error_left: float = 1.0  # the energy of the weights' error, over that of plain rounding
 
 
-def worst_units(measurements: list[Measurement], count: int = 5) -> dict[str, float]:
-    """By damage where there was data, and otherwise by weight error."""
-    parts = defaultdict(list)
-    for measured in measurements:
-        parts[measured.unit].append(measured.weight_error if measured.damage is None else measured.damage)
-    totals = {unit: math.hypot(*values) for unit, values in parts.items()}
-    return dict(sorted(totals.items(), key=lambda item: -item[1])[:count])
+def worst_units(sources: list[Source]) -> dict[str, float]:
+    """With their shares of the error."""
+    return {source.unit: source.share for source in sources[:_WORST]}
 
 
-def worth_ignoring(job: Job, measurements: list[Measurement], outcome: Outcome) -> dict[str, float]:
+def worth_ignoring(job: Job, outcome: Outcome) -> dict[str, float]:
     """The worst groups, if they stand out and the result is not good enough already."""
-    if outcome.verdict and not advice(job.recipe, outcome.verdict):
+    if not (outcome.sources and outcome.verdict and advice(job.recipe, outcome.verdict)):
         return {}
-    typical = statistics.median(worst_units(measurements, len(measurements)).values())
-    return {unit: value for unit, value in worst_units(measurements).items() if value > _STANDS_OUT * typical}
+    typical = statistics.median(source.share for source in outcome.sources)
+    return {unit: share for unit, share in worst_units(outcome.sources).items() if share > _STANDS_OUT * typical}
 
 
 def describe_scheme(plan: Plan) -> str:
-    spared = sum(matrix.name in plan.spared for matrix in plan.quantized) * (plan.scheme.activations != "none")
-    exception = f" (16 bits for {spared} of {len(plan.quantized)} projections)" * bool(spared)
-    return f"{plan.scheme}{exception}{', FP8 KV cache' * plan.kv_cache}"
+    words = str(plan.scheme)
+    spared = sum(matrix.name in plan.spared for matrix in plan.quantized)
+    if spared and plan.scheme.activations != "none":
+        words += f" (16 bits for {spared} of {len(plan.quantized)} projections)"
+    if plan.kv_cache:
+        words += ", FP8 KV cache"
+    return words
 
 
 def outcome_rows(job: Job, outcome: Outcome, advise: bool = True) -> list[tuple[str, str]]:
@@ -97,11 +95,11 @@ def write_report(folder: Path, job: Job, measurements: list[Measurement], outcom
     source, recipe = job.plan.checkpoint.source, saved_recipe(job)
     (folder / RECIPE).write_text(yaml.safe_dump(recipe, sort_keys=False), encoding="utf-8")
     name, adapter = public_name(source), source.adapter and public_name(source.adapter)
-    origin = [
-        name,
-        *["--revision", source.revision or ""] * bool(source.revision),
-        *["--adapter", adapter or ""] * bool(adapter),
-    ]
+    origin = [name]
+    if source.revision:
+        origin += ["--revision", source.revision]
+    if adapter:
+        origin += ["--adapter", adapter]
     curve = {key: [point._asdict() for point in getattr(outcome, key)] for key in ("measured", "predicted")}
     report = {
         "model": name,
@@ -118,7 +116,7 @@ def write_report(folder: Path, job: Job, measurements: list[Measurement], outcom
         "command": shlex.join(["python", "-m", "quantize", "--model", *origin, "--config", RECIPE, "--out", "DIR"]),
         "versions": {name: importlib.metadata.version(name) for name in ("torch", "transformers")},
         "sources": [source._asdict() for source in outcome.sources],
-        "worst": worst_units(measurements),
+        "worst": worst_units(outcome.sources),
         "measurements": [asdict(measured) for measured in measurements],
     }
     write_json(folder / f"{REPORT}.json", report)
@@ -130,7 +128,7 @@ def write_report(folder: Path, job: Job, measurements: list[Measurement], outcom
         charts=_charts(job, outcome.sources),
         rows=outcome_rows(job, outcome),
         plot=_plot(job, outcome),
-        advised=worth_ignoring(job, measurements, outcome),
+        advised=worth_ignoring(job, outcome),
     )
     (folder / f"{REPORT}.html").write_text(page, encoding="utf-8")
 

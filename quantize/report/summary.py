@@ -83,10 +83,8 @@ def describe_outcome(job: Job, outcome: Outcome) -> str:
 
 def describe_measurements(job: Job, measurements: list[Measurement], outcome: Outcome) -> str:
     lines = [""]
-    if worst := worth_ignoring(job, measurements, outcome):
-        lines.append(
-            f"Groups that stand out, by {'the change in their layer output' if job.samples else 'weight error'}:"
-        )
+    if worst := worth_ignoring(job, outcome):
+        lines.append("Groups that stand out, by their share of the error:")
         lines += [f"  {value:6.2%}  {unit}" for unit, value in worst.items()]
         lines += ["To leave them in 16 bits:", f"  --ignore {shlex.join([*job.recipe.ignore, *job.kept, *worst])}"]
     by_unit = {measurement.unit: measurement.unreached_experts for measurement in measurements}

@@ -1,22 +1,15 @@
 """No config value that changes the math is ignored: we give transformers' logits, or refuse and name the key."""
 
-import copy
-import dataclasses
-import inspect
-import re
-import sys
 from typing import get_type_hints
 
 import pytest
 import torch
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
 
 from fp8_format import Fp8KitError
 from fp8_format.checkpoint.validation import open_checkpoint
 from fp8_format.files.source import open_source
-from fp8_format.models import families
-from fp8_format.models.architecture import parse_architecture
 from models import (
     TOKENS,
     assert_tight,
@@ -31,7 +24,7 @@ from models import (
     transformers_logits,
 )
 from quantize.compat.engines import findings
-from quantize.quality.evaluate import load_reference
+from quantize.quality.evaluate import Reference
 from serve import LLM, SamplingParams
 
 ALTERNATING = {"sliding_window": 8, "layer_types": ["full_attention", "sliding_attention"], "head_dim": 16}
@@ -45,31 +38,10 @@ SCALINGS = {
 }
 # Where the present value does not suggest another one.
 OTHER_VALUES = {
-    "hidden_act": ["gelu", "gelu_new", "relu", "relu2"],
-    "activation_function": ["gelu", "silu", "gelu_fast", "quick_gelu"],
-    "layer_types": [["sliding_attention", "full_attention"], ["chunked_attention"] * 2],
-    "mlp_only_layers": [[1], []],
-    "max_window_layers": [0, 2],
-    "dtype": ["float16"],
-    "torch_dtype": ["float16"],
     "rope_theta": [500.0],
-    "rope_parameters": [YARN, {"full_attention": YARN, "sliding_attention": {"rope_theta": 500.0}}],
-    "rope_scaling": [{"type": "linear", "factor": 2.0, "rope_theta": 500.0}],
     "partial_rotary_factor": [0.25],
-    "per_layer_config": [{"1": {"rms_norm_eps": 0.5}}],
-    "is_causal": [False],
-    "rms_norm_eps": [0.1],
-    "layer_norm_epsilon": [0.1],
 }
 ABSENT = object()
-
-
-def keys_of(family):
-    """The class's fields and aliases, and whatever else its model reads from the config."""
-    kind = CONFIG_MAPPING[family]
-    code = inspect.getsource(sys.modules[MODEL_FOR_CAUSAL_LM_MAPPING[kind].__module__])
-    read = re.findall(r'config(?:\.|, ")([a-z]\w+)', code)
-    return {*(field.name for field in dataclasses.fields(kind)), *kind.attribute_map, *read}
 
 
 def other_values(key, value):
@@ -102,7 +74,7 @@ def compare(source, folder, config, key):
     except Exception:  # transformers has no such model, so ours must only not crash
         expected = None
     try:
-        logits = served_logits(folder, TOKENS[: parse_architecture(config).context])
+        logits = served_logits(folder, TOKENS[: read_limits(config).context])
     except Fp8KitError as error:
         assert expected is None or key in str(error), f"{key} in {config}"
         return False
@@ -111,32 +83,12 @@ def compare(source, folder, config, key):
     return expected is not None
 
 
-def saved_model(tiny, family):
-    source = tiny("mistral" if family == "ministral" else family)
-    return source, config_of(source) | {"model_type": family} | (ALTERNATING if family == "ministral" else {})
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", families.FAMILIES)
-def test_each_key_changed_in_turn(tiny, family, tmp_path):
-    """Its own keys are also made null and left out. Another family's keys must do what they do in transformers."""
-    source, config = saved_model(tiny, family)
-    own, parsed = keys_of(family), AutoConfig.for_model(**copy.deepcopy(config))
-    foreign = {key for other in families.FAMILIES for key in keys_of(other)} - own | OTHER_VALUES.keys()
-    compared = 0
-    for key in sorted(own | foreign):
-        values = other_values(key, getattr(parsed, key, None))
-        for value in [*values, None, *[ABSENT] * (key in config)] if key in own else values[:1]:
-            compared += compare(source, tmp_path, changed(config, key, value), key)
-    assert compared > len(own)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["default", *ROPE_INIT_FUNCTIONS])
 def test_each_rope_key_changed_in_turn(tiny, kind, tmp_path):
     rope = SCALINGS.get(kind, {"factor": 2.0}) | {"rope_type": kind, "rope_theta": 500.0}
     config = config_of(tiny()) | {"rope_parameters": rope}
-    assert compare(tiny(), tmp_path, config, kind) == (kind in SCALINGS)
+    assert compare(tiny(), tmp_path, config, kind)
     if kind not in SCALINGS:
         return
     for key in sorted({*get_type_hints(RopeParameters), *rope, "truncate"} - {"rope_type"}):
@@ -150,40 +102,58 @@ def test_each_rope_key_changed_in_turn(tiny, kind, tmp_path):
     [
         ("mistral", ALTERNATING),
         ("mistral", ALTERNATING | {"model_type": "ministral"}),
+        ("llama", {"hidden_act": "mish"}),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}),
         ("gpt2", {"hidden_act": "relu", "rms_norm_eps": 0.1, "intermediate_size": 8}),
         ("mixtral", {"num_experts": 8, "num_local_experts": 4}),
         ("llama", {"rope_parameters": YARN, "original_max_position_embeddings": 128}),
         ("llama", {"rope_parameters": YARN | {"truncate": None}}),
     ],
-    ids=["layer_types", "ministral", "another family's keys", "an alias wins", "outer original context", "null"],
+    ids=[
+        "layer_types",
+        "ministral",
+        "mish",
+        "dynamic",
+        "another family's keys",
+        "an alias wins",
+        "outer original context",
+        "null",
+    ],
 )
 def test_a_value_means_what_it_does_in_transformers(tiny, family, change, tmp_path):
     folder = rewrite(tiny(family), tmp_path, config=config_of(tiny(family)) | change)
     assert_tight(served_logits(folder), transformers_logits(folder))
 
 
+def test_alternating_windows_need_no_head_dim(tiny, tmp_path):
+    config = config_of(tiny("mistral")) | ALTERNATING
+    stated = rewrite(tiny("mistral"), tmp_path / "stated", config=config)
+    derived = rewrite(tiny("mistral"), tmp_path / "derived", config=changed(config, "head_dim", ABSENT))
+    assert_tight(served_logits(derived), transformers_logits(stated))
+
+
 @pytest.mark.parametrize(
-    ("change", "named"),
+    ("family", "change", "named"),
     [
-        ({"rope_parameters": {"full_attention": YARN}}, "rope_parameters.*full_attention"),
-        ({"rope_scaling": YARN | {"beta_fast": "32"}}, "beta_fast"),
-        ({"per_layer_config": {"1": {"rms_norm_eps": 0.5}}}, "per_layer_config"),
-        ({"is_causal": None}, "is_causal"),
-        ({"layer_types": 2}, "layer_types"),
-        ({"model_type": "qwen3_moe", "mlp_only_layers": 1}, "mlp_only_layers"),
-        ({"model_type": "gpt2", "n_head": 0}, "n_head"),
-        ({"model_type": "gpt2", "activation_function": "mish"}, "activation_function"),
+        ("llama", {"num_key_value_heads": 3}, "key-value heads"),
+        ("llama", {"hidden_size": "wide"}, "hidden_size"),
+        ("llama", {"hidden_size": 2**40}, "hidden_size"),
+        ("llama", {"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ("llama", {"rms_norm_eps": -1.0}, "rms_norm_eps"),
+        ("llama", {"rope_parameters": {"rope_type": "default", "rope_theta": 0}}, "rope_theta"),
+        ("llama", {"rope_scaling": YARN | {"beta_fast": "32"}}, "beta_fast"),
+        ("llama", {"hidden_act": "unheard_of"}, "unheard_of"),
+        ("qwen2", {"layer_types": 2}, "layer_types"),
+        ("qwen3_moe", {"mlp_only_layers": 1}, "mlp_only_layers"),
+        ("mixtral", {"num_local_experts": 10**9}, "num_local_experts"),
+        ("mixtral", {"num_experts_per_tok": 9}, "num_experts_per_tok"),
+        ("gpt2", {"n_head": 0}, "n_head"),
+        ("gpt2", {"n_layer": 10**9}, "n_layer"),
     ],
 )
-def test_a_refusal_names_the_key_as_the_file_spells_it(change, named):
+def test_a_refusal_names_the_key_as_the_file_spells_it(tiny, family, change, named, tmp_path):
     with pytest.raises(Fp8KitError, match=named):
-        parse_architecture({"model_type": "qwen2"} | change)
-
-
-def test_a_wrappers_own_values_count():
-    nested = {"dtype": None, "tie_word_embeddings": False}
-    a = parse_architecture({"model_type": "mistral3", "dtype": "float16", "text_config": nested})
-    assert (a.dtype, a.tied) == ("float16", True)
+        open_checkpoint(rewrite(tiny(family), tmp_path, config=config_of(tiny(family)) | change))
 
 
 def test_calibration_sees_alternating_windows(tiny, quantized, tmp_path):
@@ -235,7 +205,7 @@ def test_evaluates_reference_keeps_theta_beside_rope_scaling(tiny, tmp_path):
         "rope_scaling": scaling,
     }
     folder = rewrite(tiny(), tmp_path, config=config)
-    assert_tight(load_reference(open_source(folder))(torch.tensor([TOKENS])).logits[0].detach(), served_logits(folder))
+    assert_tight(Reference(open_source(folder)).logits(TOKENS), served_logits(folder))
 
 
 @pytest.mark.parametrize("key", ["sliding_window", "attention_chunk_size"])

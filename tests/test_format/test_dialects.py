@@ -37,9 +37,9 @@ from models import (
     tensors_of,
     transformers_logits,
 )
-from quantize.compat import check
-from quantize.compat.convert import convert, portable_plan
+from quantize.check import check
 from quantize.compat.engines import findings
+from quantize.convert.rewrite import convert, portable_plan
 from serve import LLM, SamplingParams
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256}

@@ -21,8 +21,8 @@ from fp8_format.checkpoint import shards
 from fp8_format.checkpoint.validation import open_checkpoint
 from fp8_format.errors import FormatError
 from quantize import progress, quantize
-from quantize.compat.convert import convert, portable_plan
-from quantize.compat.convert import main as convert_command
+from quantize.convert.rewrite import convert, portable_plan
+from quantize.convert.rewrite import main as convert_command
 from quantize.output import staging
 from serve import LLM
 

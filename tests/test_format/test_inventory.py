@@ -12,45 +12,41 @@ from transformers import AutoModelForCausalLM
 from conftest import ROOT
 from fp8_format.checkpoint.plan import Plan
 from fp8_format.checkpoint.validation import Checkpoint, open_checkpoint
+from fp8_format.discovery.structure import structure_of
 from fp8_format.errors import FormatError
 from fp8_format.files.source import open_source
-from fp8_format.models.families import FAMILIES, WRAPPERS
 from fp8_format.models.inventory import Gemm, Group, Inventory, Layer, Matrix
-from models import FP8, config_of, distance, rewrite, tensors_of, tiny_config
-from quantize.compat.check import examine
-from quantize.compat.convert import portable_plan
+from models import FAMILIES, FP8, config_of, distance, rewrite, tensors_of, tiny_config
+from quantize.check.examine import examine
+from quantize.convert.rewrite import portable_plan
 from quantize.ignore import resolve_ignore
 from quantize.job import Job
 from quantize.pipeline import run
 from quantize.recipe import Recipe
 
 ROLES = {"qkv", "out", "up", "down"}
-ROW_FIELDS = {"qkv", "up", "down", "stacks", "family", "layout", "FAMILIES", "WRAPPERS", "TOWERS"}
+MODEL_TYPES = {*FAMILIES, "ministral", "llava", "mistral3", "ultravox"}
 EXCUSED = {
     # The one table of other engines' ways.
-    "quantize/compat/quirks.py": {*FAMILIES, *WRAPPERS}
+    "quantize/compat/quirks.py": MODEL_TYPES
     | {f"{name}_proj" for name in ("q", "k", "v", "up", "q_a", "weights", "fc1_latent", "fc2_latent")},
     "fp8_format/checkpoint/dialects.py": {"k_proj", "v_proj", "q_proj", "kv_b_proj"},  # as other tools know them
     # The modules that vLLM builds in its own way.
     "quantize/compat/vllm.py": {"in_proj"},
-    "quantize/compat/vllm_blocks.py": {"q_proj", "gate_up_proj", "in_proj", "up", "down"},
+    "quantize/compat/vllm_blocks.py": {"q_proj", "qkv_proj", "gate_up_proj", "in_proj", "up", "down"},
     "quantize/cli.py": {"out"},  # the flag
 }
 
 
 def roles_and_families(code):
-    """Those that strings, names and attributes mention. Docstrings and comments may give examples."""
+    """Those that strings mention. Docstrings and comments may give examples."""
     nodes, found = list(ast.walk(ast.parse(code))), set()
     docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
     for node in nodes:
         if isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in docstrings:
             words = re.findall(r"\w+", node.value)
             found |= {node.value} & ROLES
-            found |= {word for word in words if word in FAMILIES or word in WRAPPERS or word.endswith("_proj")}
-        elif isinstance(node, ast.Attribute):
-            found |= {node.attr} & ROW_FIELDS
-        elif isinstance(node, ast.Name):
-            found |= {node.id} & ROW_FIELDS
+            found |= {word for word in words if word in MODEL_TYPES or word.endswith("_proj")}
     return found
 
 
@@ -60,17 +56,16 @@ def test_nothing_downstream_names_a_role_or_a_family():
         paths += (ROOT / folder).rglob("*.py")
     found = {str(path.relative_to(ROOT)): roles_and_families(path.read_text()) for path in paths}
     found = {path: rest for path, words in found.items() if (rest := words - EXCUSED.get(path, set()))}
-    # A checkpoint hands its layout to the native loader.
-    assert found == {"fp8_format/checkpoint/validation.py": {"layout"}}
+    assert not found
 
 
-@pytest.mark.parametrize("code", ["role == 'up'", "layer.qkv", "kind == 'gpt2'", "f'{x}.o_proj'", "a.family.gated"])
+@pytest.mark.parametrize("code", ["role == 'up'", "kind == 'gpt2'", "f'{x}.o_proj'"])
 def test_the_search_finds_each_way_of_naming_one(code):
     assert roles_and_families(code)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "phi3", "mixtral", "qwen3_moe", "granitemoe"])
-def test_a_rows_entries_are_transformers_modules(tiny, family):
+def test_the_entries_are_transformers_modules(tiny, family):
     inventory = open_checkpoint(tiny(family)).inventory
     model = AutoModelForCausalLM.from_config(tiny_config(family))
     for matrix in (*inventory.projections, *inventory.unquantized):
@@ -79,8 +74,39 @@ def test_a_rows_entries_are_transformers_modules(tiny, family):
             assert model.get_submodule(matrix.module).weight.shape == matrix.disk_shape
 
 
+@pytest.mark.parametrize(
+    ("family", "overrides", "sections"),
+    [
+        ("phi3", {}, [(64, 32, 32), (), (128, 128), ()]),
+        ("gpt2", {}, [(64, 64, 64), (), (), ()]),
+        ("gpt_bigcode", {}, [(64, 16, 16), (), (), ()]),
+        ("gpt_bigcode", {"multi_query": False}, [(), (), (), ()]),  # its rows run q, k, v for each head in turn
+    ],
+)
+def test_the_sections_of_a_fused_tensor_are_seen(tiny, family, overrides, sections):
+    layer = open_checkpoint(tiny(family, **overrides)).inventory.layers[0]
+    assert [gemm.matrices[0].sections for gemm in layer.gemms] == sections
+
+
+def test_equalisation_is_told_what_feeds_each_gemm(tiny):
+    gemms = open_checkpoint(tiny()).inventory.layers[1].gemms
+    norms = ["model.layers.1.input_layernorm", None, "model.layers.1.post_attention_layernorm", None]
+    assert [gemm.norm for gemm in gemms] == norms
+    assert gemms[3].groups[0].fed_by.name == "model.layers.1.mlp.up_proj"
+
+
+def test_attention_constants_come_from_the_config_alone():
+    with torch.inference_mode():
+        mixing = structure_of(tiny_config("qwen2", sliding_window=11).to_dict()).mixing
+    assert [call[1:] for call in mixing.calls] == [
+        (4, 2, 16, 16, 0.25, 0, 0.0, None, 0),
+        (4, 2, 16, 16, 0.25, 11, 0.0, None, 1),
+    ]
+    assert not mixing.mixers and not mixing.unpackable
+
+
 def recurrent(_source=None):
-    """No row could describe it: no attention, unequal layers, a transposed matrix, and a gate that stays in 16 bits."""
+    """Made by hand: no attention, unequal layers, a transposed matrix, and a gate that stays in 16 bits."""
 
     def matrix(name, rows, columns, **more):
         return Matrix(f"net.{name}", f"model.{name}", rows, columns, **more)
@@ -100,7 +126,7 @@ def recurrent(_source=None):
     )
 
 
-def test_a_model_with_no_row_is_quantized_checked_and_reported(tmp_path):
+def test_any_inventory_is_quantized_checked_and_reported(tmp_path):
     inventory, folder, out = recurrent(), tmp_path / "source", tmp_path / "out"
     shapes = {f"{matrix.name}.weight": matrix.disk_shape for matrix in (*inventory.projections, *inventory.unquantized)}
     original = {name: torch.randn(shape) for name, shape in (shapes | inventory.parameters).items()}

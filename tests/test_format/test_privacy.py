@@ -9,7 +9,7 @@ from fp8_format.checkpoint.validation import open_checkpoint
 from fp8_format.files.source import is_legal, open_source
 from models import config_of
 from quantize import quantize
-from quantize.compat.convert import convert, portable_plan
+from quantize.convert.rewrite import convert, portable_plan
 from quantize.output.companions import left_behind
 from quantize.output.privacy import public_json, public_text
 

@@ -278,15 +278,16 @@ def test_keep_worst_finds_a_planted_weak_spot_and_the_report_reproduces_the_run(
 
 
 @pytest.mark.parametrize(("ignore", "damaged"), [([], False), (["gate_up_proj"], True)])
-def test_damage_counts_a_static_scale_only_where_equalisation_cannot_mend_it(tiny, tmp_path, ignore, damaged):
+def test_the_ranking_counts_a_static_scale_only_where_equalisation_cannot_mend_it(tiny, tmp_path, ignore, damaged):
     """One input of a down projection is huge, and has no effect."""
     tensors = tensors_of(tiny())
     tensors["model.layers.0.mlp.up_proj.weight"][3] *= 2.0**16
     tensors["model.layers.0.mlp.down_proj.weight"][:, 3] = 0
     out = quantize(rewrite(tiny(), tmp_path / "source", tensors), tmp_path / "out", "static", ignore=ignore, **SMALL)
-    damage = next(each["damage"] for each in report_of(out)["measurements"] if each["role"] == "down")
-    assert (damage > 0.05) == damaged, damage
-    assert (next(iter(report_of(out)["worst"])) == "model.layers.0.mlp.down_proj") == damaged
+    report = report_of(out)
+    shares = {source["unit"]: source["activations"] for source in report["sources"]}
+    assert (shares["model.layers.0.mlp.down_proj"] > 0.5) == damaged, shares
+    assert (next(iter(report["worst"])) == "model.layers.0.mlp.down_proj") == damaged
 
 
 @pytest.mark.parametrize("recipe", ["dynamic", "accurate-static"])

@@ -9,8 +9,8 @@ from conftest import ROOT, run
 from foreign import dialect
 from fp8_format.checkpoint.validation import open_checkpoint
 from models import rewrite, tensors_of
-from quantize.compat.convert import convert, portable_plan
 from quantize.compat.finding import ENGINES, Finding
+from quantize.convert.rewrite import convert, portable_plan
 from quantize.report.usage import NOT_SERVED, describe_usage
 
 
@@ -59,6 +59,13 @@ def test_a_misread_is_called_one_and_a_doubt_gets_no_snippet(tiny, quantized):
 def test_kv_scales_get_their_flag(tiny, quantized):
     out = quantized(tiny(), "static", kv_cache=True, format="fp8")
     assert "vllm serve FOLDER_OR_HUB_ID --kv-cache-dtype fp8\n" in card_of(out)[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gemma4_text", "gemma4"])
+def test_transformers_is_not_offered_a_kv_cache_whose_heads_vary(census, quantized, kind):
+    metadata, body = card_of(quantized(census(kind), kv_cache=True))
+    assert "transformers" not in metadata["tags"] and "FP8 KV cache fails where head sizes vary by layer" in body
 
 
 def test_converting_brings_the_card_up_to_date(tiny, quantized, tmp_path):

@@ -14,6 +14,7 @@ from fp8_format.models.tokenizer import Tokenizer
 from models import BOS, TEMPLATE
 from quantize import quantize
 from quantize.calibration.samples import CORPUS, load_samples
+from quantize.inputs.data.reader import Reader
 from quantize.quality.evaluate import read_windows
 from quantize.recipe import Recipe
 from serve.chat.conventions import ChatConventions
@@ -218,13 +219,19 @@ def test_rows_that_cannot_be_used_are_refused(tiny, tmp_path, config, options, w
 
 def test_evaluation_reads_a_row_into_each_window_and_plain_text_as_it_is(tiny, tmp_path):
     tokenizer = Tokenizer(open_source(tiny()), AS_DICT)
+
+    def windows(name, count, length):
+        return read_windows(Reader("text", str(tmp_path / name), verbatim=True), tokenizer, count, length)
+
     (tmp_path / "a.jsonl").write_text(json.dumps(row()) + '\n{"text": "Hi"}\n')
-    assert read_windows(tmp_path / "a.jsonl", tokenizer, 2, 100) == [[*EXPECTED[:100].encode()], [BOS, *b"Hi"]]
+    assert windows("a.jsonl", 2, 100) == [[*EXPECTED[:100].encode()], [BOS, *b"Hi"]]
     with pytest.raises(Fp8KitError, match=r"2 usable rows.*--windows"):
-        read_windows(tmp_path / "a.jsonl", tokenizer, 3, 100)
+        windows("a.jsonl", 3, 100)
     for name in ("a.txt", "a.tokens"):
         (tmp_path / name).write_text("a \n\nbcd")
-        assert read_windows(tmp_path / name, tokenizer, 2, 3) == [[*b"a \n"], [*b"\nbc"]]
+        assert windows(name, 2, 3) == [[*b"a \n"], [*b"\nbc"]]
+        with pytest.raises(Fp8KitError, match="7 tokens, short of 3 windows"):
+            windows(name, 3, 3)
 
 
 def test_the_command_evaluates_a_split_of_a_dataset(tiny, quantized, tmp_path):

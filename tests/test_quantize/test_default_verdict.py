@@ -79,7 +79,7 @@ def test_a_model_that_cannot_be_run_is_still_written(tiny, tmp_path, monkeypatch
     def fail(*_):
         raise error
 
-    monkeypatch.setattr("serve.model.generic.layerwise.Layerwise.states", fail)
+    monkeypatch.setattr("quantize.streaming.streamer.LayerStreamer.states", fail)
     out = quantize(tiny(), tmp_path / "out")
     card = (out / "README.md").read_text()
     assert "not measured: the model could not be run" in card and "private" not in card

@@ -8,9 +8,9 @@ from fp8_format.checkpoint.in_transformers import STOP, STOP_KEYS
 from fp8_format.checkpoint.validation import open_checkpoint
 from models import FP8, TOKENS, config_of, distance, rewrite, served_logits, tensors_of
 from quantize import quantize
-from quantize.compat.convert import convert, portable_plan
 from quantize.compat.engines import findings
 from quantize.compat.finding import MISREADS, REFUSES, WORKS, verdict
+from quantize.convert.rewrite import convert, portable_plan
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256}
 

@@ -7,9 +7,9 @@ from foreign import AUTOFP8, DYNAMIC, foreign, round_matrix
 from fp8_format.checkpoint.reader import read_matrix
 from fp8_format.checkpoint.validation import open_checkpoint
 from models import FP8, config_of, distance, rewrite, tensors_of
-from quantize.compat.convert import convert, portable_plan
 from quantize.compat.engines import findings
 from quantize.compat.finding import NOT_KNOWN, verdict
+from quantize.convert.rewrite import convert, portable_plan
 
 BLOCKS = DYNAMIC | {"weight_block_size": [128, 128]}
 MTP = "mtp.layers.0.self_attn.o_proj"

@@ -30,7 +30,7 @@ getattr(hub_kernels, "_PACKAGE_SUPPORTED_DEVICES", {}).clear()
 from fp8_format.files.source import open_source
 from quantize import quantize
 from serve import LLM, SamplingParams
-from quantize.quality.evaluate import load_reference
+from quantize.quality.evaluate import Reference
 
 def job(source):
     out = quantize(source, source + "-fp8", "static", samples=2, max_length=32, verify=True, device="cpu")
@@ -47,7 +47,7 @@ for step, source in zip(sys.argv[1::2], sys.argv[2::2]):
     if step == "job":
         print(len(job(source)))
     else:
-        print(load_reference(open_source(source))(input_ids=ids).logits.shape[1])
+        print(len(Reference(open_source(source)).logits(ids[0].tolist())))
 """
 
 

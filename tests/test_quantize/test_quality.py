@@ -17,17 +17,17 @@ from fp8_format.models.tokenizer import Tokenizer
 from fp8_kernels.cpu.backend import CpuBackend
 from models import DEVICE, FP8, SMALL, TOKENS, assert_tight, config_of, distance, rewrite, runner_for, tensors_of
 from quantize import quantize
-from quantize.algorithms.layers import LayerQuantizer
-from quantize.calibration.skeleton import Skeleton
-from quantize.calibration.statistics import InputStatistics
+from quantize.algorithms.statistics import InputStatistics
+from quantize.budget import Budget
 from quantize.compat.engines import findings
 from quantize.job import prepare
-from quantize.quality.budget import Budget
+from quantize.layers import LayerQuantizer
 from quantize.quality.distance import summarise, window_sums
 from quantize.quality.outcome import Verdict
 from quantize.quality.ranking import predict_effects
 from quantize.quality.verdict import Judge
 from quantize.recipe import Recipe, load_recipe
+from quantize.streaming.weights import PlainWeights
 from serve.tools.windows import window_logits
 
 CPU = torch.device("cpu")
@@ -289,14 +289,14 @@ def test_the_defaults_verify_in_full_only_where_there_is_data_anyway():
 
 def test_ranking_lets_cuda_start_inside_a_layer(tiny, tmp_path, monkeypatch):
     """Where nothing has touched the card before, as for a float32 checkpoint, loading the first layer starts it."""
-    loaded = Skeleton.loaded
+    loaded = PlainWeights.loaded
 
-    def starting_cuda(skeleton, layer):
+    def starting_cuda(weights, layer):
         if torch.is_grad_enabled():
             monkeypatch.setattr(torch.cuda, "_initialized", True)
-        return loaded(skeleton, layer)
+        return loaded(weights, layer)
 
-    monkeypatch.setattr(Skeleton, "loaded", starting_cuda)
+    monkeypatch.setattr(PlainWeights, "loaded", starting_cuda)
     monkeypatch.setattr(torch.utils.checkpoint.DefaultDeviceType, "_default_device_type", "cuda")
     out = quantize(tiny(dtype=torch.float32), tmp_path / "out", max_kl=1e-3, **SMALL)
     assert torch.cuda._initialized and config_of(out)["quantization_config"]

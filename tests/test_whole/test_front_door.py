@@ -49,7 +49,7 @@ def test_help_and_errors_name_the_command_as_typed(typed, name):
         f"python -m fp8kit {name}": [dispatch, "fp8kit/__main__.py", name],
     }
     if name in MODULES:
-        module = import_module(MODULES[name] if "." in MODULES[name] else f"{name}.__main__")
+        module = import_module(f"{MODULES[name]}.__main__")
         commands[f"python -m {MODULES[name]}"] = [module.main, module.__file__]
     for spelling, command in commands.items():
         status, text = typed(*command, "--help")
@@ -95,13 +95,16 @@ def test_beside_a_users_own_quantize_and_serve(tiny, tmp_path):
     (tmp_path / "serve.py").write_text("from fp8kit import LLM, SamplingParams\nMINE = 'mine'")
     (tmp_path / "quantize.py").write_text(f"""
 import fp8kit
-llm = fp8kit.LLM(fp8kit.quantize({str(tiny())!r}, "out"), tensor_parallel_size=2)
+llm = fp8kit.LLM(fp8kit.quantize({str(tiny())!r}, "out", verify=True, max_length=32), tensor_parallel_size=2)
 import serve
 (answer,) = llm.generate("Hi", fp8kit.SamplingParams(max_tokens=3, ignore_eos=True))
 print(len(answer.outputs[0].token_ids), serve.MINE)
 """)
     assert python("quantize.py", cwd=tmp_path) == "3 mine\n"
     assert "compressed-tensors" in python("-m", "fp8kit", "check", "out", cwd=tmp_path)
+    assert "| Measured | KL" in (tmp_path / "out/README.md").read_text()
+    flags = "--reference", tiny(), "--text", ROOT / "tests/support/held_out.txt", "--windows", 1, "--window-length", 16
+    assert "KL 0.0" in python("-m", "fp8kit", "evaluate", "out", *flags, cwd=tmp_path)
 
 
 @pytest.mark.parametrize("module", ["fp8kit", "quantize", "serve"])

@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 import torch
 from PIL import Image, ImageDraw
+from serve.parallel.partition import Partition
 from transformers import AutoModelForCausalLM, AutoProcessor
 
 from census import load_plain
@@ -14,12 +15,23 @@ from fp8_format.checkpoint.validation import open_checkpoint
 from fp8_format.files.source import open_source
 from fp8_format.models.tokenizer import Tokenizer
 from fp8_kernels.backends import create_backend
-from models import FP8, GRANITE, OLMO2, SMOLLM2, SMOLVLM, assert_tight, runner_for, served_logits, tensors_of
+from models import (
+    FP8,
+    GRANITE,
+    OLMO2,
+    SMOLLM2,
+    SMOLVLM,
+    assert_tight,
+    runner_for,
+    served_logits,
+    tensors_of,
+    transformers_logits,
+)
+from quantize.inputs.data.reader import Reader
 from quantize.quality.distance import summarise, window_sums
-from quantize.quality.evaluate import load_reference, read_windows
+from quantize.quality.evaluate import read_windows
 from serve import LLM, SamplingParams
 from serve.model.loader import Loader
-from serve.parallel.partition import Partition
 from serve.tools.windows import window_logits
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -29,8 +41,10 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 @torch.no_grad()
 def original(model):
     source = open_source(download(model))
-    (window,) = read_windows(ROOT / "tests/support/held_out.txt", Tokenizer(source), 1, 512)
-    return window, load_reference(source)(torch.tensor([window])).logits[0]
+    (window,) = read_windows(
+        Reader("text", str(ROOT / "tests/support/held_out.txt"), verbatim=True), Tokenizer(source), 1, 512
+    )
+    return window, transformers_logits(source.folder, window)
 
 
 def measure(model, logits):

@@ -20,9 +20,18 @@ ALLOWED = {
     "fp8_format": set(),
     "fp8_kernels": set(),
 }
-MEASURES = "quantize.quality.verdict"  # the one module that may also import serve
-# Nothing lies above the front door, and the launcher is handed a module that its caller has imported.
-MAY_COMPUTE_NAMES = {"fp8kit.packages", "serve.parallel.launch"}
+MEASURES = {"quantize.quality.verdict", "quantize.quality.evaluate"}  # the modules that may also import serve
+# Within a package, a folder or a module imports only from those that follow it here.
+ORDER = {
+    "quantize": [
+        *("__main__", "__init__", "check", "convert", "cli", "api"),
+        *("pipeline", "layers", "progress", "budget", "report", "job"),
+        *("quality", "compat", "output", "calibration", "algorithms", "streaming", "inputs", "ignore", "recipe"),
+    ],
+    "serve": ["api", "chat", "engine", "runtime", "model"],
+}
+# `load` finds our packages behind a user's files, and the launcher is handed a module that its caller has imported.
+MAY_COMPUTE_NAMES = {"fp8_format.process.packages", "serve.parallel.launch"}
 MOST_MODULES = 13  # in a folder, not counting __init__.py and __main__.py
 # Calls that import the module which their first argument names.
 IMPORTERS = {"import_module", "__import__", "run_module", "run_path", "spec_from_file_location"}
@@ -78,7 +87,7 @@ def wrong_way(sources):
         for name in (*imported(module, text), *started(text)):
             if name is None and module not in MAY_COMPUTE_NAMES:
                 faults.add(f"{module} -> a computed name")
-            elif module == MEASURES and name.startswith("serve."):
+            elif module in MEASURES and name.startswith("serve."):
                 continue
             elif name and name.partition(".")[0] in ALLOWED.keys() - ALLOWED[package] - {package}:
                 faults.add(f"{module} -> {name.partition('.')[0]}")
@@ -104,11 +113,17 @@ def cycle(sources):
     return []
 
 
-def known_to_the_engine(sources):
-    """Of the front."""
-    engine = {module: text for module, text in sources.items() if module.startswith("serve.engine.")}
-    names = (name for module, text in engine.items() for name in imported(module, text) if name)
-    return {name for name in names if re.match(r"serve\.(chat|api|llm|LLM)\b", name)}
+def upward(sources, package):
+    """Imports against the package's order. serve's `llm` and `LLM` stand above its folders."""
+    places = {part: place for place, part in enumerate(ORDER[package])} | {"llm": -1, "LLM": -1}
+    faults = set()
+    for module, text in sources.items():
+        for name in filter(None, imported(module, text)):
+            if module.startswith(f"{package}.") and name.startswith(f"{package}."):
+                own, other = module.split(".")[1], name.split(".")[1]
+                if own in places and other in places and places[other] < places[own]:
+                    faults.add(f"{module} -> {name}")
+    return faults
 
 
 def crowded(sources):
@@ -139,22 +154,36 @@ def test_imports_point_one_way(sources):
         ("fp8_format", "import_module(f'{package}.cli')", "a computed name"),
         ("fp8_format", "os.execv(python, [python, '-m', package])", "a computed name"),
         ("quantize", "command = [sys.executable, '-m', 'serve']", "serve"),
-        ("quantize", "os.system(f'{python} -m serve.tune')", "serve"),
+        ("quantize", "os.system(f'{python} -m serve.cli')", "serve"),
     ],
 )
 def test_a_planted_import_is_found(package, text, target):
     assert wrong_way({f"{package}.planted": text}) == {f"{package}.planted -> {target}"}
 
 
-def test_the_engine_knows_nothing_of_chat_or_http(sources):
-    assert "serve.engine.core" in sources and known_to_the_engine(sources) == set()
+@pytest.mark.parametrize("package", ORDER)
+def test_folders_depend_one_way(sources, package):
+    parts = {module.split(".")[1] for module in sources if module.startswith(f"{package}.")}
+    assert parts >= set(ORDER[package])
+    if package == "quantize":
+        assert parts == set(ORDER[package])
+    assert upward(sources, package) == set()
 
 
 @pytest.mark.parametrize(
-    "text", ["from .. import chat", "import serve.api.errors", "if TYPE_CHECKING:\n from ..chat.events import Text"]
+    ("module", "text"),
+    [
+        ("serve.engine.planted", "from .. import chat"),
+        ("serve.engine.planted", "from .. import LLM"),
+        ("serve.engine.planted", "if TYPE_CHECKING:\n from ..chat.events import Text"),
+        ("serve.chat.planted", "import serve.api.errors"),
+        ("serve.model.tracing.planted", "def late():\n from ...runtime import runner"),
+        ("quantize.algorithms.planted", "from ..calibration.calibrator import Observed"),
+        ("quantize.quality.planted", "from ..job import Job"),
+    ],
 )
-def test_a_planted_import_of_the_front_is_found(text):
-    assert len(known_to_the_engine({"serve.engine.planted": text})) == 1
+def test_a_planted_import_of_a_higher_folder_is_found(module, text):
+    assert len(upward({module: text}, module.partition(".")[0])) == 1
 
 
 def test_there_are_no_cycles(sources):

@@ -17,7 +17,7 @@ from fp8_format.models.tokenizer import Tokenizer
 
 from .cells import UNREAD, Chat
 from .columns import KNOWN, Row, named_rows
-from .rows import READERS, dataset_rows, file_rows, text_pieces
+from .rows import READERS, dataset_rows, file_rows, text_pieces, verbatim_pieces
 
 _CHARACTERS_PER_TOKEN = 32  # more than any tokenizer averages: longer text is cut before tokenizing
 _PATIENCE = 1000  # bad rows before the first good one: beyond it, the fault is the file's
@@ -33,6 +33,7 @@ class Reader:
     split: str | None = None
     config: str | None = None
     rows: Iterable[Any] | None = None
+    verbatim: bool = False  # running text keeps its blank lines and gets no BOS, and may have any suffix
     _skipped: list[str] = field(default_factory=list, init=False)
     _left_out: Counter[str] = field(default_factory=Counter, init=False)  # rows, by what they lost
     _unused: Counter[str] = field(default_factory=Counter, init=False)  # rows, by column
@@ -49,7 +50,10 @@ class Reader:
 
     @property
     def is_running_text(self) -> bool:
-        return self.rows is None and self._path.is_file() and self._path.suffix.lower() in (".txt", ".md", ".raw")
+        if self.rows is not None or not self._path.exists() or self._path.is_dir():
+            return False
+        suffix = self._path.suffix.lower()
+        return suffix not in READERS if self.verbatim else suffix in (".txt", ".md", ".raw")
 
     @property
     def notes(self) -> list[str]:
@@ -75,9 +79,12 @@ class Reader:
         """Running text, cut into windows that each start as a prompt would."""
         if self.column:
             raise Fp8KitError(f"--text-column does not apply to {self.name}, which is plain text")
-        bos = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.backend.bos_token_id]
+        bos, pieces = [], verbatim_pieces(self._path)
+        if not self.verbatim:
+            bos = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.backend.bos_token_id]
+            pieces = text_pieces(self._path)
         room = length - len(bos)
-        ids = tokenizer.encode_start(text_pieces(self._path), room * count)
+        ids = tokenizer.encode_start(pieces, room * count)
         return (bos + ids[start : start + room] for start in range(0, len(ids), room))
 
     def _encoded(self, tokenizer: Tokenizer, length: int) -> Iterator[list[int]]:
@@ -155,8 +162,12 @@ def unseen_parts(windows: list[list[int]], seen: Sequence[list[int]] = ()) -> li
     """
     parts, before = [], [*seen]
     for window in windows:
-        shared = max((sum(itertools.takewhile(bool, map(operator.eq, window, each))) for each in before), default=0)
+        shared = max((_shared_start(window, other) for other in before), default=0)
         if len(window) > max(shared, 1):
             parts.append((window, shared - 1 if shared > _CHANCE_OVERLAP else 0))
             before.append(window)
     return parts
+
+
+def _shared_start(one: list[int], other: list[int]) -> int:
+    return sum(itertools.takewhile(bool, map(operator.eq, one, other)))

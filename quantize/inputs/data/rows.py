@@ -28,6 +28,12 @@ def text_pieces(path: Path, most: int = _PIECE) -> Iterator[str]:
             yield line if goes_on else line.rstrip() + "\n"
 
 
+def verbatim_pieces(path: Path) -> Iterator[str]:
+    with open_text(path) as file:
+        while piece := file.read(_PIECE):
+            yield piece
+
+
 def file_rows(path: Path, known: set[str]) -> Iterator[Any]:
     if (suffix := path.suffix.lower()) not in READERS:
         raise Fp8KitError(f"{path}: calibration files must end in .txt, {', '.join(READERS)}")

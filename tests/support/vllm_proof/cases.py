@@ -13,7 +13,7 @@ from fp8_format.checkpoint.reader import read_kv_scales, read_matrix
 from fp8_format.checkpoint.validation import open_checkpoint
 from models import TOKENS
 from quantize import quantize
-from quantize.compat.convert import convert, portable_plan
+from quantize.convert.rewrite import convert, portable_plan
 from quantize.recipe import built_in_recipes
 
 from .tiny_models import MOST_WANTED, VARIANTS

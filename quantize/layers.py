@@ -13,15 +13,15 @@ from fp8_format.files.storage import torch_dtype
 from fp8_format.models.inventory import Gemm, Group, Layer, Matrix, Stack
 from fp8_format.numerics import cast
 
-from ..calibration.statistics import InputStatistics, has_outliers
-from ..output.writer import Writer
-from ..recipe import Recipe
-from ..report.pages import Measurement
-from .equalisation import equalise
-from .rounding import Energies, Rounded, output_error, round_groups_compensated, round_nearest
+from .algorithms.equalisation import equalise
+from .algorithms.rounding import Energies, Rounded, output_error, round_groups_compensated, round_nearest
+from .algorithms.statistics import InputStatistics, has_outliers
+from .output.writer import Writer
+from .recipe import Recipe
+from .report.pages import Measurement
 
 if TYPE_CHECKING:
-    from ..calibration.calibrator import Observed
+    from .calibration.calibrator import Observed
 
 _SIDE_BY_SIDE = 1 << 23  # weights of several experts that are compensated together, at most
 
@@ -115,7 +115,6 @@ class LayerQuantizer:
             role=gemm.label,
             unit=gemm.unit,
             weight_error=math.sqrt(max(error, 0) / output) if output > 0 else 0.0,
-            damage=self.observed.damage[gemm.label] if self.observed else None,
             outlier_ratio=self.outliers[gemm.label],
             unreached_experts=[index for index, seen in enumerate(self._seen(gemm.groups)) if not seen.tokens],
             error_left=max(error, 0) / plain_error if plain_error > 0 else 1.0,

@@ -19,13 +19,13 @@ from fp8_format.numerics.scheme import BLOCK, Scheme
 from fp8_format.process.command import Parser
 
 from ..algorithms.scale_search import channel_scales
+from ..compat.engines import ENGINES, blocks_are_portable, findings
+from ..compat.quirks import respellings
+from ..compat.vllm_blocks import dialect_for_blocks
 from ..output.staging import resolve_destination
 from ..output.writer import Writer, write_checkpoint
 from ..report.card import converted_card
 from ..report.summary import describe_verdicts, size, table
-from .engines import ENGINES, blocks_are_portable, findings
-from .quirks import respellings
-from .vllm_blocks import dialect_for_blocks
 
 
 def portable_plan(checkpoint: Checkpoint) -> tuple[Plan, list[str]]:

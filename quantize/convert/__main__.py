@@ -4,7 +4,7 @@ from fp8_format.process.command import run_command
 
 
 def main() -> None:
-    from .compat.convert import main
+    from .rewrite import main
 
     return main()
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..algorithms.scale_search import MANTISSAS, mantissa_histogram
+from .scale_search import MANTISSAS, mantissa_histogram
 
 _OUTLIER_ENERGY = 32  # times the median channel's
 _STRIDE = 8  # of the tokens that a histogram counts

@@ -1,10 +1,10 @@
-"""Finds `quantize` and `serve` beside this package: a user's own quantize.py or serve.py comes first on the path."""
+"""Finds `quantize` and `serve` beside `fp8kit`: a user's own quantize.py or serve.py comes first on the path."""
 
 import importlib.util
 from pathlib import Path
 from types import ModuleType
 
-HOME = Path(__file__).resolve().parents[1]
+HOME = Path(__file__).resolve().parents[2]
 
 
 def load(module: str) -> ModuleType:

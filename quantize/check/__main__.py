@@ -4,7 +4,7 @@ from fp8_format.process.command import run_command
 
 
 def main() -> int:
-    from .compat.check import main
+    from .examine import main
 
     return main()
 

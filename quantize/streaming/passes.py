@@ -25,7 +25,7 @@ class _Abandoned(BaseException):
 
 class Pass(threading.Thread):
     def __init__(self, forward: Callable[[], object]) -> None:
-        """Runs `forward` up to the first layer, whose own forward must be `hand_over`."""
+        """Runs `forward` up to the first layer, which must call `hand_over`."""
         super().__init__(daemon=True)
         self._forward = forward
         self._calls, self._outputs = SimpleQueue[Call | Exception](), SimpleQueue[Any]()
@@ -63,10 +63,10 @@ class Pass(threading.Thread):
         return call
 
 
-def hand_over(*args: Any, **kwargs: Any) -> Any:
+def hand_over(call: Call) -> Any:
     own = threading.current_thread()
     assert isinstance(own, Pass)
-    own._calls.put(Call(args, kwargs))
+    own._calls.put(call)
     if isinstance(output := own._outputs.get(), _Abandoned):
         raise output
     return output

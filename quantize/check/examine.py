@@ -10,9 +10,9 @@ from fp8_format.files.storage import E4M3
 from fp8_format.models.inventory import UNLOADED
 from fp8_format.process.command import Parser
 
+from ..compat.engines import dialect_findings, findings
+from ..compat.finding import ENGINES, Finding, about, not_run
 from ..report.summary import describe_verdicts, patterns, size, table
-from .engines import dialect_findings, findings
-from .finding import ENGINES, Finding, about, not_run
 
 Rows = list[tuple[str, str]]
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from fp8_format.checkpoint.plan import Plan
 from fp8_format.errors import Fp8KitError
 
-from ..job import Job
-from .allowance import weights_used
-from .outcome import Effects, Outcome, Point, Verdict
-from .sources import error_sources, rounds_activations
+from .job import Job
+from .quality.allowance import weights_used
+from .quality.outcome import Effects, Outcome, Point, Verdict
+from .quality.sources import error_sources, rounds_activations
 
 _MARGIN = 1.5  # standard errors, so that other text of the kind meets the budget too
 _NEAR_ENOUGH = 0.95  # of the budget: measuring is noisier than what a further search would gain

@@ -1,0 +1,1 @@
+"""The command that rewrites a checkpoint in a portable form."""
