@@ -14,12 +14,21 @@ INLINE vf full_exp(vf x) {
     return power * choose(far, power, splat(1));
 }
 
+/* For x >= 0, from a Chebyshev fit in t = 1 / (1 + x / 2) whose relative error is 1.2e-7. */
+INLINE vf verfc(vf x) {
+    static const float terms[] = {-0.82215223f, 1.48851587f, -1.13520398f, 0.27886807f, -0.18628806f,
+                                  0.09678418f,  0.37409196f, 1.00002368f,  -1.26551223f};
+    vf t = 1 / (1 + 0.5f * x), series = splat(0.17087277f);
+    UNROLL for (int i = 0; i < 9; i++) series = fmadd(series, t, splat(terms[i]));
+    return t * vexp(fmadd(-x, x, series));
+}
+
 INLINE vf activation(i64 function, vf x) {
     if (function == SILU) return x / (1 + full_exp(-x));
     if (function == GELU_TANH) return x / (1 + full_exp(-1.5957691216f * (x + 0.044715f * x * x * x)));
     if (function == RELU) return vmax(splat(0), x);
-    for (int i = 0; i < LANES; i++) x[i] *= 0.5f * (1 + erff(x[i] * 0.70710678f));
-    return x;
+    vf tail = 0.5f * verfc(vabs(x) * 0.70710678f);
+    return x * choose(x > 0, 1 - tail, tail);
 }
 
 INLINE vf vsigmoid(vf x) { return 1 / (1 + full_exp(-x)); }

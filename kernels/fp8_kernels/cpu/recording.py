@@ -20,7 +20,13 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _ALLOCATIONS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided)
 
 
-class Recording(TorchDispatchMode):
+class _Mode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first op imports torch's compiler, which takes seconds
+
+
+class Recording(_Mode):
     """Every result lies in `pool`. None is held, so a result that the step drops makes room for a later one."""
 
     def __init__(self, library: Library, pool: Pool) -> None:
@@ -89,6 +95,16 @@ class Recording(TorchDispatchMode):
             self._calls = []
 
 
+class _Listener(_Mode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.ops: list[OpOverload] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.ops.append(op)
+        return op(*args, **(kwargs or {}))
+
+
 class _RefusingExports(TorchFunctionMode):
     """These read a tensor without passing through the dispatcher."""
 
@@ -132,7 +148,7 @@ def _writing_into(result: Any, op: OpOverload, args: Any, kwargs: Any) -> Callab
         names = [argument.name for argument in variant._schema.arguments if argument.is_out]
         outs = dict(zip(names, result if len(names) > 1 else [result], strict=True))
         if all(out is not None for out in outs.values()):
-            return partial(variant._op, *args, **kwargs, **outs)
+            return _through_binding(variant, args, kwargs, result) or partial(variant._op, *args, **kwargs, **outs)
     targets = _tensors(result)
 
     def run_and_copy() -> None:
@@ -141,6 +157,17 @@ def _writing_into(result: Any, op: OpOverload, args: Any, kwargs: Any) -> Callab
             target.copy_(values)
 
     return run_and_copy
+
+
+def _through_binding(variant: OpOverload, args: Any, kwargs: Any, out: Any) -> Callable[[], object] | None:
+    """torch's function of the same name parses its arguments several times faster. It serves if it is the same op."""
+    try:
+        action = partial(getattr(torch, variant.overloadpacket.__name__), *args, **kwargs, out=out)
+        with _Listener() as listener:
+            action()
+    except (AttributeError, TypeError):  # there is none, or it takes other arguments
+        return None
+    return action if listener.ops == [variant] else None
 
 
 @cache
