@@ -6,7 +6,6 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
@@ -14,11 +13,9 @@ from ..errors import FormatError, Fp8KitError, some
 from ..files.source import MANIFEST, Source, open_source
 from ..files.storage import DTYPES, E4M3, FLOATS, Entry
 from ..files.text_files import read_json_object
-from ..models.architecture import Architecture, unused_windows
-from ..models.choice import take_inventory, why_not_native
+from ..models.choice import take_inventory, unused_windows
 from ..models.config import shadowed_rope, text_config
 from ..models.inventory import OLD_BUFFERS, UNLOADED, UNUSED_HEAD, Attention, Gemm, Inventory, Matrix
-from ..models.layout import Layout
 from ..numerics.scheme import BLOCK, Scheme
 from . import dialects
 from .experts import unstack, unstack_unloaded
@@ -85,15 +82,6 @@ class Checkpoint:
             raise FormatError(source.name, list(dict.fromkeys(self._faults)))
         if lost := shadowed_rope(text_config(source.config)):
             logger.warning("kept %s from rope_parameters; beside rope_scaling, transformers would drop it", lost)
-
-    @cached_property
-    def layout(self) -> Layout:
-        """For the native decoder, which runs only the models that have a family row."""
-        return Layout.of(self.source)
-
-    @property
-    def architecture(self) -> Architecture:
-        return self.layout.architecture
 
     @property
     def warnings(self) -> list[str]:
@@ -281,8 +269,7 @@ class Checkpoint:
 def open_checkpoint(model: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
     """Find and validate a model, and log its warnings."""
     source = open_source(model, revision)
-    native = why_not_native(source.config) is None  # a config's faults are told first
-    for key in unused_windows(source.config) if native else []:
+    for key in unused_windows(source.config):  # a config's faults are told first
         logger.warning("config.json: this family has no %s, so it is ignored; transformers' generate applies it", key)
     checkpoint = Checkpoint(source)
     for warning in checkpoint.warnings:

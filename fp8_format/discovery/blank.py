@@ -90,6 +90,12 @@ def cache_argument(module: Any) -> str | None:
     return next((name for name in _CACHES if name in taken), None)
 
 
+def use_attention(model: Any, name: str) -> None:
+    for module in model.modules():
+        if hasattr(getattr(module, "config", None), "_attn_implementation"):
+            module.config._attn_implementation = name
+
+
 def fast_attention(raw: Mapping[str, Any]) -> str | None:
     """transformers' own choice, except that SDPA would drop soft-capping."""
     return "eager" if (raw.get("text_config") or raw).get("attn_logit_softcapping") else None

@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from ..models.config import model_config
 from ..models.inventory import REASONS, Kind
 from .blank import blank_model, refusing
+from .mixing import Mixing, watch_mixing
 from .watch import Seen, Use, layer_lists, watch
 
 _TILE = 16  # a matrix with fewer rows or columns does not fill a tensor core
@@ -33,6 +34,11 @@ class Structure:
     fused: dict[str, list[list[str]]]  # by layer: the remaining parameters, by the input that they share
     stacks: frozenset[str]  # those of them that hold many experts
 
+    @cached_property
+    def mixing(self) -> Mixing:
+        """Only serving needs it, so its pass waits until then."""
+        return watch_mixing(self.model)
+
 
 def structure_of(config: Mapping[str, Any]) -> Structure:
     plain = {key: value for key, value in model_config(config).items() if key != "quantization_config"}
@@ -40,6 +46,7 @@ def structure_of(config: Mapping[str, Any]) -> Structure:
 
 
 @lru_cache(maxsize=8)  # a job opens its source and then its output
+@torch.inference_mode(False)  # the watch reads tensors' versions
 def _structure(config: str) -> Structure:
     raw = json.loads(config)
     model = blank_model(raw)

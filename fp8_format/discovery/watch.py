@@ -4,6 +4,7 @@ Matrices stay on the meta device, and a product with one gives random numbers. A
 model's own control flow runs, routing included, at any size in a moment.
 """
 
+import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -58,13 +59,13 @@ class Seen:
 
 
 def watch(model: Any) -> Seen:
-    """A prompt, then a step with the cache, where some models take another path. `model` is blank, and is used up."""
+    """A prompt, then a step with the cache, where some models take another path. `model` is blank, and gets vectors."""
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             if parameter.dim() < 2:
                 setattr(module, name, nn.Parameter(torch.ones_like(parameter, device="cpu"), requires_grad=False))
     watcher = _Watcher(model)
-    with torch.no_grad():
+    with torch.no_grad(), watcher.hooks:
         with watcher:
             output = model(input_ids=_TOKENS, use_cache=True)
             called, watcher.last_output = watcher.seen.called.copy(), None
@@ -94,7 +95,40 @@ def _offsets(model: nn.Module, calls: dict[str, tuple[Any, Any]]) -> Iterator[tu
                 yield name, offset
 
 
-class _Watcher(TorchFunctionMode):
+class Weightless(TorchFunctionMode):
+    """Runs a model whose matrices are on the meta device. Subclasses may note what becomes of them."""
+
+    def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        weights = [tensor for tensor in tensors if tensor.is_meta]
+        if not weights:
+            return self._follow(name, tensors, function(*args, **kwargs))
+        if all(tensor.is_meta or (name == "__getitem__" and not tensor.dim()) for tensor in tensors):
+            result = function(*args, **kwargs)
+            self._derive(weights[0], result)
+            return torch.device("cpu") if isinstance(result, torch.device) else result
+        if (product := as_product(function, args, kwargs)) and product.weight.is_meta and not product.x.is_meta:
+            return self._multiply(product)
+        if name == "embedding":
+            return self._look_up(args[0], args[1])
+        args, kwargs = tree_map_only(Tensor, _stand_in, (args, kwargs))
+        return self._follow(name, tensors, function(*args, **kwargs))
+
+    def _multiply(self, product: Product) -> Tensor:
+        return product.x.new_ones(*product.x.shape[:-1], product.weight.shape[-2])
+
+    def _look_up(self, ids: Tensor, table: Tensor) -> Tensor:
+        return torch.ones(*ids.shape, table.shape[1])
+
+    def _derive(self, weight: Tensor, result: Any) -> None:
+        """`result` is a view of a weight, a fact about it, or something computed from it."""
+
+    def _follow(self, function: str, tensors: list[Tensor], result: Any) -> Any:
+        return result
+
+
+class _Watcher(Weightless):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.seen, self.norm_calls = Seen(), dict[str, tuple[Any, Any]]()
@@ -113,34 +147,21 @@ class _Watcher(TorchFunctionMode):
         for name, parameter in model.named_parameters():
             if parameter.is_meta:
                 self._weights[parameter] = name
+        self.hooks = contextlib.ExitStack()
         for name, module in model.named_modules():
-            module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True)
-            module.register_forward_hook(partial(self._leave, name), with_kwargs=True)
+            self.hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True))
+            self.hooks.enter_context(module.register_forward_hook(partial(self._leave, name), with_kwargs=True))
 
-    def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        weights = [self._weights[base(tensor)] for tensor in tensors if tensor.is_meta]
-        if not weights:
-            return self._follow(name, tensors, function(*args, **kwargs))
-        if all(tensor.is_meta or (name == "__getitem__" and not tensor.dim()) for tensor in tensors):
-            return self._of_weights(weights[0], function(*args, **kwargs))
-        if (product := as_product(function, args, kwargs)) and product.weight.is_meta and not product.x.is_meta:
-            return self._multiply(product)
-        if name == "embedding":
-            self.seen.looked_up.update(weights)
-            return torch.randn(*args[0].shape, args[1].shape[1], generator=self._random)
-        self.seen.read_directly.update(weights)
-        args, kwargs = tree_map_only(Tensor, _stand_in, (args, kwargs))
-        return self._follow(name, tensors, function(*args, **kwargs))
+    def _look_up(self, ids: Tensor, table: Tensor) -> Tensor:
+        self.seen.looked_up.add(self._weights[base(table)])
+        return torch.randn(*ids.shape, table.shape[1], generator=self._random)
 
-    def _of_weights(self, weight: str, result: Any) -> Any:
-        """A view of a weight, a fact about it, or something computed from it."""
+    def _derive(self, weight: Tensor, result: Any) -> None:
+        name = self._weights[base(weight)]
         for tensor in tree_leaves(result):
             if isinstance(tensor, Tensor) and base(tensor) not in self._weights:
-                self._weights[base(tensor)] = weight
-                self.seen.read_directly.add(weight)
-        return torch.device("cpu") if isinstance(result, torch.device) else result
+                self._weights[base(tensor)] = name
+                self.seen.read_directly.add(name)
 
     def _multiply(self, product: Product) -> Tensor:
         x, weight, source = product.x, product.weight, base(product.x)
@@ -162,6 +183,7 @@ class _Watcher(TorchFunctionMode):
     def _follow(self, function: str, tensors: list[Tensor], result: Any) -> Any:
         """Hands what is known of an op's arguments on to its results."""
         sources = [base(tensor) for tensor in tensors]
+        self.seen.read_directly.update(self._weights[source] for source in sources if source.is_meta)
         origins = set().union(*(self._origins.get(source, ()) for source in sources))
         for source in sources if function == "matmul" else ():
             owner, running = self._key_owners.get(frozenset(self._origins.get(source, ()))), self._running[-1]

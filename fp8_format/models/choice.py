@@ -2,9 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from ..errors import NotNative
 from ..files.source import Source
-from .architecture import parse_architecture
+from .config import text_config
 from .inventory import Inventory
 
 
@@ -15,15 +14,6 @@ class Limits(NamedTuple):
 
 
 _NO_LIMIT = 1 << 20  # the context of a recurrent model, whose config states none
-
-
-def why_not_native(config: dict[str, Any]) -> str | None:
-    """None if a family row describes the model whole. Raises if the config is damaged."""
-    try:
-        parse_architecture(config)
-    except NotNative as error:
-        return str(error).removeprefix("config.json: ")
-    return None
 
 
 def take_inventory(source: Source) -> Inventory:
@@ -40,6 +30,19 @@ def read_limits(config: dict[str, Any]) -> Limits:
     stated = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
     context = stated if stated and stated > 0 else _NO_LIMIT
     return Limits(getattr(text, "vocab_size", None) or _NO_LIMIT, context, max(context, _stretched(text, context)))
+
+
+def unused_windows(config: dict[str, Any]) -> list[str]:
+    """Keys that the model's class lacks. Its forward pass ignores them, but the cache for `generate` does not."""
+    from ..discovery.structure import structure_of
+
+    structure, raw, context = structure_of(config), text_config(config), read_limits(config).context
+    config_class = type(structure.model.config.get_text_config())
+    lacking = [key for key in ("sliding_window", "attention_chunk_size") if not hasattr(config_class, key)]
+    windows = [key for key in lacking if isinstance(raw.get(key), int) and 0 < raw[key] < context]
+    if windows and structure.mixing.calls and not any(call.window for call in structure.mixing.calls):
+        return windows
+    return []
 
 
 def _stretched(text: Any, context: int) -> int:

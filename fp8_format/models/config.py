@@ -53,11 +53,16 @@ def _refuse_absurd_values(config: Config) -> None:
     for key, value in config.items():
         if key.startswith("rope_") and isinstance(value, dict):
             _refuse_absurd_values(value)
-        if not isinstance(value, int | float):
-            continue
-        too_large = any(re.fullmatch(keys, key) and value > most for keys, most in _MOST.items())
-        if too_large or (re.fullmatch(_POSITIVE, key) and not 0 < value < math.inf):
+        elif _is_absurd(key, value):
             raise Fp8KitError(f"config.json: {key} cannot be {value!r}")
+
+
+def _is_absurd(key: str, value: Any) -> bool:
+    if not isinstance(value, int | float):
+        return isinstance(value, str) and re.fullmatch(f"{_POSITIVE}|beta_fast|beta_slow", key) is not None
+    if re.fullmatch(_POSITIVE, key):
+        return not 0 < value < math.inf
+    return any(re.fullmatch(keys, key) and value > most for keys, most in _MOST.items())
 
 
 def suspect_values(config: Mapping[str, Any]) -> list[str]:
@@ -68,6 +73,9 @@ def suspect_values(config: Mapping[str, Any]) -> list[str]:
     heads, kv_heads = text.get("num_attention_heads"), text.get("num_key_value_heads")
     if isinstance(heads, int) and isinstance(kv_heads, int) and kv_heads > 0 and heads % kv_heads:
         suspects.append(f"num_attention_heads={heads} for num_key_value_heads={kv_heads} key-value heads")
+    chosen, experts = text.get("num_experts_per_tok"), text.get("num_local_experts") or text.get("num_experts")
+    if isinstance(chosen, int) and isinstance(experts, int) and chosen > experts:
+        suspects.append(f"num_experts_per_tok={chosen} of {experts} experts")
     return suspects
 
 

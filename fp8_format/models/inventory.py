@@ -217,9 +217,6 @@ class Inventory:
         aliases = self._matrices[name].aliases if name in self._matrices else ()
         return list(dict.fromkeys([name, self.module(name), *aliases]))
 
-    def nested(self, name: str) -> str:
-        return name.removeprefix(self.prefix)
-
     @cached_property
     def _matrices(self) -> dict[str, Matrix]:
         return {matrix.name: matrix for matrix in (*self.projections, *self.unquantized, *self.others)}

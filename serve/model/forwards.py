@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -11,13 +10,12 @@ from torch import Tensor
 from transformers import Cache, DynamicCache
 
 from fp8_format.discovery.blank import cache_argument
+from fp8_format.discovery.mixing import AttentionCall, Mixing, Unpackable, attending
 from fp8_kernels.operands import Attention, Batch, KVCache
 
 from .calls import Calls
 from .layers import AttentionLayer
-from .split import check_split
 from .states import States
-from .survey import PAGED, Survey, Unpackable, attending, use_attention
 
 
 class Forward(Protocol):
@@ -32,28 +30,22 @@ class Forward(Protocol):
 class Packed:
     """All tokens in one row, with our paged attention. In a hybrid, the other mixers alone run once per sequence."""
 
-    def __init__(self, model: Any, calls: Calls, kv_scales: dict[str, tuple[float, float]]) -> None:
+    def __init__(self, model: Any, mixing: Mixing, calls: Calls, kv_scales: dict[str, tuple[float, float]]) -> None:
         self._model = model
         self._calls = calls
-        try:
-            survey = Survey(model, calls.ops.device)
-        finally:
-            use_attention(model, "eager")
-        if not survey.calls and not survey.mixers:
-            raise Unpackable("it attends in its own way")
-        check_split([(call.spec.heads, call.spec.kv_heads) for call in survey.calls], calls.split.size)
-        writers = [index for index, call in enumerate(survey.calls) if call.writer == index]
+        if mixing.unpackable:
+            raise Unpackable(mixing.unpackable)
+        writers = [index for index, call in enumerate(mixing.calls) if call.writer == index]
         self._layers = []
-        for index, call in enumerate(survey.calls):
-            k_scale, v_scale = kv_scales.get(survey.calls[call.writer].module, (1.0, 1.0))
-            spec = replace(call.spec, k_scale=k_scale, v_scale=v_scale)
+        for index, call in enumerate(mixing.calls):
+            spec = _attention(model, call, kv_scales.get(mixing.calls[call.writer].module, (1.0, 1.0)))
             cache = writers.index(call.writer)
             self._layers.append(AttentionLayer.of(spec, cache, call.writer == index, calls.split, calls.ops.device))
         self.attentions = [layer.own for layer in self._layers if layer.writes]
-        self.mode = "hybrid" if survey.mixers else "packed"
-        self.states = States(attends=False) if survey.mixers else None
+        self.mode = "hybrid" if mixing.mixers else "packed"
+        self.states = States(attends=False) if mixing.mixers else None
         self._mixers = {}
-        for mixer in map(model.get_submodule, survey.mixers):
+        for mixer in map(model.get_submodule, mixing.mixers):
             assert self.states is not None
             in_turn = self.states.by_sequence(mixer, partial(DynamicCache, config=model.config))
             self._mixers[mixer] = partial(self._mix, in_turn)
@@ -67,16 +59,8 @@ class Packed:
         """All of a step but what the host does for the states, and so what a trace records."""
         ids, positions = batch.tokens[None].long(), batch.positions[None].long()
         attend = partial(self._attend, batch, caches, iter(self._layers))
-        with self._paged(), attending(attend), replaced(self._mixers), _selecting(self._model, wanted):
+        with attending(self._model, attend), replaced(self._mixers), _selecting(self._model, wanted):
             return self._model(input_ids=ids, position_ids=positions, use_cache=False).logits[0]
-
-    @contextlib.contextmanager
-    def _paged(self) -> Iterator[None]:
-        use_attention(self._model, PAGED)
-        try:
-            yield
-        finally:
-            use_attention(self._model, "eager")
 
     def _attend(
         self, batch: Batch, caches: list[KVCache], layers: Iterator[AttentionLayer], _module: Any, *args: Any, **_: Any
@@ -130,6 +114,21 @@ def replaced(forwards: dict[Any, Callable[..., Any]]) -> Iterator[None]:
     finally:
         for module in forwards:
             del module.forward
+
+
+def _attention(model: Any, call: AttentionCall, kv_scales: tuple[float, float]) -> Attention:
+    return Attention(
+        heads=call.heads,
+        kv_heads=call.kv_heads,
+        head_dim=call.head_dim,
+        scale=call.scale,
+        window=call.window,
+        k_scale=kv_scales[0],
+        v_scale=kv_scales[1],
+        softcap=call.softcap,
+        sinks=model.get_parameter(call.sinks).float().reshape(call.heads) if call.sinks else None,
+        value_dim=call.value_dim if call.value_dim != call.head_dim else 0,
+    )
 
 
 def _selecting(model: Any, wanted: Tensor | None) -> contextlib.AbstractContextManager[Any]:

@@ -134,7 +134,7 @@ class Loader:
         module.forward = Intercepted(self._calls, module.forward)
         linears = []
         for gemm, held in stacks:
-            name = self._inventory.nested(held.name)
+            name = held.name
             self._parameters.put(name, torch.empty_like(self.model.get_parameter(name), device="meta"))
             linears.append(self._linear(gemm, _expert_order(gemm, held), None))
             module.forward.stacks[id(self.model.get_parameter(name))] = linears[-1], len(gemm.groups)
@@ -154,7 +154,7 @@ class Loader:
         return read_finite(self._checkpoint.entries[name])
 
     def _path(self, held: Stacked) -> str:
-        return self._inventory.nested(held.name).rpartition(".")[0]
+        return held.name.rpartition(".")[0]
 
     def _module(self, parameter: str) -> Any:
         return self.model.get_submodule(parameter.rpartition(".")[0])

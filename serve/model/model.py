@@ -12,6 +12,8 @@ from torch import Tensor
 from fp8_format.checkpoint.reader import read_kv_scales
 from fp8_format.checkpoint.validation import Checkpoint
 from fp8_format.discovery.blank import refusing
+from fp8_format.discovery.mixing import Unpackable
+from fp8_format.discovery.structure import structure_of
 from fp8_format.errors import Fp8KitError, first_line
 from fp8_kernels.interface import Backend
 from fp8_kernels.operands import Attention, Batch, KVCache
@@ -22,8 +24,7 @@ from .loader import Loader
 from .modules import Intercepted
 from .proof import Proof
 from .rotary import Rotaries
-from .split import Split
-from .survey import Unpackable
+from .split import Split, check_split
 from .tracing.compiled import Compiled
 
 T = TypeVar("T")
@@ -50,6 +51,12 @@ class ModelSpec:
         return ", ".join([f"transformers' forward {way}", self.mode, *(f"since {fault}" for fault in self.faults)])
 
 
+def check_ranks(checkpoint: Checkpoint, size: int) -> None:
+    """Refuses a tensor-parallel size that does not fit the heads, from the config alone."""
+    calls = structure_of(checkpoint.inventory.config).mixing.calls
+    check_split([(call.heads, call.kv_heads) for call in calls], size)
+
+
 class Plan:
     """How a model will run and be split. None of its projections is loaded yet."""
 
@@ -62,7 +69,9 @@ class Plan:
         self.module = loader.model
         self.linears = [linear for linears in loader.linears.values() for linear in linears]
         self.rotaries = Rotaries(self.module, calls.ops.device, length)
-        self.packed = self.attempt(partial(Packed, self.module, calls, _kv_scales(checkpoint)))
+        check_ranks(checkpoint, calls.split.size)
+        mixing = structure_of(inventory.config).mixing
+        self.packed = self.attempt(partial(Packed, self.module, mixing, calls, _kv_scales(checkpoint)))
         self.compiled = None
         if self.packed and swaps:
             self.compiled = self.attempt(partial(Compiled, self.module, calls, self.packed, self.rotaries))
@@ -161,5 +170,5 @@ def _kv_scales(checkpoint: Checkpoint) -> dict[str, tuple[float, float]]:
     inventory, scales = checkpoint.inventory, {}
     for attention in inventory.attentions:
         if pair := read_kv_scales(checkpoint, attention.name):
-            scales[inventory.nested(attention.module)] = pair
+            scales[attention.module] = pair
     return scales

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp8_format.discovery.mixing import Unpackable
 from fp8_kernels.operands import PAGE, Batch
 
 from .calls import Calls
 from .forwards import Forward
 from .states import nbytes
-from .survey import Unpackable
 
 # Each step's runs, as (sequence, tokens). They are short, so that a leak or a lost state reaches most tokens.
 _STEPS = (((0, 5), (1, 3)), ((1, 4), (0, 1)), ((0, 1), (1, 1)), ((0, 6), (1, 1)), ((1, 3), (0, 5)), ((0, 1), (1, 1)))

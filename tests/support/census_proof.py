@@ -16,7 +16,6 @@ from census_serving import assert_served
 from fp8_format import Fp8KitError
 from fp8_format.checkpoint.in_transformers import STOP
 from fp8_format.checkpoint.validation import open_checkpoint
-from fp8_format.models.choice import why_not_native
 from models import FP8, TOKENS, config_of, distance, tensors_of
 from quantize import quantize
 from quantize.compat.engines import findings
@@ -136,7 +135,7 @@ def _served(out):
     except Fp8KitError as error:
         assert repr(config_of(out)["model_type"]) in str(error), error
         return "refused"
-    return mode if why_not_native(config_of(out)) else f"native, or {mode}"
+    return mode
 
 
 def _row(model_type):

@@ -10,6 +10,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
 from fp8_format import Fp8KitError
 from fp8_format.checkpoint.validation import open_checkpoint
 from fp8_format.files.source import open_source
+from fp8_format.models.choice import read_limits
 from models import (
     TOKENS,
     assert_tight,

@@ -1,13 +1,10 @@
-"""Every family, by value against transformers."""
+"""The most common families, by value against transformers."""
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from foreign import as_ultravox
-from fp8_format import Fp8KitError
-from fp8_format.models import families
-from fp8_format.models.architecture import parse_architecture
 from models import (
     FAMILIES,
     FP8,
@@ -47,20 +44,6 @@ DISTANCES = {
 
 def routed(family):
     return "num_local_experts" in FAMILIES[family]
-
-
-def test_the_tests_cover_every_family():
-    assert {*FAMILIES, "ministral"} == families.FAMILIES.keys()  # that one is in test_config_values.py
-
-
-@pytest.mark.parametrize("family", families.FAMILIES)
-def test_defaults_are_those_of_transformers(family):
-    ours, theirs = (
-        parse_architecture(config) for config in ({"model_type": family}, AutoConfig.for_model(family).to_dict())
-    )
-    assert ours == theirs or vars(ours) | {"rope": ours.rope["rope_theta"]} == vars(theirs) | {
-        "rope": theirs.rope["rope_theta"]
-    }
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
@@ -135,23 +118,6 @@ def test_longrope_switches_its_factors_as_a_sequence_outgrows_the_original_conte
     tokens = TOKENS[:30] + output.token_ids
     expected = [transformers_logits(folder, tokens[:end])[-1].log_softmax(0)[tokens[end]] for end in range(30, 36)]
     assert_tight(torch.tensor([each.logprob for each in output.logprobs]), torch.stack(expected))
-
-
-@pytest.mark.parametrize(
-    ("change", "named"),
-    [
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE scaling 'dynamic'"),
-        ({"hidden_act": "mish"}, "mish"),
-        ({"num_key_value_heads": 3}, "key-value heads"),
-        ({"hidden_size": "wide"}, "hidden_size"),
-        ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
-        ({"rope_interleaved": True}, "rope_interleaved"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-    ],
-)
-def test_what_the_decoder_lacks_is_refused_by_name(change, named):
-    with pytest.raises(Fp8KitError, match=named):
-        parse_architecture({"model_type": "llama"} | change)
 
 
 def test_gpt2_as_the_stock_file_has_it(tiny, quantized, tmp_path):

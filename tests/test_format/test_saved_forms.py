@@ -86,11 +86,24 @@ def test_an_unused_head_is_left_out_with_a_note(tiny, quantized, head, tmp_path,
 
 
 @pytest.mark.parametrize(
-    "stray", ["v_head.summary.weight_scale", "lm_head.bias", "model.layers.2.mlp.up_proj.weight", "adapter.weight"]
+    "stray",
+    [
+        "v_head.summary.weight_scale",
+        "lm_head.bias",
+        "model.norm.bias",
+        "model.layers.2.mlp.up_proj.weight",
+        "model.layers.0.self_attn.q_norm.weight",
+        "base_model.model.model.layers.0.mlp.up_proj.lora_A.weight",
+    ],
 )
 def test_a_stray_scale_or_layer_is_no_head(tiny, stray, tmp_path):
     with pytest.raises(Fp8KitError, match=f"{stray}: unexpected"):
         open_checkpoint(rewrite(tiny(), tmp_path, tensors_of(tiny()) | {stray: torch.ones(1)}))
+
+
+def test_a_module_beside_the_model_is_carried_over(tiny, quantized, tmp_path):
+    out = quantized(rewrite(tiny(), tmp_path, tensors_of(tiny()) | {"adapter.weight": torch.ones(3)}))
+    assert torch.equal(tensors_of(out)["adapter.weight"], torch.ones(3))
 
 
 def test_a_classifier_does_not_lose_the_head_that_it_uses(tiny, tmp_path):

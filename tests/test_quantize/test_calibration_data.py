@@ -11,6 +11,7 @@ import pytest
 
 from fp8_format import Fp8KitError
 from fp8_format.checkpoint.validation import open_checkpoint
+from fp8_format.models.choice import read_limits
 from fp8_format.models.tokenizer import Tokenizer
 from models import BOS
 from quantize import quantize
@@ -40,8 +41,11 @@ def load(tiny, tmp_path_factory):
     def load(name, content=None, **options):
         if content is not None:
             (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        limits = read_limits(checkpoint.source.config)
         return load_samples(
-            load_recipe("static", calibration=folder / name, **options), tokenizer, checkpoint.architecture
+            load_recipe("static", calibration=folder / name, **options),
+            tokenizer,
+            read_limits(checkpoint.source.config),
         )[0]
 
     load.folder = folder

@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
+from fp8_format.discovery.mixing import Unpackable
+
 from ..calls import Calls
-from ..survey import Unpackable
 from .recorder import Record, Ref
 
 aten = torch.ops.aten

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..survey import Unpackable
+from fp8_format.discovery.mixing import Unpackable
 
 aten = torch.ops.aten
 _READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
