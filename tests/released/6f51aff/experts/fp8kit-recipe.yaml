@@ -1,0 +1,9 @@
+weights: channel
+activations: dynamic
+rounding: compensated
+equalise: false
+kv_cache: false
+keep_worst: 0
+ignore: []
+samples: 8
+max_length: 64
