@@ -13,10 +13,6 @@ class Fp8KitError(ValueError):
         return printable(super().__str__())
 
 
-class NotNative(Fp8KitError):
-    """A sound config that no family row covers."""
-
-
 class UnknownModel(Fp8KitError):
     """A model of a kind that fp8kit does not take."""
 
@@ -24,8 +20,10 @@ class UnknownModel(Fp8KitError):
 class ContextOverflow(Fp8KitError):
     """LiteLLM recognises it by its first words, and LangChain by its last."""
 
-    def __init__(self, context: int, need: str, parameter: str | None = None) -> None:
-        """`parameter` is the one to lower, if the prompt alone would fit."""
+    def __init__(self, context: int, prompt: int, need: str, parameter: str | None = None) -> None:
+        """The prompt has at least `prompt` tokens. `parameter` is the one to lower, if the prompt alone would fit."""
+        self.context = context
+        self.prompt = prompt
         self.parameter = parameter
         super().__init__(
             f"This model's maximum context length is {context} tokens, and {need} (context_length_exceeded)"

@@ -63,6 +63,7 @@ def add_engine_flags(parser: Parser) -> None:
     )
     add("--enforce-eager", action="store_true", help="do not replay steps as graphs")
     add("--chat-template", metavar="FILE_OR_TEXT", help="replaces the model's own")
+    add("--default-chat-template-kwargs", metavar="JSON", help="the template's variables, unless a request sets them")
     add("--tool-call-parser", metavar="NAME", help="one of vLLM's names (default: found from the template)")
     add("--reasoning-parser", metavar="NAME", help="the same, or none")
     add(

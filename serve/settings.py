@@ -54,6 +54,7 @@ class Settings:
     max_num_seqs: int = 256
     max_num_batched_tokens: int | None = None
     chat_template: str | None = None
+    default_chat_template_kwargs: dict[str, Any] | str | None = None
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
     seed: int | None = None
@@ -80,6 +81,10 @@ class Settings:
             )
         self.speculation()
         self.sampling_defaults({})
+        self.template_variables()
+
+    def template_variables(self) -> dict[str, Any]:
+        return self._json_object("default_chat_template_kwargs", '{"enable_thinking": false}')
 
     def sampling_defaults(self, own: dict[str, Any]) -> dict[str, Any]:
         """`own` is the model's generation_config.json."""
@@ -98,14 +103,18 @@ class Settings:
             raise Fp8KitError(f"in generation_config.json or its override, {error}") from None
         return defaults | overrides
 
-    def _overrides(self) -> dict[str, Any]:
-        given = self.override_generation_config
+    def _json_object(self, name: str, example: str) -> dict[str, Any]:
+        given = getattr(self, name)
         try:
-            overrides = json.loads(given) if isinstance(given, str) else given or {}
+            value = json.loads(given) if isinstance(given, str) else given or {}
         except (ValueError, RecursionError):
-            overrides = None
-        if not isinstance(overrides, dict):
-            raise Fp8KitError('override_generation_config must be a JSON object, such as {"temperature": 0.6}')
+            value = None
+        if not isinstance(value, dict):
+            raise Fp8KitError(f"{name} must be a JSON object, such as {example}")
+        return value
+
+    def _overrides(self) -> dict[str, Any]:
+        overrides = self._json_object("override_generation_config", '{"temperature": 0.6}')
         for key in overrides:
             if key not in _OVERRIDABLE:
                 raise Fp8KitError(f"override_generation_config takes no {key!r}: only {', '.join(_OVERRIDABLE)}")

@@ -50,7 +50,6 @@ _LIMITED = {
     "--tokenizer": ((), "put the tokenizer's files in the model's folder"),
     "--hf-overrides": ((), "edit config.json in a copy of the model's folder"),
     "--rope-scaling": ((), "edit config.json in a copy of the model's folder"),
-    "--default-chat-template-kwargs": ((), "send chat_template_kwargs with each request"),
     "--lora-modules": ((), "merge the adapter with fp8kit quantize"),
     "--config": ((), "give the file's settings as flags"),
 }

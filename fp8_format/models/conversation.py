@@ -5,6 +5,8 @@ import hashlib
 import json
 from collections import deque
 from collections.abc import Callable
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from ..errors import Fp8KitError
@@ -61,6 +63,7 @@ class Conversations:
 
     def _render_adapted(self, turns: Messages, reply: bool, variables: dict[str, Any]) -> str:
         """Changes no more than the template needs."""
+        turns = _with_results_in_order(turns)
         if self.shows_only_first_call or not self.parallel:
             turns = _with_one_call_a_turn(turns)
         if not self._keeps_late_system:
@@ -161,6 +164,19 @@ def _for_strict_templates(turns: Messages) -> Messages:
     return strict
 
 
+def _with_results_in_order(turns: Messages) -> Messages:
+    """That of their calls. Agents send them as they finish, but most templates show no id to pair them by."""
+    ordered: Messages = []
+    for role, run in groupby(turns, itemgetter("role")):
+        group = list(run)
+        if role == "tool" and ordered:
+            places = {str(call.get("id")): index for index, call in enumerate(ordered[-1].get("tool_calls") or [])}
+            if all(str(result.get("tool_call_id")) in places for result in group):
+                group.sort(key=lambda result: places[str(result.get("tool_call_id"))])
+        ordered += group
+    return ordered
+
+
 def _with_one_call_a_turn(turns: Messages) -> Messages:
     """For templates that refuse a second call or drop it. Each further call goes just before its own result."""
     single: Messages = []
@@ -174,8 +190,6 @@ def _with_one_call_a_turn(turns: Messages) -> Messages:
         results = []
         while rest and rest[0]["role"] == "tool":
             results.append(rest.popleft())
-        places = {str(call.get("id")): index for index, call in enumerate(calls)}
-        results.sort(key=lambda result: places.get(str(result.get("tool_call_id")), len(calls)))
         for index, call in enumerate(calls):
             speaker = {"role": "assistant", "content": ""} if index else turn
             single += [speaker | {"tool_calls": [call]}, *results[index : index + 1]]
@@ -206,19 +220,20 @@ def _with_late_system_as_text(turns: Messages) -> Messages:
     """
     placed: Messages = []
     waiting: list[str] = []  # those that follow an answer
-    for turn in turns:
-        if turn["role"] == "system" and placed and placed[-1]["role"] != "system":
-            text = f"System: {turn['content']}"
+    for role, run in groupby(turns, itemgetter("role")):
+        if role == "system" and placed:
+            text = "\n\n".join(f"System: {turn['content']}" for turn in run)
             if placed[-1]["role"] in ("user", "tool"):
                 placed[-1] = placed[-1] | {"content": f"{placed[-1]['content']}\n\n{text}"}
             else:
                 waiting.append(text)
             continue
-        if waiting and turn["role"] in ("user", "tool"):
+        turn, *others = run
+        if waiting and role in ("user", "tool"):
             turn = turn | {"content": "\n\n".join([*waiting, turn["content"]])}
         elif waiting:
             placed.append({"role": "user", "content": "\n\n".join(waiting)})
-        placed.append(turn)
+        placed += [turn, *others]
         waiting = []
     if waiting:
         placed.append({"role": "user", "content": "\n\n".join(waiting)})

@@ -30,6 +30,7 @@ class _Open:
     inbox: Inbox
     arrival: float
     since: float  # its arrival, then its latest token
+    count_cached: bool  # its cached tokens may show in the metrics, and do not yet
     begun: bool = False
 
 
@@ -55,13 +56,13 @@ class Bridge:
     # On the event loop.
 
     @contextlib.contextmanager
-    def submit(self, generations: list[Generation]) -> Iterator[Inbox]:
+    def submit(self, generations: list[Generation], count_cached: bool = False) -> Iterator[Inbox]:
         """However the block is left, whatever is unfinished is aborted."""
         self.check_room(len(generations))
         self._loop = asyncio.get_running_loop()
         inbox: Inbox = asyncio.Queue()
         now = time.monotonic()
-        self._open |= {generation: _Open(inbox, now, now) for generation in generations}
+        self._open |= {generation: _Open(inbox, now, now, count_cached) for generation in generations}
         self.metrics.prompt_tokens.inc(sum(len(each.prompt) for each in generations))
         self._commands.put((self.engine.add, generations))
         try:
@@ -80,6 +81,10 @@ class Bridge:
             if (entry := self._open.get(update.generation)) is None:
                 continue
             entry.inbox.put_nowait(update)
+            if entry.count_cached and not update.error:
+                entry.count_cached = False
+                metrics.cache_queries.inc(len(update.generation.prompt))
+                metrics.cache_hits.inc(update.generation.cached_tokens or 0)
             if update.token is not None:
                 count = in_step.pop((now, update.generation), 0)
                 if not entry.begun:

@@ -25,13 +25,22 @@ class ApiError(Exception):
         return _HEADERS.get(self.status)
 
 
+class Overflow(ApiError):
+    """It keeps the numbers, since each protocol's clients look for them in other words."""
+
+    def __init__(self, error: ContextOverflow) -> None:
+        super().__init__(400, str(error), error.parameter, "context_length_exceeded")
+        self.prompt = error.prompt
+        self.longest_prompt = error.context - 1  # an answer needs a token
+
+
 def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, HTTPException):
         return ApiError(error.status_code, error.detail)
     if isinstance(error, ContextOverflow):
-        return ApiError(400, str(error), error.parameter, "context_length_exceeded")
+        return Overflow(error)
     if isinstance(error, Fp8KitError | ClientDisconnect):
         return ApiError(400, str(error))
     return ApiError(500, "the server failed")

@@ -110,7 +110,7 @@ def fitted(params: SamplingParams, asked: int | None, prompt: int, sequences: in
         raise ApiError(400, f"a request may hold {MAX_PROMPT_TOKENS} prompt tokens and logprobs in all: split it")
     if asked and prompt < context < prompt + asked:
         need = f"the request needs {prompt} for the prompt and {asked} for the answer"
-        raise ContextOverflow(context, need, "max_tokens")
+        raise ContextOverflow(context, prompt, need, "max_tokens")
     most, limit = MAX_ANSWER_TOKENS // sequences, f"{MAX_ANSWER_TOKENS} tokens"
     if params.logprobs is not None:
         most, limit = MAX_ANSWER_LOGPROBS // (sequences * (1 + params.logprobs)), f"{MAX_ANSWER_LOGPROBS} logprobs"

@@ -32,6 +32,9 @@ class Metrics:
             self.succeeded.labels(reason)
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens admitted")
         self.generation_tokens = counter("generation_tokens", "Tokens generated")
+        # Anyone may read these, so they count only what clients are told: a stranger's hit would confirm a guess.
+        self.cache_queries = counter("prefix_cache_queries", "Prompt tokens of clients that are told of cached ones")
+        self.cache_hits = counter("prefix_cache_hits", "Those that the prefix cache supplied")
         self.ended = counter("sequences_ended", "Sequences, by how they ended", ["reason"])
         self.rejected = counter("requests_rejected", "Requests refused because the queue was full")
         self.http_errors = counter(
@@ -48,8 +51,6 @@ class Metrics:
                 "Share of the KV cache in use, 0 to 1",
                 lambda: scheduler.blocks.used / scheduler.blocks.total,
             ),
-            ("num_preemptions", "Preemptions so far", lambda: scheduler.preemptions),
-            ("prefix_cache_hits", "Tokens so far that a cached prefix supplied", lambda: scheduler.reused_tokens),
         ):
             Gauge(name, meaning, namespace="fp8kit", registry=registry).set_function(read)
 
@@ -65,24 +66,19 @@ class Metrics:
         if [prompt, generated] != before or scheduler.running:
             rates = (prompt - before[0]) / (now - then), (generated - before[1]) / (now - then)
             state = len(scheduler.running), len(scheduler.waiting), 100 * scheduler.blocks.used / scheduler.blocks.total
-            logger.info(
-                "prompts %.1f tokens/s, answers %.1f tokens/s, %d running, %d waiting, cache %.1f%%", *rates, *state
-            )
+            reused = 100 * scheduler.reused_tokens / max(scheduler.admitted_tokens, 1)
+            line = "prompts %.1f tokens/s, answers %.1f tokens/s, %d running, %d waiting, cache %.1f%%, reused %.1f%%"
+            logger.info(line, *rates, *state, reused)
 
 
 class _Totals(Collector):
-    """The engine's counts. Two of them share their names' stems with gauges, which a Counter would not allow."""
+    """The engine's counts."""
 
     def __init__(self, engine: Engine) -> None:
         self._scheduler, self._speculator = engine.scheduler, engine.speculator
 
     def collect(self) -> Iterator[CounterMetricFamily]:
-        scheduler = self._scheduler
-        yield CounterMetricFamily("fp8kit_num_preemptions", "Preemptions", scheduler.preemptions)
-        yield CounterMetricFamily(
-            "fp8kit_prefix_cache_queries", "Tokens looked up in the prefix cache", scheduler.admitted_tokens
-        )
-        yield CounterMetricFamily("fp8kit_prefix_cache_hits", "Tokens that it supplied", scheduler.reused_tokens)
+        yield CounterMetricFamily("fp8kit_num_preemptions", "Preemptions", self._scheduler.preemptions)
         if speculator := self._speculator:
             for name, meaning, count in (
                 ("drafts", "Times that a sequence's next tokens were guessed", speculator.drafts),

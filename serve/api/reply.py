@@ -44,7 +44,7 @@ class Reply(Response):
         record: Record = scope["record"]
         record.prompt_tokens = sum(len(generation.prompt) for generation in self._indices if generation.index == 0)
         respond = self._stream if self._streamed else self._whole
-        with self._bridge.submit(list(self._indices)) as inbox:
+        with self._bridge.submit(list(self._indices), self._answers[0].tells_cached) as inbox:
             answering = asyncio.create_task(respond(self._updates(inbox, record), record, send))
             leaving = asyncio.create_task(_disconnect(receive))
             try:

@@ -20,7 +20,9 @@ class Answer:
         self.generation = generation
         self._reader = reader
         self._keep_stop_string = request.keep_stop_string
-        self._tell_cached = request.tell_cached
+        self.tells_cached = request.tell_cached
+        self._hide_reasoning = request.hide_reasoning
+        self._unplaced: list[Event] = []  # the logprobs of tokens that may yet turn out to be reasoning
         self._tokens = 0
         self._called = False
         self._broke = False
@@ -29,9 +31,12 @@ class Answer:
     def usage(self) -> Usage:
         """So far."""
         generation = self.generation
-        cached = generation.cached_tokens if self._tell_cached else 0
-        reasoning = self._reader.reasoning_tokens if self._reader else 0
-        return Usage(len(generation.prompt), cached or 0, self._tokens, reasoning)
+        cached = generation.cached_tokens if self.tells_cached else 0
+        return Usage(len(generation.prompt), cached or 0, self._tokens, self._reasoning_tokens)
+
+    @property
+    def _reasoning_tokens(self) -> int:
+        return self._reader.reasoning_tokens if self._reader else 0
 
     def read(self, updates: Iterable[Update]) -> list[Event]:
         """Text that runs on from one update to the next comes as one event."""
@@ -40,12 +45,33 @@ class Answer:
         done: list[Event] = []
         for update in updates:
             self._tokens += update.token is not None
-            events += self._content(update)
-            if update.logprobs:
-                scores.append(update.logprobs)
+            if self._hide_reasoning:
+                content, placed = self._without_reasoning(update)
+                events += content
+                scores += placed
+            else:
+                events += self._content(update)
+                if update.logprobs:
+                    scores.append(update.logprobs)
             if update.finish_reason:
                 done.append(self._done(update))
         return _joined(events) + scores + done
+
+    def _without_reasoning(self, update: Update) -> tuple[list[Event], list[Event]]:
+        """The content, and the logprobs that are now known to be of content."""
+        before = self._reasoning_tokens
+        events = self._content(update)
+        content: list[Event] = [event for event in events if not isinstance(event, Reasoning)]
+        if self._reasoning_tokens > before or len(content) < len(events):
+            self._unplaced = []
+            if not content:
+                return [], []
+        if update.logprobs:
+            self._unplaced.append(update.logprobs)
+        if not content and not update.finish_reason:
+            return [], []
+        placed, self._unplaced = self._unplaced, []
+        return content, placed
 
     def _content(self, update: Update) -> list[Event]:
         if update.stop_string and self._keep_stop_string:

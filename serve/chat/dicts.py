@@ -97,7 +97,16 @@ def _read_call(call: Any) -> ToolCall:
     arguments = function.get("arguments") or "{}"
     if not isinstance(arguments, str):
         arguments = json.dumps(arguments, ensure_ascii=False)
-    return ToolCall(str(call.get("id") or ""), function["name"], arguments)
+    return ToolCall(str(call.get("id") or ""), function["name"], whole_arguments(arguments))
+
+
+def whole_arguments(text: str) -> str:
+    """An agent sends back a call that broke, beside its own error. To refuse that would end the conversation."""
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return "{}" if text.lstrip()[:1] in ("", "{") else text  # any other text is no call of ours, and is refused
+    return text
 
 
 def spell_tool(tool: Tool) -> dict[str, Any]:
@@ -110,17 +119,18 @@ def spell_call(call: ToolCall) -> dict[str, Any]:
 
 def spell_message(message: Message) -> dict[str, Any]:
     turn: dict[str, Any] = {"role": message.role, "content": [], **message.extra}
+    thoughts = [part.text for part in message.parts if isinstance(part, Reasoning)]
+    if thoughts:
+        turn["reasoning"] = "".join(thoughts)
     for part in message.parts:
         match part:
-            case Reasoning(text):
-                turn["reasoning"] = turn.get("reasoning", "") + text
             case ToolCall():
                 turn.setdefault("tool_calls", []).append(spell_call(part))
             case ToolResult(call_id, parts):
                 turn["content"] += map(_spell_part, parts)
                 if call_id is not None:
                     turn["tool_call_id"] = call_id
-            case _:
+            case Text() | Media():
                 turn["content"].append(_spell_part(part))
     return turn
 

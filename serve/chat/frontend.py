@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from fp8_format.checkpoint.validation import Checkpoint, open_checkpoint
 from fp8_format.errors import ContextOverflow, Fp8KitError
 from fp8_format.files.text_files import read_json_object, read_text
-from fp8_format.models.architecture import text_config
+from fp8_format.models.config import text_config
 from fp8_format.models.tokenizer import Tokenizer
 
 from ..engine.core import Engine
@@ -37,6 +37,7 @@ class Conventions(NamedTuple):
     defaults: dict[str, Any]  # generation_config.json
     eos: set[int]
     chat: ChatConventions
+    variables: dict[str, Any]  # for the template, unless a request sets them
 
 
 def open_model(settings: Settings, ranks: Ranks | None = None) -> "tuple[Frontend, Engine]":
@@ -60,14 +61,17 @@ def read_conventions(checkpoint: Checkpoint, settings: Settings) -> Conventions:
         named = file.get("eos_token_id")
         eos.update(named if isinstance(named, list) else [named])
     chat = ChatConventions(tokenizer, settings.tool_call_parser, settings.reasoning_parser)
-    return Conventions(tokenizer, settings.sampling_defaults(defaults), eos - {None}, chat)
+    variables = settings.template_variables()
+    if taken := variables.keys() & tokenizer.reserved_variables:
+        raise Fp8KitError(f"default_chat_template_kwargs cannot set {min(taken)!r}")
+    return Conventions(tokenizer, settings.sampling_defaults(defaults), eos - {None}, chat, variables)
 
 
 class Frontend:
     """Holds no state of any request, so any thread may use it."""
 
     def __init__(self, conventions: Conventions, vocab: int, max_length: int, seed: int | None = None) -> None:
-        self.tokenizer, self._defaults, self._eos, self._chat = conventions
+        self.tokenizer, self._defaults, self._eos, self._chat, self._variables = conventions
         self.vocab = vocab
         self.max_length = max_length
         self.encoder = PromptEncoder(self.tokenizer, max_length)
@@ -88,6 +92,7 @@ class Frontend:
             yield self.encoder.encode(prompt, params), None
 
     def render(self, conversation: Conversation, structured: bool = False) -> Chat:
+        conversation = replace(conversation, variables={**self._variables, **conversation.variables})
         return prepare_chat(self.tokenizer, self._chat, conversation, structured)
 
     def answers(self, request: Request, ids: Sequence[int], chat: Chat | None) -> list[Answer]:
@@ -107,7 +112,8 @@ class Frontend:
             raise Fp8KitError("the prompt is empty")
         room = self.max_length - len(ids)
         if room < (params.max_tokens != 0):
-            raise ContextOverflow(self.max_length, f"the prompt has {len(ids)}, which leaves none for the answer")
+            need = f"the prompt has {len(ids)}, which leaves none for the answer"
+            raise ContextOverflow(self.max_length, len(ids), need)
         prompt = self.token_ids(ids, "the prompt")
         self.token_ids(params.logit_bias or (), "logit_bias")
         stop_tokens = self._stop_tokens(params)

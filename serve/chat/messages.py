@@ -70,3 +70,4 @@ class Request:
     owner: tuple[str | None, ...] = ()  # whatever names its client. Nothing cached is shared with another's
     tell_cached: bool = False  # only if strangers do not share its `owner`: they could test guesses at its prompt
     keep_stop_string: bool = False
+    hide_reasoning: bool = False  # its text and its logprobs. It is still counted

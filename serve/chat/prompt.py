@@ -66,4 +66,4 @@ class PromptEncoder:
         for start in range(0, len(text), _SLICE):
             count += len(self._tokenizer.encode(text[start : start + _SLICE], special_tokens=False)) - _CUT_TOKENS
             if count > self._max_length:
-                raise ContextOverflow(self._max_length, f"the prompt has over {count}")
+                raise ContextOverflow(self._max_length, count, f"the prompt has over {count}")

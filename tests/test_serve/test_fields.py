@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from fp8kit import LLM, Fp8KitError, SamplingParams
 from live import live_server
 from scripted import recite, speaking
 from serve.api.protocols import body as bodies
@@ -110,6 +111,30 @@ def test_reasoning_can_be_left_out_and_is_still_counted(live):
     assert both_ways(live, CHAT, include_reasoning=False) == ("", "Nine.")
     usage = post(live, CHAT, include_reasoning=False).json()["usage"]
     assert usage["completion_tokens_details"]["reasoning_tokens"] == 5  # with its two markers
+
+
+@pytest.mark.parametrize("stop", [[], ["Hmm!"]])
+@pytest.mark.parametrize(
+    ("answer", "shown"), [("<think>Hmm</think>Nine.", "Nine."), ("<think>Hmm", ""), (" Nine.", " Nine.")]
+)
+def test_reasoning_that_is_left_out_has_no_logprobs(live, answer, shown, stop):
+    say(live, answer)
+    fields = {"include_reasoning": False, "logprobs": True, "stop": stop}
+    streamed = [chunk["choices"][0] for chunk in chunks(live, CHAT, **fields)]
+    for choices in (post(live, CHAT, **fields).json()["choices"], streamed):
+        tokens = "".join(score["token"] for choice in choices for score in choice["logprobs"]["content"])
+        assert tokens.removesuffix("</s>") == shown
+
+
+def test_the_servers_template_variables_yield_to_a_requests(tiny, tmp_path):
+    folder, asked = speaking(tiny(), tmp_path), ASKS[CHAT]["messages"]
+    llm = LLM(folder, default_chat_template_kwargs='{"greeting": "Hello"}')
+    for own, start in (({}, "Hello[user]"), ({"other": 1}, "Hello[user]"), ({"greeting": "Hi"}, "Hi[user]")):
+        (result,) = llm.chat(asked, SamplingParams(max_tokens=1), chat_template_kwargs=own)
+        assert bytes(result.prompt_token_ids[: len(start)]).decode() == start
+    for given, words in (("[1]", "must be a JSON object"), ({"chat_template": "x"}, "cannot set 'chat_template'")):
+        with pytest.raises(Fp8KitError, match=f"default_chat_template_kwargs {words}"):
+            LLM(folder, default_chat_template_kwargs=given)
 
 
 def test_chats_usage_gives_cached_and_reasoning_tokens_whole_and_streamed(live):

@@ -36,6 +36,11 @@ def parsed(monkeypatch):
         ("--max-num-batched-tokens 25.6k", "max_num_batched_tokens", 25_600),
         ("--kv-cache-memory-bytes 4G", "kv_cache_memory_bytes", 4 << 30),
         ("--generation-config vllm", "generation_config", "vllm"),
+        (
+            "--default-chat-template-kwargs.enable_thinking false",
+            "default_chat_template_kwargs",
+            '{"enable_thinking": false}',
+        ),
         ("--chat_template a_b", "chat_template", "a_b"),
         ("-tp 8 -ep -dp 1 --async-scheduling --limit-mm-per-prompt.video 0", "tensor_parallel_size", 8),
         (

@@ -161,6 +161,27 @@ def test_a_call_that_breaks_or_is_cut_never_stops_as_a_block(server, client, lim
         assert stream.get_final_message().stop_reason == reason
 
 
+@pytest.mark.parametrize("excess", [0, 500, 100_000])
+def test_an_overflow_has_the_numbers_that_agents_compact_by(server, client, excess):
+    frame = client.messages.count_tokens(model="tiny", messages=[{"role": "user", "content": "a"}]).input_tokens - 1
+    messages = [{"role": "user", "content": "a" * (CONTEXT + excess - frame)}]
+    with pytest.raises(anthropic.BadRequestError) as raised:
+        client.messages.create(model="tiny", max_tokens=10, messages=messages)
+    found = re.fullmatch(r"prompt is too long: (\d+) tokens > (\d+) maximum", raised.value.body["error"]["message"])
+    assert int(found[2]) == CONTEXT - 1
+    assert CONTEXT + min(excess, 500) <= int(found[1]) <= CONTEXT + excess
+
+
+def test_results_that_come_as_they_finish_are_shown_in_the_order_of_their_calls(server):
+    calls = [{"type": "tool_use", "id": name, "name": "weather", "input": {"city": name}} for name in ("Rome", "Oslo")]
+    results = [{"type": "tool_result", "tool_use_id": call["id"], "content": "."} for call in calls]
+    prompts = []
+    for given in (results, results[::-1]):
+        messages = [*ASK, {"role": "assistant", "content": calls}, {"role": "user", "content": given}]
+        prompts.append(server.prompt("/v1/messages", BODY | {"messages": messages}))
+    assert prompts[0] == prompts[1] and "[tool]Rome.</s>[tool]Oslo.</s>" in prompts[0]
+
+
 def test_errors_have_anthropics_shape(server, client):
     long = [{"role": "user", "content": "a" * 2 * CONTEXT}]
     for asker, fields, failure, kind, words in (

@@ -132,3 +132,11 @@ def test_responses_tells_of_the_same_cached_tokens_after_a_preemption(guarded, m
     second = guarded.http.post("/v1/responses", json=body).json()["usage"]
     assert scheduler.preemptions == before + 1 and first["input_tokens"] == second["input_tokens"] == 29
     assert [usage["input_tokens_details"]["cached_tokens"] for usage in (first, second)] == [0, 16]
+
+
+@pytest.mark.parametrize(("client", "counted"), [({}, (0, 0)), ({"key": "EMPTY"}, (0, 0)), ({"user": "a"}, (68, 32))])
+def test_the_metrics_confirm_no_guess_at_a_strangers_prompt(unguarded, client, counted):
+    names = ("prefix_cache_queries_total", "prefix_cache_hits_total")
+    before = [unguarded.metric(name) for name in names]
+    assert second_request(unguarded, TEXT, client, client)[0] == 32
+    assert tuple(unguarded.metric(name) - old for name, old in zip(names, before, strict=True)) == counted

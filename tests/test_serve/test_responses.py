@@ -5,10 +5,12 @@ import json
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
+from pydantic_core import from_json
 
 from dictation import dictation, spelled
 from scripted import CALLS, TOOLS, WEATHER
 from serve.api.errors import ApiError
+from serve.api.protocols import responses
 from serve.api.protocols.exchange import Context
 from serve.api.protocols.responses import Responses
 from serve.api.protocols.responses_body import ResponsesBody
@@ -195,3 +197,28 @@ def test_a_prefix_is_reused_by_its_owner_alone(server, field):
 def test_what_cannot_be_done_is_refused_by_name(server, fields, words):
     response = server.http.post(ROUTE, json={"input": "Go"} | fields)
     assert response.status_code == 400 and words in response.json()["error"]["message"]
+
+
+def test_a_long_patch_is_decoded_once_as_it_streams(monkeypatch):
+    decoded = []
+    monkeypatch.setattr(responses, "from_json", lambda text: decoded.append(len(text)) or from_json(text))
+    exchange = Responses(ResponsesBody(input="Go", tools=[PATCHER]), Context("tiny", None, []))
+    events = [CallStart("a", "apply_patch"), CallArguments('{"input": "'), *[CallArguments("+ a line\\n")] * 500]
+    frames = [frame for event in events for frame in exchange.chunk(0, [event])]
+    assert "".join(frame.data.get("delta", "") for frame in frames) == "+ a line\n" * 500
+    assert max(decoded) < 20
+
+
+def test_chat_takes_back_the_broken_call_that_it_streamed(server):
+    server.say('<tool_call>\n{"name": "weather", "arguments": {"city": "Rome" oh no')
+    stream = server.live.openai.chat.completions.create(model="tiny", messages=ASK, tools=TOOLS, stream=True)
+    arguments = "".join(call.function.arguments for chunk in stream for call in chunk.choices[0].delta.tool_calls or ())
+    assert arguments == '{"city": "Rome"'
+
+    def sent_back(arguments):
+        call = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": arguments}}
+        turns = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "a", "content": "Error"}]
+        return {"messages": ASK + turns}
+
+    assert server.prompt(CHAT, sent_back(arguments)) == server.prompt(CHAT, sent_back("{}"))
+    assert server.http.post(CHAT, json=sent_back("city=Rome")).status_code == 400

@@ -84,7 +84,6 @@ class ChatCompletions(Choices):
     def __init__(self, body: ChatBody, context: Context) -> None:
         super().__init__(body, context)
         self._scored = body.logprobs
-        self._shows_reasoning = body.include_reasoning
         self._calls: dict[int, int] = {}  # for each answer that has had a chunk, the calls that it has begun
 
     @staticmethod
@@ -97,6 +96,7 @@ class ChatCompletions(Choices):
             conversation=body.conversation(),
             owner=body.owner,
             keep_stop_string=body.include_stop_str_in_output,
+            hide_reasoning=not body.include_reasoning,
         )
 
     def streamed_choice(self, index: int, events: list[Event]) -> Json:
@@ -110,7 +110,7 @@ class ChatCompletions(Choices):
             match event:
                 case Text(text):
                     delta["content"] += text
-                case Reasoning(text) if self._shows_reasoning:
+                case Reasoning(text):
                     delta["reasoning"] = delta.get("reasoning", "") + text
                 case CallStart(call_id, name):
                     calls.append({"index": self._calls[index], **spell_call(ToolCall(call_id, name, ""))})
@@ -129,7 +129,7 @@ class ChatCompletions(Choices):
     def whole_choice(self, index: int, answer: Whole) -> Json:
         assert answer.done is not None
         message: Json = {"role": "assistant", "content": answer.text}
-        if self._shows_reasoning and answer.reasoning:
+        if answer.reasoning:
             message["reasoning"] = answer.reasoning
         return {
             "index": index,

@@ -9,7 +9,7 @@ from ...chat.events import CallArguments, CallEnd, CallStart, Done, Event, Reaso
 from ...chat.frontend import Frontend
 from ...chat.messages import Request
 from ...outputs import ToolCall
-from ..errors import ApiError
+from ..errors import ApiError, Overflow
 from ..limits import MAX_TOKENIZED
 from .exchange import Context, Exchange, Frame, Json
 from .messages_body import MessagesBody
@@ -50,8 +50,8 @@ class Messages(Exchange):
     @staticmethod
     def error(error: ApiError) -> Json:
         message = str(error)
-        if error.code == "context_length_exceeded":  # by these words, agents know to compact the conversation
-            message = f"prompt is too long: {message}"
+        if isinstance(error, Overflow):  # by these words, agents know to compact the conversation, and by how much
+            message = f"prompt is too long: {error.prompt} tokens > {error.longest_prompt} maximum"
         kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": message}}
 

@@ -19,6 +19,7 @@ _ECHOED = ("instructions", "max_output_tokens", "temperature", "top_p", "tools",
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "custom_tool_call": "ctc"}
 _PART_TYPES = {"message": "output_text", "reasoning": "reasoning_text"}
 _CALL_FIELDS = {"function_call": "arguments", "custom_tool_call": "input"}
+_BEFORE_INPUT = '{"input": "'  # as the readers spell it, whatever the model's format
 
 
 class Responses(Exchange):
@@ -44,6 +45,7 @@ class Responses(Exchange):
         self._item: Json = {}  # the open one, as it was announced
         self._pieces: list[str] = []  # of its text or arguments
         self._input_sent = 0  # characters, if it calls a custom tool
+        self._unread = ""  # that call's arguments, without those characters
 
     @staticmethod
     def parse(body: ResponsesBody) -> Request:
@@ -120,6 +122,7 @@ class Responses(Exchange):
         self._item = item
         self._pieces = []
         self._input_sent = 0
+        self._unread = ""
         self._opened += 1
         return [*frames, self._about_item("output_item.added", item=item)]
 
@@ -135,10 +138,21 @@ class Responses(Exchange):
         self._pieces.append(text)
         if self._item["type"] == "function_call":
             return [self._about_item("function_call_arguments.delta", delta=text)]
-        return self._input_delta(_input_so_far("".join(self._pieces)))
+        return self._input_delta(self._more_input(text))
 
-    def _input_delta(self, text: str) -> list[Frame]:
-        delta = text[self._input_sent :]
+    def _more_input(self, arguments: str) -> str:
+        """Only what is new is decoded, since a patch may be long. What cannot be is sent when the call ends."""
+        self._unread += arguments
+        if not self._unread.startswith(_BEFORE_INPUT):
+            return ""
+        try:
+            text: str = from_json(f'"{self._unread.removeprefix(_BEFORE_INPUT)}"')
+        except ValueError:  # it ends in half of a character, or the string has ended
+            return ""
+        self._unread = _BEFORE_INPUT
+        return text
+
+    def _input_delta(self, delta: str) -> list[Frame]:
         self._input_sent += len(delta)
         return [self._about_item("custom_tool_call_input.delta", delta=delta)] if delta else []
 
@@ -150,7 +164,7 @@ class Responses(Exchange):
         if item["type"] == "function_call":
             frames = [self._about_item("function_call_arguments.done", name=item["name"], arguments=text)]
         elif item["type"] == "custom_tool_call":
-            frames = self._input_delta(item["input"])
+            frames = self._input_delta(item["input"][self._input_sent :])
             frames.append(self._about_item("custom_tool_call_input.done", input=item["input"]))
         else:
             frames = [
@@ -218,11 +232,3 @@ def _filled(item: Json, text: str, status: str) -> Json:
         if isinstance(given, str):  # otherwise the tool gets the arguments, and can tell the model what is wrong
             text = given
     return item | {"status": status, _CALL_FIELDS[kind]: text}
-
-
-def _input_so_far(arguments: str) -> str:
-    try:
-        given = from_json(arguments, allow_partial="trailing-strings").get("input")
-    except ValueError:
-        return ""
-    return given if isinstance(given, str) else ""

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import Field
 
-from ...chat.dicts import read_tools
+from ...chat.dicts import read_tools, whole_arguments
 from ...chat.events import Reasoning, Text
 from ...chat.messages import Conversation, Message, Request, ToolResult
 from ...outputs import ToolCall
@@ -153,7 +153,7 @@ def _read_item(item: Json) -> Message | None:
             thought = "\n".join(part.text for part in parts if isinstance(part, Text))
             return Message("assistant", (Reasoning(thought),)) if thought else None
         case "function_call":
-            return _earlier_call(item, _whole_arguments(read_string(item, "arguments", "input")))
+            return _earlier_call(item, whole_arguments(read_string(item, "arguments", "input")))
         case "custom_tool_call":
             return _earlier_call(item, json.dumps({"input": read_string(item, "input", "input")}))
         case "function_call_output" | "custom_tool_call_output":
@@ -167,15 +167,6 @@ def _read_item(item: Json) -> Message | None:
 def _earlier_call(item: Json, arguments: str) -> Message:
     call = ToolCall(read_string(item, "call_id", "input"), _model_name(item, "input"), arguments)
     return Message("assistant", (call,))
-
-
-def _whole_arguments(text: str) -> str:
-    """An agent sends back a call that broke, beside its own error. To refuse that would end the conversation."""
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return "{}"
-    return text
 
 
 def _model_name(named: Json, field: str) -> str:
