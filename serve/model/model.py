@@ -40,7 +40,6 @@ class ModelSpec:
     token_bytes: int  # and for each token
     mode: str  # packed, hybrid or per-sequence
     traced: bool  # its parts are swapped, and its step is a list of calls
-    torch_ops: int  # that are left in that list
     replayable: bool
     exact: bool  # on a backend whose own ops do so, a token's logits are the same bits in any step
     faults: list[str]  # why each faster way was passed over
@@ -97,7 +96,7 @@ class Model:
     def __init__(
         self, checkpoint: Checkpoint, ops: Backend, split: Split, length: int, weight_only: bool, swaps: bool
     ) -> None:
-        """A sequence is to have up to `length` tokens. Kernels have their own check, so the reference proves the rest."""
+        """A sequence is to have up to `length` tokens. Kernels have their own check, so it is proved without."""
         self.ops = ops
         calls = Calls(ops, split)
         model_type = checkpoint.inventory.model_type
@@ -153,7 +152,6 @@ def _describe(plan: Plan, forward: Forward, proof: Proof, ops: Backend, split: S
         token_bytes=proof.token_bytes,
         mode=forward.mode,
         traced=compiled is not None,
-        torch_ops=compiled.torch_ops if compiled else 0,
         replayable=recordable and not forward.states,
         exact=compiled is not None and compiled.exact and not forward.states and split.size == 1,
         faults=list(dict.fromkeys(plan.faults)),

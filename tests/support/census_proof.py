@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from census import CAUSAL, WRAPPERS, Unbuildable, load_plain, save_census_model
-from census_serving import assert_served
+from census_serving import proved_runner, torch_ops_in_a_layer
 from fp8_format import Fp8KitError
 from fp8_format.checkpoint.in_transformers import STOP
 from fp8_format.checkpoint.validation import open_checkpoint
@@ -33,6 +33,7 @@ class Row(NamedTuple):
     quantized: str  # how many matrices, or why none
     in_transformers: str = ""
     served: str = ""
+    torch_ops: str = ""  # left in a layer, if it is traced
 
     def __str__(self):
         return f"| {' | '.join(self)} |"
@@ -115,7 +116,7 @@ def prove(model_type, folder):
         return Row(name, "refused: " + re.search(r"(is an encoder|has no|cannot)[\w -]*", str(error))[0])
     assert_reproduces(source, out)
     verdict = "yes" + ", with experts" * any(gemm.routed for gemm in open_checkpoint(out).inventory.gemms)
-    return Row(name, verdict, _in_transformers(source, out), _served(out))
+    return Row(name, verdict, _in_transformers(source, out), *_served(out))
 
 
 def _in_transformers(source, out):
@@ -131,11 +132,13 @@ def _in_transformers(source, out):
 
 def _served(out):
     try:
-        mode = assert_served(out, model_impl="transformers").partition(",")[0]
+        runner = proved_runner(out, backend="cpu")
     except Fp8KitError as error:
         assert repr(config_of(out)["model_type"]) in str(error), error
-        return "refused"
-    return mode
+        return "refused", ""
+    if not runner.model.spec.traced:
+        return runner.model.spec.mode, ""
+    return runner.model.spec.mode, " / ".join(map(str, torch_ops_in_a_layer(runner)))
 
 
 def _row(model_type):
@@ -154,6 +157,7 @@ if __name__ == "__main__":
     head, header = re.match(r"(?s)(.*)## The census\n.*?(\| .*?\|\n\|-.*?\n)", PAGE.read_text()).groups()
     counts = f"Of {len(rows)} types, {sum(row.quantized.startswith('yes') for row in rows)} quantize"
     served = [row.served for row in rows if row.served not in ("", "refused")]
-    counts += f", and {len(served)} are served, {sum('packed' in mode for mode in served)} of them packed,"
+    counts += f", and {len(served)} are served: {served.count('packed')} packed, and"
+    counts += f" {sum(bool(row.torch_ops) for row in rows)} traced,"
     intro = f"## The census\n\n{counts} with transformers {transformers.__version__}.\n\n"
     PAGE.write_text(head + intro + header + "".join(f"{row}\n" for row in rows))

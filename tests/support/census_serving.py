@@ -1,9 +1,13 @@
 """Proves by value that the server runs a tiny model as transformers does."""
 
+import operator
+
 import torch
 
 from census import weights_in_transformers
 from models import TOKENS, runner_for
+from serve.model.calls import Calls
+from serve.model.tracing.graph import is_torch, is_view, times
 from serve.runtime.sequence import Chunk
 
 SEQUENCES = [TOKENS, TOKENS[::-1][:31], TOKENS[7:30]]  # each is longer than the census models' windows
@@ -39,11 +43,26 @@ def assert_rows_close(actual, expected, tolerance=5e-4):
     assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max() < tolerance
 
 
-def assert_served(out, **settings):
-    """Returns the mode."""
+def torch_ops_in_a_layer(runner):
+    """Those that a CPU's program leaves to torch, and those that a card's would. From one mixer to the next."""
+    nodes = [node for node in runner.model._forward.graph.nodes if node.op == "call_function" and not is_view(node)]
+    mixers = [index for index, node in enumerate(nodes) if node.target in (Calls.attend, Calls.by_sequence)]
+    ours = {times, operator.getitem, *filter(callable, vars(Calls).values())}
+    left = [node for node in nodes[mixers[0] : mixers[-1]] if node.target not in ours]
+    layers = max(len(mixers) - 1, 1)
+    return round(sum(map(is_torch, left)) / layers), round(len(left) / layers)
+
+
+def proved_runner(out, **settings):
+    """It is closed."""
     runner = runner_for(out, weight_only=True, max_model_len=64, **settings)
     try:
         assert_rows_close(stepped_logits(runner), plain_logits(weights_in_transformers(out)))
     finally:
         runner.close()
-    return runner.model.spec.mode
+    return runner
+
+
+def assert_served(out, **settings):
+    """Returns the mode."""
+    return proved_runner(out, **settings).model.spec.mode

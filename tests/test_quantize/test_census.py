@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 from census import MOST_WANTED, Unbuildable
-from census_proof import PAGE, TYPES, prove, published
+from census_proof import TYPES, Row, prove, published
 
 DOZEN = [
     "gemma3",
@@ -26,17 +26,12 @@ DOZEN = [
     "kind", [pytest.param(kind, marks=() if kind in DOZEN else pytest.mark.slow) for kind in TYPES]
 )
 def test_a_type_is_proved_as_the_docs_say(kind, tmp_path):
-    listed = published().get(kind)
-    current = f"with transformers {transformers.__version__}." in PAGE.read_text()
+    """On any version of transformers. If a new one changes a row, find out why, and then run `make census`."""
     try:
         row = prove(kind, tmp_path)
-    except Unbuildable as reason:
-        assert kind not in MOST_WANTED and not (current and listed.quantized != "not tried"), reason
-        pytest.skip(str(reason)[:200])
-    if current:
-        assert row == listed
-    elif listed and listed.quantized.startswith("yes"):
-        assert row.quantized.startswith("yes") and (row.served != "refused" or kind not in MOST_WANTED)
+    except Unbuildable:
+        row = Row(f"`{kind}`", "not tried")
+    assert row == published().get(kind), f"with transformers {transformers.__version__}"
 
 
 def test_enough_types_make_the_round_trip_and_the_most_wanted_are_among_them():

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from serve.model.generic import forwards, states
 
 from bounds import checked_bounds
 from census import weights_in_transformers
@@ -12,9 +13,10 @@ from census_serving import assert_served, plain_logits, stepped_logits
 from foreign import DIALECTS, dialect
 from fp8_format import Fp8KitError
 from live import live_server
-from models import DEVICE, SMALL, TOKENS, assert_tight, config_of, distance, rewrite, runner_for, served_logits
+from models import DEVICE, SMALL, TOKENS, assert_tight, distance, runner_for, served_logits
 from serve import LLM, SamplingParams
-from serve.model.generic import forwards, states
+from serve.model.calls import Calls
+from serve.model.tracing.compiled import Compiled
 from simulated_cuda import simulated_cuda
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
@@ -38,15 +40,16 @@ def greedy(out, prompt):
     return tokens[len(prompt) :]
 
 
-def test_auto_takes_the_native_decoder_only_where_it_implements_the_config(tiny, tmp_path, caplog):
-    rope = {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}
-    odd = rewrite(tiny(), tmp_path, config=config_of(tiny()) | rope)
-    assert LLM(tiny())._engine.description == "the native decoder and n-gram speculation"
-    with caplog.at_level(logging.INFO), live_server(odd) as live:
+def test_the_start_up_line_says_how_a_model_runs_and_native_demands_a_replayed_trace(tiny, census, caplog):
+    with caplog.at_level(logging.INFO), live_server(tiny()) as live:
         assert live.events(max_tokens=2)
-    assert "with transformers' forward (RoPE scaling 'dynamic'" in caplog.text and "), packed" in caplog.text
-    with pytest.raises(Fp8KitError, match=r"'dynamic'.*Drop --model-impl native"):
-        LLM(odd, model_impl="native")
+    assert "with transformers' forward traced, packed" in caplog.text
+    assert (
+        runner_for(tiny(), model_impl="transformers").model.spec.description
+        == "transformers' forward in Python, packed"
+    )
+    with pytest.raises(Fp8KitError, match=r"per-sequence.*drop --model-impl native"):
+        LLM(census("bloom"), model_impl="native")
 
 
 def test_a_context_in_which_requests_would_change_each_others_rotation_is_refused(tiny):
@@ -58,7 +61,7 @@ def test_a_context_in_which_requests_would_change_each_others_rotation_is_refuse
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if "fp8 block" in name else pytest.mark.slow) for name in DIALECTS]
 )
-def test_every_dialect_gives_what_the_native_decoder_gives(tiny, tmp_path, name):
+def test_every_dialect_gives_the_same_with_and_without_swaps(tiny, tmp_path, name):
     folder = dialect(tiny("mixtral", hidden_size=192), tmp_path, name)[0]
     exact = served_logits(folder, weight_only=True)
     assert_tight(served_logits(folder, weight_only=True, model_impl="transformers"), exact)
@@ -70,8 +73,8 @@ def test_every_dialect_gives_what_the_native_decoder_gives(tiny, tmp_path, name)
 def test_a_16_bit_checkpoint_is_served_and_never_widened(census, backend):
     source = census("gemma2", dtype=torch.bfloat16)
     assert assert_served(source, backend=backend) == "packed"
-    parameters = runner_for(source, backend=backend).decoder.model.parameters()
-    assert all(each.untyped_storage().nbytes() == 4 for each in parameters if each.dim() > 1)
+    graph = runner_for(source, backend=backend).model._forward.graph
+    assert {node.args[2].weight.data.dtype for node in graph.nodes if node.target is Calls.linear} == {torch.bfloat16}
 
 
 def test_matrices_that_share_an_input_are_quantized_once_and_run_as_one(census, quantized, monkeypatch):
@@ -93,7 +96,7 @@ def test_a_packed_model_reuses_prefixes_and_has_an_fp8_cache_with_its_scales(cen
     assert ids(llm.generate(PROMPTS, GREEDY)) == first and llm._engine.scheduler.reused_tokens >= 80
     # Its last two layers read the keys of the first two, whose heads differ in size.
     assert [(cache.keys.itemsize, cache.keys.shape[-1]) for cache in runner.caches] == [(1, 16), (1, 32)]
-    assert all(0 < spec.k_scale < 0.1 for spec in runner.decoder.attentions)
+    assert all(0 < spec.k_scale < 0.1 for spec in runner.model.spec.attentions)
     error = distance(stepped_logits(runner_for(out, weight_only=True)), plain_logits(weights_in_transformers(out)))
     assert 0.01 < error < 0.3
 
@@ -102,8 +105,9 @@ def test_a_planted_leak_between_sequences_is_caught_at_start_up(census, quantize
     """The recurrent mixers are left to run on the packed row, as they do with no error."""
     out = quantized(census("qwen3_5_text"))
     monkeypatch.setattr(states.States, "by_sequence", lambda _self, module, _new: module.forward)
-    monkeypatch.setattr(forwards.Packed, "__call__", with_empty_states(forwards.Packed.__call__))
-    assert assert_served(out).startswith("per-sequence, since its logits are")
+    for way in (Compiled, forwards.Packed):
+        monkeypatch.setattr(way, "__call__", with_empty_states(way.__call__))
+    assert assert_served(out) == "per-sequence" and "since its logits are" in runner_for(out).model.spec.description
     monkeypatch.setattr(states.States, "begin", one_state_for_all(states.States.begin))
     with pytest.raises(Fp8KitError, match="'qwen3_5_text' cannot be served: its logits are"):
         runner_for(out)
@@ -130,8 +134,8 @@ def one_state_for_all(begin):
 def test_states_survive_chunking_preemption_and_several_answers(census, quantized, kind, mode):
     out = quantized(census(kind))
     roomy = LLM(out, weight_only=True, dtype="float32", max_num_batched_tokens=7)
-    expected, decoder = [greedy(out, prompt) for prompt in PROMPTS], roomy._engine.runner.decoder
-    assert decoder.mode.startswith(mode)
+    expected, decoder = [greedy(out, prompt) for prompt in PROMPTS], roomy._engine.runner.model
+    assert decoder.spec.mode == mode
     for _ in range(2):
         assert ids(roomy.generate(PROMPTS, replace(GREEDY, n=2))) == [each for each in expected for _ in range(2)]
     assert not decoder.states.caches and not roomy._engine.scheduler.reused_tokens
@@ -142,7 +146,7 @@ def test_states_survive_chunking_preemption_and_several_answers(census, quantize
 
 def test_states_count_against_the_cache_budget(census, quantized):
     out = quantized(census("qwen3_5_text"))
-    state = runner_for(out).decoder.state_bytes
+    state = runner_for(out).model.spec.state_bytes
     assert state > 4 * 16 * 16 * 4  # its recurrent state alone
     runner = runner_for(out, kv_cache_memory_bytes=7 * state, max_model_len=32)
     paged = sum(half.numel() * half.itemsize for cache in runner.caches for half in cache)
@@ -155,17 +159,22 @@ def test_a_failed_step_does_not_move_the_other_sequences_states_twice(census, qu
     out = quantized(census("qwen3_5_text"))
     llm, steps = LLM(out, weight_only=True, dtype="float32"), iter(range(99))
 
-    def fail_once(*_):
+    model = llm._engine.runner.model
+    forward = model.forward
+
+    def fail_once(*args):
+        logits = forward(*args)
         if next(steps) == 3:
             raise RuntimeError("planted")
+        return logits
 
-    llm._engine.runner.decoder.model.lm_head.register_forward_pre_hook(fail_once)
+    model.forward = fail_once
     assert ids(llm.generate(PROMPTS[:2], GREEDY)) == [greedy(out, prompt) for prompt in PROMPTS[:2]]
 
 
 def test_a_disconnect_frees_a_hybrids_state(census, quantized):
     with live_server(quantized(census("qwen3_5_text"))) as live:
-        held = live.engine.runner.decoder.states
+        held = live.engine.runner.model.states
         body = {"prompt": "a", "stream": True, "ignore_eos": True, "max_tokens": 250, "n": 2}
         with live.http.stream("POST", "/v1/completions", json=body) as response:
             next(lines := response.iter_lines())
@@ -194,7 +203,7 @@ def test_on_the_simulated_device(census, quantized, kind, recipe, mode, caplog):
     expected = [greedy(out, prompt)[:3] for prompt in prompts]
     with simulated_cuda() as gpu:
         llm = LLM(out, weight_only=True, dtype="float32", **limits)
-        assert llm._engine.runner.decoder.mode == mode and ids(llm.generate(prompts, params)) == expected
+        assert llm._engine.runner.model.spec.mode == mode and ids(llm.generate(prompts, params)) == expected
     assert bool(gpu.replays) == (mode == "packed") and "FAILED" not in caplog.text and "OFF" not in caplog.text
 
 
@@ -204,7 +213,7 @@ def test_16_bit_activations_pass_the_proof_in_the_same_mode(census, quantized, k
         runner_for(quantized(census(kind)), backend="reference", weight_only=True, dtype=each)
         for each in ("float32", "bfloat16")
     )
-    assert rounded.decoder.mode == exact.decoder.mode
+    assert rounded.model.spec.mode == exact.model.spec.mode
     assert 1e-3 < distance(stepped_logits(rounded), stepped_logits(exact)) < 0.1
 
 
@@ -224,9 +233,6 @@ def test_two_ranks_match_transformers(census, quantized, kind, recipe):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("kind", "size", "words"), [("bloom", 2, "has no tensor-parallel plan"), ("gemma2", 4, "on 4 ranks")]
-)
-def test_a_model_with_no_usable_plan_is_refused_by_name(census, quantized, kind, size, words):
-    with pytest.raises(Fp8KitError, match=f"'{kind}' cannot be .*{words}"):
-        runner_for(quantized(census(kind)), tensor_parallel_size=size, backend="cpu")
+@pytest.mark.parametrize(("kind", "size"), [("bloom", 2), ("gemma2", 4), ("gpt_oss", 2), ("llama4_text", 2)])
+def test_a_model_needs_no_plan_to_be_split_and_may_have_fewer_kv_heads_than_ranks(census, quantized, kind, size):
+    assert assert_served(quantized(census(kind)), tensor_parallel_size=size, backend="cpu")

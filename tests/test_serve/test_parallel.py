@@ -31,7 +31,10 @@ from models import (
     transformers_logits,
 )
 from serve import LLM, SamplingParams
-from serve.parallel.partition import Partition
+from serve.model.calls import Calls
+from serve.model.model import Plan
+from serve.model.split import Split
+from serve.runtime.batches import make_batch
 from serve.runtime.sequence import Chunk
 
 # Blocks straddle the ranks: 96 or 48 attention columns each, and an MLP that does not divide.
@@ -107,9 +110,9 @@ def test_slices_narrower_than_a_block_take_that_blocks_scale(tiny, tmp_path, bac
     tensors[name][:, 128:] *= 100
     fp8, _ = foreign(rewrite(source, tmp_path / "source", tensors), tmp_path, BLOCKS, "block", "weight_scale_inv")
     checkpoint, ops = open_checkpoint(fp8), create_backend(backend, torch.device("cpu"))
-    stack, x, total = checkpoint.layout.layers[0].down, torch.randn(3, 256), 0
+    stack, x, total = checkpoint.inventory.layers[0].gemms[-1].groups, torch.randn(3, 256), 0
     for rank in range(4):
-        columns = Partition(checkpoint.architecture, rank, 4).mlp_share(256)
+        columns = Split(rank, 4).aligned_share(256)
         part = read_linear(checkpoint, stack, columns=columns)
         assert part.weight.shape == (1, 256, 64) and part.weight.dtype == FP8
         assert torch.equal(part.scale[0, ::128, 0], tensors_of(fp8)[f"{name}_scale_inv"][:, rank // 2])
@@ -117,6 +120,36 @@ def test_slices_narrower_than_a_block_take_that_blocks_scale(tiny, tmp_path, bac
             Activations(x[:, columns.start : columns.stop]), ops.pack(part.weight, part.scale, None, part.group)
         )
     assert_tight(total, x @ read_matrix(checkpoint, stack[0].members[0]).T)
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "sums", "share"),
+    [
+        ("llama", 2, 2, 0.5),
+        ("llama", 4, 2, 0.28),  # each KV head is on two ranks
+        ("gpt2", 4, 2, 0.25),
+        ("phi3", 2, 2, 0.5),
+        ("gemma3_text", 2, 2, 0.5),
+        ("gpt_oss", 2, 2, 0.57),  # its experts are 48 wide, and are cut at a multiple of 16
+        ("olmo2", 2, 3, 0.5),  # a norm reads all heads, so they are gathered
+    ],
+)
+def test_a_rank_holds_its_share_and_a_layer_talks_as_seldom_as_it_can(census, kind, size, sums, share):
+    talks = []
+    split = Split(size - 1, size, lambda part: talks.append(part.shape) or part)
+    ops = create_backend("reference", torch.device("cpu"))
+    checkpoint = open_checkpoint(census(kind))
+    with torch.no_grad():
+        plan = Plan(checkpoint, Calls(ops, split), 32, weight_only=True, swaps=True)
+        for linear in plan.linears:
+            linear.load(split)
+        talks.clear()
+        caches = [ops.new_cache(1, spec) for spec in plan.compiled.attentions]
+        plan.compiled(make_batch([Chunk(TOKENS[:3], 0, [0], 3)], 0, ops.device)[0], caches, None)
+    tables = 2 if kind == "gpt2" else 1
+    assert len(talks) == sums * len(checkpoint.inventory.layers) + tables + 1  # and the head
+    held = sum(linear.weight.rows * linear.weight.columns for linear in plan.linears)
+    assert held / sum(linear.rows * linear.columns for linear in plan.linears) == pytest.approx(share, abs=0.015)
 
 
 def test_a_size_that_cannot_work_is_refused_with_those_that_can(tiny):

@@ -51,7 +51,6 @@ class Compiled:
         fusion.use_backend_kernels(graph, calls)
 
         left: list[Any] = [node.target for node in graph.nodes if is_torch(node) and not is_view(node)]
-        self.torch_ops = len(left)
         self.exact = all(op.overloadpacket in _EXACT for op in left)
         self.graph = graph
         self._program = Program(graph)

@@ -62,7 +62,7 @@ class Program:
 
 
 def _cut(nodes: list[Node], batch: Node) -> tuple[int, dict[Node, int]]:
-    """The first place after which every op works row by row. With it, each tensor that crosses, and its axis of rows."""
+    """The first place after which every op works row by row, and each tensor that crosses it with its axis of rows."""
     mixing = [
         index for index, node in enumerate(nodes) if batch in node.all_input_nodes or node.target is Calls.by_sequence
     ]
