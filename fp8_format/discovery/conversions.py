@@ -1,4 +1,4 @@
-"""How transformers makes its parameters from the tensors on disk. No other module uses this private part of it."""
+"""How transformers makes its parameters from the tensors on disk. Only this and blank.py use its private names."""
 
 import copy
 import re
@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
@@ -44,6 +45,15 @@ class Conversion:
             converter.add_tensor(self.target, name, pattern, read(name))
         made = converter.convert(self.target, model=model, config=model.config)
         return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
+
+
+def dtypes_in_memory(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """By parameter, for a model that was built in `dtype`. transformers loads some of them in float32."""
+    precise = model._get_dtype_plan(dtype)
+    return {
+        parameter: next((precise[pattern] for pattern in precise if re.search(pattern, parameter)), tensor.dtype)
+        for parameter, tensor in model.state_dict().items()
+    }
 
 
 class Conversions:
@@ -96,6 +106,10 @@ class Conversions:
         """Whether the model's class says that its checkpoints hold this tensor, which it does not load."""
         patterns = self._model._keys_to_ignore_on_load_unexpected or ()
         return any(re.search(pattern, spelling) for pattern in patterns for spelling in (name, self._rename(name)[0]))
+
+    def is_optional(self, parameter: str) -> bool:
+        """Whether the model's class says that its checkpoints may lack this."""
+        return any(re.search(pattern, parameter) for pattern in self._model._keys_to_ignore_on_load_missing or ())
 
     def unstacks_when_quantized(self, module: str) -> bool:
         """Whether, for compressed-tensors, transformers swaps this module for a list of experts."""

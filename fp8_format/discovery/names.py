@@ -3,7 +3,6 @@
 In this package a `name` is on disk, and a `parameter` or `module` is in memory.
 """
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -58,8 +57,7 @@ class DiskNames:
         if self.steps(parameter):
             return {name: self.entries[name].shape for name in self.sources(parameter)}
         if parameter not in self.made_by:
-            patterns = self.structure.model._keys_to_ignore_on_load_missing or ()
-            optional = any(re.search(pattern, parameter) for pattern in patterns)
+            optional = self.conversions.is_optional(parameter)
             if optional or any(twin in self.made_by for twin in self.conversions.twins(parameter)):
                 return {}
         return dict.fromkeys(self.sources(parameter) or [self.on_disk(parameter)], tuple(self.state[parameter].shape))

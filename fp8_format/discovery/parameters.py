@@ -1,6 +1,5 @@
 """Gives a blank model its parameters from the tensors of a checkpoint, a few at a time."""
 
-import re
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..models.inventory import Gemm, Inventory, Stacked
-from .conversions import Conversions
+from .conversions import Conversions, dtypes_in_memory
 
 Read = Callable[[str], Tensor]  # a tensor by its name on disk, in its shape there
 
@@ -24,11 +23,7 @@ class Parameters:
     def __init__(self, model: Any, inventory: Inventory, names: Iterable[str], dtype: torch.dtype) -> None:
         """`names` are the stored tensors, with experts one by one."""
         self._model, state = model, model.state_dict()
-        precise = model._get_dtype_plan(dtype)
-        self._dtypes = {
-            parameter: next((precise[pattern] for pattern in precise if re.search(pattern, parameter)), tensor.dtype)
-            for parameter, tensor in state.items()
-        }
+        self._dtypes = dtypes_in_memory(model, dtype)
         self.makers: list[Maker] = []
         for gemm in (gemm for gemm in inventory.gemms if gemm.routed):
             for held in gemm.in_memory:

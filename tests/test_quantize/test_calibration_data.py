@@ -42,11 +42,7 @@ def load(tiny, tmp_path_factory):
         if content is not None:
             (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
         limits = read_limits(checkpoint.source.config)
-        return load_samples(
-            load_recipe("static", calibration=folder / name, **options),
-            tokenizer,
-            read_limits(checkpoint.source.config),
-        )[0]
+        return load_samples(load_recipe("static", calibration=folder / name, **options), tokenizer, limits)[0]
 
     load.folder = folder
     return load
