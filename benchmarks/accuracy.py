@@ -28,7 +28,7 @@ def score(
     from quantize.inputs.data.reader import Reader
     from quantize.quality.distance import summarise, window_sums
     from quantize.quality.evaluate import Reference, read_windows
-    from serve.runtime.runner import Runner
+    from serve.runtime.runner import start_runner
     from serve.settings import Settings
     from serve.tools.windows import window_logits
 
@@ -44,7 +44,7 @@ def score(
 
     for name, folder in folders.items():
         settings = Settings(model=str(folder), max_model_len=512, max_num_seqs=1, weight_only="--weight-only" in name)
-        add(name, partial(window_logits, Runner(open_checkpoint(folder), settings)))
+        add(name, partial(window_logits, start_runner(open_checkpoint(folder), settings)))
     if gguf:
         add("llama.cpp Q8_0", q8_logits(gguf))
     return scores

@@ -107,14 +107,14 @@ def loaded_bytes(folder: Path) -> int:
     """Resident memory that loading adds, beyond the imports and the tokenizer. The cache is still untouched."""
     from fp8_format.process.heap import release_heap
     from serve.chat.frontend import read_conventions
-    from serve.runtime.runner import Runner
+    from serve.runtime.runner import start_runner
     from serve.settings import Settings
 
     checkpoint = open_checkpoint(folder)
     kept: list[object] = [read_conventions(checkpoint, Settings(model=str(folder)))]
     release_heap()
     before = psutil.Process().memory_info().rss
-    kept.append(Runner(checkpoint, Settings(model=str(folder), backend="cpu")))
+    kept.append(start_runner(checkpoint, Settings(model=str(folder), backend="cpu")))
     return int(psutil.Process().memory_info().rss - before)
 
 

@@ -114,7 +114,7 @@ def main() -> int:
     with starting_up():
         from .chat.frontend import open_model  # torch is imported only now that the flags are known to be sound
 
-        frontend, engine = open_model(settings, ranks)
+        frontend, engine = open_model(settings, ranks, streaming=listener is not None)
     if listener is None:
         from .chat.terminal import answer_once
 
@@ -122,7 +122,5 @@ def main() -> int:
         return 0
     from .api.server import Server
 
-    # On a CPU, a full step of prefill takes as long as some fifty of decoding.
-    engine.scheduler.paced = engine.runner.ops.device.type == "cpu" and settings.max_num_batched_tokens is None
     names, keys, log = args.served_model_name, args.api_key, args.enable_log_requests
     return Server(frontend, engine, listener, names, args.max_queued, keys, args.allowed_origins, log).run()

@@ -28,9 +28,12 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         checked = Settings(model=os.fspath(model), **settings)
-        from .chat.frontend import open_model  # imports torch, which `--help` should not wait for
+        import torch  # only now, since `--help` should not wait for it
 
-        self._frontend, self._engine = open_model(checked)
+        with torch.inference_mode(False):  # a tensor that is made in that mode cannot be written outside it
+            from .chat.frontend import open_model
+
+            self._frontend, self._engine = open_model(checked)
         self._lock = threading.Lock()
 
     def generate(

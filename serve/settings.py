@@ -1,31 +1,38 @@
-"""How the engine is set up: the flags of `python -m serve`, and the keywords of `LLM`."""
+"""How the engine is set up. Each field is a keyword of `LLM` and a flag of `python -m serve`, declared here alone."""
 
 import json
 import os
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NamedTuple, get_type_hints
 
 from fp8_format.errors import Fp8KitError
 from fp8_format.files.text_files import read_json_object
 
-from .chat.formats import REASONING_PARSERS, TOOL_PARSERS
 from .params import SamplingParams, with_defaults
+from .sizes import parse_length, parse_size
 
-CHOICES = {
-    "backend": ("auto", "triton", "cpu", "reference"),
-    "model_impl": ("auto", "native", "transformers"),
-    "dtype": ("auto", "float32", "bfloat16", "float16"),
-    "kv_cache_dtype": ("auto", "fp8", "float32", "bfloat16", "float16"),
-    "quantization": ("fp8", "compressed-tensors", "fbgemm_fp8", "modelopt"),
-    "tool_call_parser": TOOL_PARSERS,
-    "reasoning_parser": REASONING_PARSERS,
-}
 ALIASES = {"half": "float16", "float": "float32", "fp8_e4m3": "fp8"}  # vLLM's
-_UNSET = ("quantization", "tool_call_parser", "reasoning_parser")  # these may be None
-_COUNTS = ("kv_cache_memory_bytes", "tensor_parallel_size", "max_model_len", "max_num_seqs", "max_num_batched_tokens")
+_FLOATS = ("float32", "bfloat16", "float16")
 _MOST_SPECULATED = 64
 _OVERRIDABLE = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+Json = dict[str, Any] | str | None
+
+
+class Flag(NamedTuple):
+    help: str
+    metavar: str | None = None
+    parse: Callable[[str], Any] = str
+    choices: tuple[str, ...] = ()
+    short: str | None = None
+    count: bool = False  # a whole number of at least 1
+    shared: bool = True  # every rank must have the same value
+
+
+def _count(help: str, parse: Callable[[str], int] = int, **more: Any) -> Flag:
+    return Flag(help, "N", parse, count=True, **more)
 
 
 @dataclass(frozen=True)
@@ -39,42 +46,94 @@ class Speculation:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    model: str
-    revision: str | None = None
-    backend: str = "auto"
-    model_impl: str = "auto"
-    dtype: str = "auto"
-    weight_only: bool = False
-    kv_cache_dtype: str = "auto"
-    kv_cache_memory_bytes: int | None = None
-    gpu_memory_utilization: float = 0.9
-    enforce_eager: bool = False
-    tensor_parallel_size: int = 1
-    max_model_len: int | None = None
-    max_num_seqs: int = 256
-    max_num_batched_tokens: int | None = None
-    chat_template: str | None = None
-    default_chat_template_kwargs: dict[str, Any] | str | None = None
-    tool_call_parser: str | None = None
-    reasoning_parser: str | None = None
-    seed: int | None = None
-    enable_prefix_caching: bool = True
-    quantization: str | None = None
-    speculative_config: dict[str, Any] | str | None = "auto"
-    generation_config: str = "auto"  # or "vllm", or a folder
-    override_generation_config: dict[str, Any] | str | None = None
+    model: Annotated[str, Flag("an FP8 or 16-bit checkpoint", "ID_OR_DIR", shared=False)]
+    revision: Annotated[str | None, Flag("of a hub model", shared=False)] = None
+
+    # Arithmetic.
+    backend: Annotated[
+        str,
+        Flag(
+            "auto is Triton on a GPU, and the native kernels on a CPU", choices=("auto", "triton", "cpu", "reference")
+        ),
+    ] = "auto"
+    model_impl: Annotated[
+        str,
+        Flag(
+            "auto swaps a model's parts for our ops wherever they give the same values; "
+            "native requires those swaps and replayed steps; transformers turns the swaps off",
+            choices=("auto", "native", "transformers"),
+        ),
+    ] = "auto"
+    weight_only: Annotated[bool, Flag("leave activations unquantized")] = False
+    dtype: Annotated[
+        str, Flag("of activations; auto is the model's on a GPU, and float32 on a CPU", choices=("auto", *_FLOATS))
+    ] = "auto"
+    quantization: Annotated[
+        str | None,
+        Flag(
+            "only checks that the checkpoint is FP8",
+            choices=("fp8", "compressed-tensors", "fbgemm_fp8", "modelopt"),
+            short="-q",
+        ),
+    ] = None
+
+    # Memory.
+    kv_cache_dtype: Annotated[
+        str,
+        Flag(
+            "auto is FP8 only if the checkpoint asks for it; a float type switches that off",
+            choices=("auto", "fp8", *_FLOATS),
+        ),
+    ] = "auto"
+    kv_cache_memory_bytes: Annotated[
+        int | None, _count("per rank, such as 4G (default: sized from free memory)", parse_size, shared=False)
+    ] = None
+    gpu_memory_utilization: Annotated[float, Flag("of each GPU's memory", "SHARE", float, shared=False)] = 0.9
+    max_model_len: Annotated[
+        int | None,
+        _count("such as 32k; auto, the default, is the model's context, or what the cache holds", parse_length),
+    ] = None
+    enable_prefix_caching: Annotated[bool, Flag("default: on")] = True
+
+    # Steps.
+    max_num_seqs: Annotated[int, _count("sequences in a step")] = 256
+    max_num_batched_tokens: Annotated[
+        int | None, _count("tokens in a step (default: 512 on a CPU, 4096 on a GPU)", parse_size)
+    ] = None
+    tensor_parallel_size: Annotated[int, _count("ranks to split the model over, or torchrun's", short="-tp")] = 1
+    enforce_eager: Annotated[bool, Flag("do not replay steps as graphs")] = False
+    speculative_config: Annotated[
+        Json,
+        Flag(
+            '{"method": "ngram"} guesses tokens from the text so far, and null does not '
+            "(default: on where a token's logits are the same bits in any batch, as for most models on one CPU rank)",
+            "JSON",
+            shared=False,
+        ),
+    ] = "auto"
+
+    # Text.
+    chat_template: Annotated[str | None, Flag("replaces the model's own", "FILE_OR_TEXT", shared=False)] = None
+    default_chat_template_kwargs: Annotated[
+        Json, Flag("the template's variables, unless a request sets them", "JSON", shared=False)
+    ] = None
+    tool_call_parser: Annotated[
+        str | None, Flag("one of vLLM's names (default: found from the template)", "NAME", shared=False)
+    ] = None
+    reasoning_parser: Annotated[str | None, Flag("the same, or none", "NAME", shared=False)] = None
+
+    # Sampling.
+    generation_config: Annotated[
+        str, Flag("of sampling defaults: auto is the model's (default), vllm is neutral ones, or a folder", "FROM")
+    ] = "auto"
+    override_generation_config: Annotated[Json, Flag('on top of those, such as {"temperature": 0.6}', "JSON")] = None
+    seed: Annotated[int | None, Flag("for requests that have none", parse=int, shared=False)] = None
 
     def __post_init__(self) -> None:
         if self.max_model_len == -1:  # vLLM's word for as much as fits
             object.__setattr__(self, "max_model_len", None)
-        for name, choices in CHOICES.items():
-            if isinstance(given := getattr(self, name), str):
-                object.__setattr__(self, name, ALIASES.get(given, given))
-            if getattr(self, name) not in choices and not (given is None and name in _UNSET):
-                raise Fp8KitError(f"{name} cannot be {getattr(self, name)!r}: choose from {', '.join(choices)}")
-        for name in _COUNTS:
-            if (value := getattr(self, name)) is not None and (not isinstance(value, int) or value < 1):
-                raise Fp8KitError(f"{name} must be a whole number of at least 1, not {value!r}")
+        for name, flag in FLAGS.items():
+            object.__setattr__(self, name, _checked(name, getattr(self, name), flag))
         if not 0 < self.gpu_memory_utilization <= 1:
             raise Fp8KitError(
                 f"gpu_memory_utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}"
@@ -123,25 +182,54 @@ class Settings:
     def speculation(self) -> Speculation | None:
         """None if it is turned off. With "auto", the engine decides whether to use it."""
         config = self.speculative_config
-        try:
-            config = (
-                {"method": "ngram"} if config == "auto" else json.loads(config) if isinstance(config, str) else config
-            )
-        except (ValueError, RecursionError) as error:
-            raise Fp8KitError(f'speculative_config is not JSON ({error}): give null or {{"method": "ngram"}}') from None
-        if config is None:
-            return None
-        kinds = [config[key] for key in ("method", "model") if config.get(key)] if isinstance(config, dict) else []
-        if not kinds or any(kind not in ("ngram", "[ngram]") for kind in kinds):  # vLLM takes it as either
-            reason = ": there are no draft models" * bool(kinds)
-            raise Fp8KitError(f'speculative_config must be null or have "method": "ngram"{reason}')
-        given = {key: value for key, value in config.items() if key not in ("method", "model") and value is not None}
-        for key, value in given.items():
-            if key not in (keys := asdict(Speculation())):
-                raise Fp8KitError(f"speculative_config has no key {key!r}: choose from method, {', '.join(keys)}")
-            if type(value) is not int or not 1 <= value <= _MOST_SPECULATED:
-                raise Fp8KitError(f"{key} must be a whole number from 1 to {_MOST_SPECULATED}, not {value!r}")
-        given.setdefault("prompt_lookup_max", max(given.get("prompt_lookup_min", 1), Speculation.prompt_lookup_max))
-        if given.get("prompt_lookup_min", 1) > given["prompt_lookup_max"]:
-            raise Fp8KitError("prompt_lookup_min cannot be above prompt_lookup_max")
-        return Speculation(**given)
+        if config == "auto":
+            return Speculation()
+        if isinstance(config, str):
+            try:
+                config = json.loads(config)
+            except (ValueError, RecursionError) as error:
+                remedy = 'give null or {"method": "ngram"}'
+                raise Fp8KitError(f"speculative_config is not JSON ({error}): {remedy}") from None
+        return None if config is None else _read_speculation(config)
+
+
+FLAGS: dict[str, Flag] = {
+    name: hint.__metadata__[0] for name, hint in get_type_hints(Settings, include_extras=True).items()
+}
+CHOICES = {name: flag.choices for name, flag in FLAGS.items() if flag.choices}
+
+
+def _checked(name: str, value: Any, flag: Flag) -> Any:
+    if value is None and getattr(Settings, name, "required") is None:
+        return None
+    if flag.count and (not isinstance(value, int) or value < 1):
+        raise Fp8KitError(f"{name} must be a whole number of at least 1, not {value!r}")
+    if flag.choices:
+        if isinstance(value, str):
+            value = ALIASES.get(value, value)
+        if value not in flag.choices:
+            raise Fp8KitError(f"{name} cannot be {value!r}: choose from {', '.join(flag.choices)}")
+    return value
+
+
+def _read_speculation(config: Any) -> Speculation:
+    must = 'speculative_config must be null or have "method": "ngram"'
+    if not isinstance(config, dict):
+        raise Fp8KitError(must)
+    kinds = [config[key] for key in ("method", "model") if config.get(key)]  # vLLM takes it as either
+    if not kinds:
+        raise Fp8KitError(must)
+    if any(kind not in ("ngram", "[ngram]") for kind in kinds):
+        raise Fp8KitError(f"{must}: there are no draft models")
+    keys = asdict(Speculation())
+    given = {key: value for key, value in config.items() if key not in ("method", "model") and value is not None}
+    for key, value in given.items():
+        if key not in keys:
+            raise Fp8KitError(f"speculative_config has no key {key!r}: choose from method, {', '.join(keys)}")
+        if type(value) is not int or not 1 <= value <= _MOST_SPECULATED:
+            raise Fp8KitError(f"{key} must be a whole number from 1 to {_MOST_SPECULATED}, not {value!r}")
+    shortest = given.get("prompt_lookup_min", Speculation.prompt_lookup_min)
+    longest = given.setdefault("prompt_lookup_max", max(shortest, Speculation.prompt_lookup_max))
+    if shortest > longest:
+        raise Fp8KitError("prompt_lookup_min cannot be above prompt_lookup_max")
+    return Speculation(**given)

@@ -13,7 +13,8 @@ from torch.nn.utils.parametrize import register_parametrization
 
 from fp8_format.checkpoint.validation import open_checkpoint
 from fp8_kernels.operands import PAGE, ceil_div
-from serve.runtime.runner import Runner
+from serve.runtime.model_runner import ModelRunner
+from serve.runtime.runner import start_runner
 from serve.runtime.sequence import Chunk
 from serve.settings import Settings
 
@@ -43,7 +44,7 @@ def exact_logits(loaded: Any, model: Model) -> Tensor:
     return loaded(input_ids=ids, use_cache=False, logits_to_keep=2 * model.compared).logits[0].cpu()
 
 
-def served_logits(runner: Runner, model: Model) -> Tensor:
+def served_logits(runner: ModelRunner, model: Model) -> Tensor:
     """Of the end of the prompt, which goes in chunks, and of the decode steps after it."""
     tokens, prompt = some_tokens(model), model.prompt
     blocks = list(range(ceil_div(len(tokens), PAGE)))
@@ -57,7 +58,7 @@ def served_logits(runner: Runner, model: Model) -> Tensor:
 
 def reference_logits(folder: Path, model: Model, **options: Any) -> Tensor:
     settings = Settings(model=str(folder), backend="reference", max_num_seqs=1, **options)
-    runner = Runner(open_checkpoint(folder), settings)
+    runner = start_runner(open_checkpoint(folder), settings)
     try:
         return served_logits(runner, model)
     finally:

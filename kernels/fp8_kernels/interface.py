@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from .costs import CPU_COSTS, GPU_COSTS, StepCosts
 from .operands import FP8, PAGE, Activations, Attention, Batch, KVCache, Norm, Quantizer, Router, Routing, Weight
 
 
@@ -22,11 +23,14 @@ class Backend(ABC):
     fp8 = FP8  # the FP8 type in memory
     fp8_arithmetic = True  # False where activations must stay unquantized
     graphs = False  # whether `capture` saves any work
-    replays_runs = False  # whether a step that was captured with a token a sequence also replays longer runs
 
     def __init__(self, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         self.device = device
         self.dtype = dtype
+
+    @property
+    def costs(self) -> StepCosts:
+        return CPU_COSTS if self.device.type == "cpu" else GPU_COSTS
 
     @property
     def fp8_gain(self) -> float:

@@ -49,7 +49,7 @@ class Metrics:
             (
                 "kv_cache_usage_perc",
                 "Share of the KV cache in use, 0 to 1",
-                lambda: scheduler.blocks.used / scheduler.blocks.total,
+                lambda: scheduler.cache.used / scheduler.cache.total,
             ),
         ):
             Gauge(name, meaning, namespace="fp8kit", registry=registry).set_function(read)
@@ -65,7 +65,7 @@ class Metrics:
         self._reported = now, prompt, generated
         if [prompt, generated] != before or scheduler.running:
             rates = (prompt - before[0]) / (now - then), (generated - before[1]) / (now - then)
-            state = len(scheduler.running), len(scheduler.waiting), 100 * scheduler.blocks.used / scheduler.blocks.total
+            state = len(scheduler.running), len(scheduler.waiting), 100 * scheduler.cache.used / scheduler.cache.total
             reused = 100 * scheduler.reused_tokens / max(scheduler.admitted_tokens, 1)
             line = "prompts %.1f tokens/s, answers %.1f tokens/s, %d running, %d waiting, cache %.1f%%, reused %.1f%%"
             logger.info(line, *rates, *state, reused)

@@ -4,10 +4,11 @@ import logging
 import re
 from dataclasses import replace
 
+from fp8_format.errors import Fp8KitError
 from fp8_format.models.conversation import WRITTEN_CALLS
 from fp8_format.models.tokenizer import Tokenizer
 
-from .formats import FIRST_CALL, FORCED_SAMPLE, LABELS, SAMPLES, THOUGHTS
+from .formats import FIRST_CALL, FORCED_SAMPLE, LABELS, REASONING_PARSERS, SAMPLES, THOUGHTS, TOOL_PARSERS
 from .reading.alphabet import Alphabet
 from .reading.derive import call_syntax
 from .reading.markers import atoms
@@ -26,6 +27,8 @@ UNREAD_REASONING = (
 class ChatConventions:
     def __init__(self, tokenizer: Tokenizer, tool_parser: str | None, reasoning_parser: str | None) -> None:
         """A parser that is named comes first, then the tokenizer's own response template, then what a trial shows."""
+        _check_name("tool_call_parser", tool_parser, TOOL_PARSERS)
+        _check_name("reasoning_parser", reasoning_parser, REASONING_PARSERS)
         self.alphabet = Alphabet(tokenizer.control_tokens)
         self.shows_tools = tokenizer.conversations.shows_tools
         self.parallel = tokenizer.conversations.parallel
@@ -118,3 +121,8 @@ class ChatConventions:
                 if marker and marker in text:
                     return family
         return ()
+
+
+def _check_name(setting: str, name: str | None, known: tuple[str, ...]) -> None:
+    if name is not None and name not in known:
+        raise Fp8KitError(f"{setting} cannot be {name!r}: choose from {', '.join(known)}")

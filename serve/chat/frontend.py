@@ -40,10 +40,10 @@ class Conventions(NamedTuple):
     variables: dict[str, Any]  # for the template, unless a request sets them
 
 
-def open_model(settings: Settings, ranks: Ranks | None = None) -> "tuple[Frontend, Engine]":
+def open_model(settings: Settings, ranks: Ranks | None = None, streaming: bool = False) -> "tuple[Frontend, Engine]":
     checkpoint = open_checkpoint(settings.model, settings.revision)
     conventions = read_conventions(checkpoint, settings)  # a fault here should not cost a model load
-    engine = Engine(checkpoint, settings, ranks)
+    engine = Engine(checkpoint, settings, ranks, streaming)
     return Frontend(conventions, engine.vocabulary, engine.max_length, settings.seed), engine
 
 

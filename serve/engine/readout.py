@@ -10,9 +10,8 @@ from torch import Tensor
 
 from ..outputs import TokenLogprobs
 from ..params import MAX_LOGPROBS
-from ..runtime.sequence import Chunk
 from ..runtime.transfers import Download, upload
-from .generation import Generation
+from .generation import Generation, Work
 from .sampler import Sampler
 
 # None stands for what came from logits that were not finite.
@@ -21,14 +20,11 @@ Draws = Iterator[tuple[Generation, int | None, TokenLogprobs | None]]
 
 
 class Readout:
-    def __init__(self, sampler: Sampler, work: list[tuple[Generation, Chunk]], logits: Tensor) -> None:
+    def __init__(self, sampler: Sampler, work: Work, logits: Tensor) -> None:
         # Chunks that reach their sequence's last token draw the next, and the others' logits score a prompt.
         self.drawing = [generation for generation, chunk in work if chunk.logits > len(generation.unscored)]
         self.scoring = [
-            (
-                generation,
-                generation.tokens[generation.unscored.start + 1 : generation.unscored[: chunk.logits].stop + 1],
-            )
+            (generation, _targets(generation, chunk.logits))
             for generation, chunk in work
             if generation.unscored and chunk.logits
         ]
@@ -36,17 +32,20 @@ class Readout:
             index for index, generation in enumerate(self.drawing) if generation.params.logprobs is not None
         ]
 
-        device, wants_logprobs = logits.device, bool(self.scoring or self._reporting)
+        device = logits.device
+        wants_logprobs = bool(self.scoring or self._reporting)
         if wants_logprobs:
             draw_rows, scored_rows = _rows(work)
             targets = [token for _, tokens in self.scoring for token in tokens]
             reported_rows = scored_rows + [draw_rows[index] for index in self._reporting]
             indices = (np.array(rows, np.int32) for rows in (draw_rows, reported_rows, targets, self._reporting))
             drawn_rows, reported, known, reporting = upload(device, *indices)
-        self.drawn = (
-            sampler.draw(logits[drawn_rows] if self.scoring else logits, self.drawing) if self.drawing else None
-        )
-        tokens, highest = self.drawn[1:3] if self.drawn else (logits.new_empty(0, dtype=torch.long),) * 2
+        self.drawn = None
+        if self.drawing:
+            self.drawn = sampler.draw(logits[drawn_rows] if self.scoring else logits, self.drawing)
+            tokens, highest = self.drawn.tokens, self.drawn.highest
+        else:
+            tokens = highest = logits.new_empty(0, dtype=torch.long)
         logprobs: tuple[Tensor, ...] = ()
         if wants_logprobs:
             asked = any(generation.params.logprobs or generation.params.prompt_logprobs for generation, _ in work)
@@ -75,11 +74,20 @@ class Readout:
         return scores, zip(self.drawing, valid, entries, strict=True)
 
 
-def _rows(work: list[tuple[Generation, Chunk]]) -> tuple[list[int], list[int]]:
+def _targets(generation: Generation, rows: int) -> list[int]:
+    """The prompt's tokens that its next rows of logits score."""
+    positions = generation.unscored[:rows]
+    return generation.tokens[positions.start + 1 : positions.stop + 1]
+
+
+def _rows(work: Work) -> tuple[list[int], list[int]]:
     """Of the step's logits: the rows that are drawn from, and those that score a prompt."""
-    drawn, scored, first = list[int](), list[int](), 0
+    drawn: list[int] = []
+    scored: list[int] = []
+    first = 0
     for generation, chunk in work:
-        rows, first = range(first, first + chunk.logits), first + chunk.logits
+        rows = range(first, first + chunk.logits)
+        first = rows.stop
         scored += rows[: len(generation.unscored)]
         drawn += rows[len(generation.unscored) :]
     return drawn, scored
@@ -89,7 +97,8 @@ def _logprobs(logits: Tensor, tokens: Tensor, alternatives: bool) -> tuple[Tenso
     """Each token's logprob, then the ids and logprobs of its row's likeliest tokens."""
     logprobs = logits.log_softmax(dim=1)
     # As many as may ever be asked for, or the order of ties would depend on the other rows' requests.
-    values, ids = logprobs.topk(min(MAX_LOGPROBS * alternatives, logits.shape[1]), dim=1)
+    count = min(MAX_LOGPROBS, logits.shape[1]) if alternatives else 0
+    values, ids = logprobs.topk(count, dim=1)
     return logprobs.gather(1, tokens[:, None])[:, 0], ids, values
 
 

@@ -15,7 +15,8 @@ from fp8_kernels.interface import Backend
 from fp8_kernels.operands import SAMPLING_BLOCK
 
 from ..runtime.transfers import upload
-from .generation import NO_FILTERS, NO_PENALTIES, Generation
+from .generation import Generation
+from .sampling_state import NO_FILTERS, NO_PENALTIES
 
 
 class Drawn(NamedTuple):
@@ -32,7 +33,7 @@ class Sampler:
 
     def enter(self, generation: Generation) -> None:
         """Count the tokens of a sequence that has just been given its row."""
-        if generation.penalties != NO_PENALTIES:
+        if generation.sampling.penalties != NO_PENALTIES:
             generated = np.array(generation.tokens[len(generation.prompt) :], np.int32)
             counts = 2 * np.bincount(generated, minlength=self._vocabulary)
             counts[generation.prompt] += 1
@@ -40,21 +41,20 @@ class Sampler:
 
     def draw(self, logits: Tensor, generations: list[Generation]) -> Drawn:
         """`logits` has a row for each generation, and is left as it is."""
-        warm = [index for index, generation in enumerate(generations) if generation.temperature]
-        biased = [index for index, generation in enumerate(generations) if generation.steered]
-        penalty_list = [generation.penalties for generation in generations]
-        filter_list = [generations[index].filters for index in warm]
-        penalised, filtered = (
-            penalty_list.count(NO_PENALTIES) < len(generations),
-            filter_list.count(NO_FILTERS) < len(warm),
-        )
+        states = [generation.sampling for generation in generations]
+        warm = [index for index, state in enumerate(states) if state.temperature]
+        biased = [index for index, state in enumerate(states) if state.biased]
+        penalty_list = [state.penalties for state in states]
+        filter_list = [states[index].filters for index in warm]
+        penalised = penalty_list.count(NO_PENALTIES) < len(states)
+        filtered = filter_list.count(NO_FILTERS) < len(warm)
         rows, penalties, warm_rows, filters, draws, *bias = upload(
             self._ops.device,
             np.array([generation.row for generation in generations], np.int32),
             _matrix(penalty_list if penalised else []),
             np.array(warm, np.int32),
             _matrix(filter_list if filtered else []),
-            _matrix([(generations[index].temperature, *generations[index].uniforms) for index in warm]),
+            _matrix([(states[index].temperature, *states[index].uniforms) for index in warm]),
             *_bias_columns(generations, biased),
         )
         if penalised:

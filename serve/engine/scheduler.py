@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 from ..runtime.sequence import PENDING, SCORED_ROWS, Chunk, Sequence
-from .blocks import BlockManager
+from .cache_manager import CacheManager
 
 _MOST_WEIGHT = 16  # or chunks would be too short to multiply well
 _LEAST_PACE = 1  # tokens beyond the first: two take about as long to multiply as the weights take to read
@@ -24,13 +24,20 @@ S = TypeVar("S", bound=Sequence)
 
 
 class Scheduler(Generic[S]):
-    def __init__(self, blocks: BlockManager, max_sequences: int, max_tokens: int, depth: int = sys.maxsize) -> None:
-        """A prompt's token counts once more for each `depth` tokens before it, as its attention costs that much."""
-        self.blocks, self.max_tokens, self._depth = blocks, max_tokens, depth
+    def __init__(
+        self, cache: CacheManager, max_sequences: int, max_tokens: int, depth: int = sys.maxsize, paced: bool = False
+    ) -> None:
+        """A prompt's token counts once more for each `depth` tokens before it, as its attention costs that much.
+
+        If `paced`, a long prompt is held to about as many tokens a step as the others take.
+        """
+        self.cache = cache
+        self.max_tokens = max_tokens
         self.max_sequences = min(max_sequences, max_tokens)
+        self._depth = depth
+        self._paced = paced
         self.waiting: deque[S] = deque()
         self.running: list[S] = []  # the oldest first
-        self.paced = False  # whether a long prompt is held to about as many tokens a step as the others take
         self._steps_alone = _LINGER
         self.preemptions = 0
         self.admitted_tokens = self.reused_tokens = 0
@@ -42,7 +49,7 @@ class Scheduler(Generic[S]):
         """Whether it has finished, failed or been abandoned; harmless if it is already gone."""
         if sequence in self.running:
             self.running.remove(sequence)
-            self.blocks.release(sequence)
+            self.cache.release(sequence)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
@@ -53,13 +60,11 @@ class Scheduler(Generic[S]):
         self.preemptions += 1
 
     def schedule(self) -> list[tuple[S, Chunk]]:
-        block_tokens = self.blocks.block_tokens
-        for sequence in [each for each in self.running if each.computed == len(each.blocks) * block_tokens]:
-            while sequence.blocks and not self.blocks.grow(sequence):
-                self.preempt(self.running[-1])
+        self._grow_running()
         prompts = [sequence for sequence in self.running if sequence.computed < len(sequence.tokens) - 1]
         self._admit_waiting(prompts)
-        extra, step = self._share(prompts), []
+        extra = self._share(prompts)
+        step = []
         for sequence in self.running:
             start = sequence.computed
             if sequence in extra:
@@ -67,50 +72,89 @@ class Scheduler(Generic[S]):
                 first_wanted = sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1
                 logits = max(start + len(tokens) - first_wanted, 0)
             else:
-                tokens, logits = sequence.tokens[start:] or [PENDING], 1
+                tokens = sequence.tokens[start:] or [PENDING]
+                logits = 1
             place = sequence.long_context, sequence.row, sequence.sent, sequence.rewound
             step.append((sequence, Chunk(tokens, start, sequence.blocks, logits, *place)))
         return step
 
+    def _grow_running(self) -> None:
+        """Each that has filled its blocks gets another, at the cost of the youngest if need be."""
+        block_tokens = self.cache.block_tokens
+        full = [sequence for sequence in self.running if sequence.computed == len(sequence.blocks) * block_tokens]
+        for sequence in full:
+            while sequence.blocks and not self.cache.grow(sequence):  # with none, it was itself preempted
+                self.preempt(self.running[-1])
+
     def _admit_waiting(self, prompts: list[S]) -> None:
         """Only those that this step has tokens for: one that waits may find its prefix cached. They join `prompts`."""
-        rows, demand = self._free_rows(), sum(map(self._cost, prompts))
+        rows = self._free_rows()
+        demand = sum(map(self._cost, prompts))
         while self.waiting and demand < self._spare:
-            if not self._admit(self.waiting[0], rows):
+            sequence = self.waiting[0]
+            if not self._admit(sequence, rows):
                 return  # nobody passes one that is waiting for room
-            prompts.append(self.running[-1])
-            demand += self._cost(prompts[-1])
-        if not (prompts and self.waiting) or len(self.running) == self.max_sequences:
-            return
+            prompts.append(sequence)
+            demand += self._cost(sequence)
+        if prompts and self.waiting and len(self.running) < self.max_sequences:
+            self._admit_short(prompts, rows)
+
+    def _admit_short(self, prompts: list[S], rows: Iterator[int]) -> None:
+        """Those that may pass a long prompt, while the shorter ones ahead leave them some of the step."""
         short = max(map(_remaining, prompts)) // 2
-        passing = (each for each in itertools.islice(self.waiting, _LOOKAHEAD) if len(each.tokens) <= short)
+        near = itertools.islice(self.waiting, _LOOKAHEAD)
+        passing = [sequence for sequence in near if len(sequence.tokens) <= short]
         for sequence in sorted(passing, key=_remaining):
-            ahead = sum(self._cost(each) + 1 for each in prompts[1:] if _remaining(each) <= _remaining(sequence))
-            if ahead >= self._spare // 2 or not self._admit(sequence, rows):
+            ahead = [prompt for prompt in prompts[1:] if _remaining(prompt) <= _remaining(sequence)]
+            if sum(self._cost(prompt) + 1 for prompt in ahead) >= self._spare // 2:
+                return
+            if not self._admit(sequence, rows):
                 return
             prompts.append(sequence)
 
     def _share(self, prompts: list[S]) -> dict[S, int]:
         """Each prompt's tokens beyond its first."""
-        extra, spare, scorable = dict.fromkeys(prompts, 0), self._spare, SCORED_ROWS
-        short = max(_LONG_PROMPT, max(map(_remaining, prompts), default=0) // 2)  # as those that may pass
-        long = {sequence for sequence in prompts if self.paced and _remaining(sequence) > short}
-        others = len(self.running) - len(long)
-        self._steps_alone = 0 if others else self._steps_alone + 1
-        # Each prompt that is waiting brings its own share, so a burst of them still gets full steps.
-        pace = max(others, _LEAST_PACE * (len(long) + len(self.waiting))) if self._steps_alone < _LINGER else spare
-        for turn, sequence in enumerate(prompts[:1] + sorted(prompts, key=_remaining)):
-            part, weight = 1 if turn else 2, self._weight(sequence)
-            more = min(_remaining(sequence) - extra[sequence], spare // part // weight)
-            if sequence in long:
-                more = min(more, pace // part // weight)
+        held = self._held_back(prompts)
+        pace = self._pace(len(held))
+        spare = self._spare
+        scorable = SCORED_ROWS
+        # The oldest may take a half of each allowance. Then each may take what is left, the shortest first.
+        turns = [(sequence, 2) for sequence in prompts[:1]]
+        turns += [(sequence, 1) for sequence in sorted(prompts, key=_remaining)]
+        extra = dict.fromkeys(prompts, 0)
+        for sequence, parts in turns:
+            weight = self._weight(sequence)
+            wanted = _remaining(sequence) - extra[sequence]
+            affordable = spare // parts // weight
+            more = min(wanted, affordable)
+            if sequence in held:
+                more = min(more, pace // parts // weight)
                 pace -= more * weight
             if sequence.unscored:
-                more = min(more, scorable // part)
+                more = min(more, scorable // parts)
                 scorable -= more
             extra[sequence] += more
             spare -= more * weight
         return extra
+
+    def _held_back(self, prompts: list[S]) -> set[S]:
+        """The long prompts, which keep to the pace."""
+        if not (self._paced and prompts):
+            return set()
+        short = max(_LONG_PROMPT, max(map(_remaining, prompts)) // 2)  # as those that may pass
+        return {sequence for sequence in prompts if _remaining(sequence) > short}
+
+    def _pace(self, held: int) -> int:
+        """The tokens that the `held` prompts share in this step. It is asked once a step."""
+        others = len(self.running) - held
+        if others:
+            self._steps_alone = 0
+        else:
+            self._steps_alone += 1
+        if self._steps_alone >= _LINGER:
+            return self._spare
+        # Each prompt that is waiting brings its own share, so a burst of them still gets full steps.
+        return max(others, _LEAST_PACE * (held + len(self.waiting)))
 
     @property
     def _spare(self) -> int:
@@ -124,7 +168,7 @@ class Scheduler(Generic[S]):
 
     def _admit(self, sequence: S, rows: Iterator[int]) -> bool:
         """A preempted sequence waits for its pending token, which stayed behind in its old row."""
-        if sequence.pending or len(self.running) == self.max_sequences or not self.blocks.admit(sequence):
+        if sequence.pending or len(self.running) == self.max_sequences or not self.cache.admit(sequence):
             return False
         sequence.row = next(rows)
         self.waiting.remove(sequence)

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from ..runtime.sequence import Chunk
 from ..settings import Speculation
-from .generation import Generation
+from .generation import Generation, Work
 from .scheduler import Scheduler
 
 # That a guess is right, after a match of 1, 2 to 3, 4 to 7, 8 to 15, or more tokens.
@@ -37,13 +37,23 @@ class Lookup:
         for character in new:
             if not self._matched:
                 break
-            level, right = self._level(0), text[self._source] == character
-            self._chances[level] += _LEARNING_RATE * (_BEST_CHANCE * right - self._chances[level])
-            self._source, self._matched = self._source + 1, (self._matched + 1) * right
-        for length in self._lengths if not self._matched else ():
-            if (found := text.rfind(text[-length:], 0, -1)) >= 0:
-                self._source, self._matched = found + length, length
-                break
+            level = self._level(0)
+            if text[self._source] == character:
+                target = _BEST_CHANCE
+                self._matched += 1
+            else:
+                target = 0.0
+                self._matched = 0
+            self._chances[level] += _LEARNING_RATE * (target - self._chances[level])
+            self._source += 1
+        if self._matched:
+            return
+        for length in self._lengths:
+            found = text.rfind(text[-length:], 0, -1)
+            if found >= 0:
+                self._source = found + length
+                self._matched = length
+                return
 
     def chance(self, depth: int) -> float:
         """That the guess which follows `depth` right ones is right."""
@@ -74,20 +84,23 @@ class Speculator:
         self._given_up: WeakSet[Generation] = WeakSet()
         self.drafts = self.guessed = self.accepted = 0
 
-    def guess(self, work: list[tuple[Generation, Chunk]]) -> dict[Generation, list[int]]:
+    def guess(self, work: Work) -> dict[Generation, list[int]]:
         """The likeliest guesses, for as long as each raises the step's expected tokens per second."""
         rows = sum(len(chunk.tokens) for _, chunk in work)
-        expected, guesses = float(rows), dict[Generation, list[int]]()
-        if (least := self._least_chance(expected, rows)) >= _BEST_CHANCE:
+        expected = float(rows)
+        guesses: dict[Generation, list[int]] = {}
+        least = self._least_chance(expected, rows)
+        if least >= _BEST_CHANCE:
             return guesses
-        candidates = [guess for each in work for guess in self._candidates(*each, least)]
+        candidates = [guess for generation, chunk in work for guess in self._candidates(generation, chunk, least)]
         for chance, generation, token in sorted(candidates, key=lambda guess: -guess.chance):
             if rows == self._scheduler.max_tokens or chance <= self._least_chance(expected, rows):
                 break
-            if not self._scheduler.blocks.grow(generation, ahead=len(guesses.get(generation, ())) + 1):
+            if not self._scheduler.cache.grow(generation, ahead=len(guesses.get(generation, ())) + 1):
                 break
             guesses.setdefault(generation, []).append(token)
-            rows, expected = rows + 1, expected + chance
+            rows += 1
+            expected += chance
         self.drafts += len(guesses)
         self.guessed += sum(map(len, guesses.values()))
         return guesses
@@ -111,10 +124,14 @@ class Speculator:
         lookup.read(tokens)
         if lookup.chance(0) <= least + _FIRST_GUESS_COST:
             return []
-        end = min(generation.full_length - 1, sys.maxsize if generation.long_context else self._short_context)
-        chance, candidates = 1.0, []
+        end = generation.full_length - 1
+        if not generation.long_context:
+            end = min(end, self._short_context)
+        chance = 1.0
+        candidates = []
         for depth in range(min(self._settings.num_speculative_tokens, end - len(tokens))):
-            if (chance := chance * lookup.chance(depth)) <= least:
+            chance *= lookup.chance(depth)
+            if chance <= least:
                 break
             candidates.append(Guess(chance, generation, lookup.guess(tokens, depth)))
         return candidates

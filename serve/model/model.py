@@ -38,6 +38,7 @@ class ModelSpec:
     attentions: list[Attention]  # this rank's heads, for each paged cache
     state_bytes: int  # that a sequence keeps outside those caches: at once,
     token_bytes: int  # and for each token
+    stateful: bool  # it keeps anything there, so a step can be neither repeated nor taken from a cached prefix
     mode: str  # packed, hybrid or per-sequence
     traced: bool  # its parts are swapped, and its step is a list of calls
     replayable: bool
@@ -150,6 +151,7 @@ def _describe(plan: Plan, forward: Forward, proof: Proof, ops: Backend, split: S
         attentions=forward.attentions,
         state_bytes=proof.state_bytes,
         token_bytes=proof.token_bytes,
+        stateful=forward.states is not None,
         mode=forward.mode,
         traced=compiled is not None,
         replayable=recordable and not forward.states,

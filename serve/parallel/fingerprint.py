@@ -8,16 +8,12 @@ import torch
 
 from fp8_format.checkpoint.validation import Checkpoint
 
-from ..settings import Settings
-
-_PER_NODE = {"model", "revision", "kv_cache_memory_bytes", "gpu_memory_utilization"}
-# Only the leader uses these.
-_PER_NODE |= {"chat_template", "tool_call_parser", "reasoning_parser", "seed", "speculative_config"}
+from ..settings import FLAGS, Settings
 
 
 def fingerprint(checkpoint: Checkpoint, settings: Settings) -> bytes:
     """Of the flags, the config, the list of tensors, and one row of each layer's GEMMs."""
-    flags = {name: value for name, value in asdict(settings).items() if name not in _PER_NODE}
+    flags = {name: value for name, value in asdict(settings).items() if FLAGS[name].shared}
     tensors = {name: str(entry) for name, entry in checkpoint.entries.items()}
     digest = hashlib.sha256(json.dumps([flags, checkpoint.source.config, tensors], sort_keys=True).encode())
     for gemm in checkpoint.inventory.gemms:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fp8_format.errors import Fp8KitError, first_line
 
-from .step import Step
+from .step import StepInput
 from .watchdog import Watchdog
 
 _NEVER = timedelta(days=3650)  # a worker waits for the next step however long; the watchdog keeps time
@@ -78,21 +78,21 @@ class Ranks:
         """Every rank's copy becomes the leader's, from device to device."""
         dist.broadcast(tensor, 0)
 
-    def announce(self, step: Step | None) -> None:
+    def announce(self, step: StepInput | None) -> None:
         """The leader's next step. None sends the workers home."""
-        sizes = [len(array) for array in step] if step else [0] * len(Step._fields)
+        sizes = [len(array) for array in step] if step else [0] * len(StepInput._fields)
         dist.broadcast(torch.tensor(sizes), 0, self._control)
         if step:
             dist.broadcast(torch.from_numpy(np.concatenate(step)), 0, self._control)
 
-    def next_step(self) -> Step | None:
-        sizes = torch.zeros(len(Step._fields), dtype=torch.long)
+    def next_step(self) -> StepInput | None:
+        sizes = torch.zeros(len(StepInput._fields), dtype=torch.long)
         dist.broadcast(sizes, 0, self._control)
         if not sizes.any():
             return None
         message = torch.empty(int(sizes.sum()), dtype=torch.int32)
         dist.broadcast(message, 0, self._control)
-        return Step(*(part.numpy() for part in message.split(sizes.tolist())))
+        return StepInput(*(part.numpy() for part in message.split(sizes.tolist())))
 
     @contextlib.contextmanager
     def together(self, timed: bool = True) -> Iterator[None]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 
-class Shape(NamedTuple):
+class StepShape(NamedTuple):
     tokens: int
     sequences: int
     logits: int
@@ -15,7 +15,7 @@ class Shape(NamedTuple):
         return self.tokens == self.sequences == self.logits
 
 
-class Step(NamedTuple):
+class StepInput(NamedTuple):
     """All that a rank needs to compute a step. The arrays are int32."""
 
     tokens: np.ndarray  # [T]
@@ -27,5 +27,5 @@ class Step(NamedTuple):
     held: np.ndarray = np.empty(0, np.int32)  # the rows whose own states are still needed
 
     @property
-    def shape(self) -> Shape:
-        return Shape(len(self.tokens), len(self.rows), len(self.wanted))
+    def shape(self) -> StepShape:
+        return StepShape(len(self.tokens), len(self.rows), len(self.wanted))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fp8_kernels.operands import PAGE, Batch, round_up
 
-from ..parallel.step import Shape, Step
+from ..parallel.step import StepInput, StepShape
 from .sequence import PENDING, Chunk
 from .transfers import upload
 
@@ -33,7 +33,7 @@ class SequenceTable:
         self._positions, self._shifts, self._tokens = (table[:, at] for at in (_POSITION, _ANGLE_SHIFT, _TOKEN))
         self._cells, self._blocks = table.reshape(-1), table[:, _BLOCKS:]
 
-    def describe(self, chunks: list[Chunk]) -> Step:
+    def describe(self, chunks: list[Chunk]) -> StepInput:
         tokens, rows, wanted, cells, values = (list[int]() for _ in range(5))
         stride = self._table.stride(0)
         for run, start, blocks, logits, long_context, row, sent, rewound in chunks:
@@ -51,11 +51,10 @@ class SequenceTable:
                 cells += range(row * stride + _BLOCKS + sent, row * stride + _BLOCKS + len(blocks))
                 values += blocks[sent:]
         lengths = [len(chunk.tokens) for chunk in chunks]
-        return Step(
-            *(np.fromiter(column, np.int32, len(column)) for column in (tokens, lengths, rows, wanted, cells, values))
-        )
+        columns = tokens, lengths, rows, wanted, cells, values
+        return StepInput(*(np.fromiter(column, np.int32, len(column)) for column in columns))
 
-    def advance(self, step: Step, shape: Shape, decode: bool) -> tuple[Batch, Tensor]:
+    def advance(self, step: StepInput, shape: StepShape, decode: bool) -> tuple[Batch, Tensor]:
         """Apply the step's changes and move its sequences on. Returns its batch and wanted rows, padded to `shape`."""
         arrays = [step.cells, step.values, *_padded_columns(step, shape, self._padding_row)]
         sent: list[Any] = arrays if self._on_cpu else upload(self._device, *arrays)
@@ -80,7 +79,7 @@ class SequenceTable:
         self._table[:, _TOKEN][rows] = tokens.int()
 
 
-def _padded_columns(step: Step, shape: Shape, padding_row: int) -> list[np.ndarray]:
+def _padded_columns(step: StepInput, shape: StepShape, padding_row: int) -> list[np.ndarray]:
     """Each token with its row and its offset in its run; each run's row, length and start; the wanted tokens."""
     lengths, starts = _padded(step.lengths, shape.sequences, 0), np.zeros(shape.sequences + 1, np.int32)
     lengths.cumsum(out=starts[1:])

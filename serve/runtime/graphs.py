@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from fp8_format.errors import first_line
+from fp8_kernels.costs import StepCosts
 from fp8_kernels.interface import Backend
 from fp8_kernels.operands import Batch, round_up
 
-from ..parallel.step import Shape
+from ..parallel.step import StepShape
 from .batches import SequenceTable
 
 _INPUTS = ("tokens", "positions", "angles", "slots", "starts", "table_rows")  # of a batch; its tables never move
@@ -30,24 +31,26 @@ logger = logging.getLogger(__name__)
 
 
 class Bucket(NamedTuple):
-    shape: Shape
+    shape: StepShape
     decode: bool  # every sequence has one token
 
 
-def plan_buckets(device: torch.device, max_sequences: int, step_tokens: int) -> list[Bucket]:
-    """The cheapest first. A padding row costs a GPU little, and a CPU as much as a real one."""
-    if device.type == "cpu":
-        return [Bucket(Shape(size, size, size), True) for size in range(1, min(step_tokens, 32) + 1)]
-    sequences, tokens = min(max_sequences, 512), min(step_tokens, 8192)
-    decode = [size for size in (1, 2, 4, 8, *range(16, sequences, 16)) if size < sequences]
-    mixed = [size for size in (16, 32, *range(64, 1024, 64), *range(1024, tokens, 256)) if size < tokens]
-    return [
-        *(Bucket(Shape(size, size, size), True) for size in (*decode, sequences)),
-        *(Bucket(Shape(size, min(size, sequences), min(size, sequences)), False) for size in (*mixed, tokens)),
-    ]
+def plan_buckets(costs: StepCosts, max_sequences: int, step_tokens: int) -> list[Bucket]:
+    """The cheapest first."""
+    decode_sizes = _up_to(costs.decode_sizes, step_tokens if costs.replays_runs else max_sequences)
+    buckets = [Bucket(StepShape(size, size, size), decode=True) for size in decode_sizes]
+    for size in _up_to(costs.mixed_sizes, step_tokens):
+        sequences = min(size, decode_sizes[-1])
+        buckets.append(Bucket(StepShape(size, sequences, sequences), decode=False))
+    return buckets
 
 
-def bucket_for(buckets: list[Bucket], shape: Shape) -> Bucket | None:
+def _up_to(sizes: tuple[int, ...], limit: int) -> list[int]:
+    """The first that reaches the limit is cut down to it."""
+    return sorted({min(size, limit) for size in sizes})
+
+
+def bucket_for(buckets: list[Bucket], shape: StepShape) -> Bucket | None:
     """None if the step must run eagerly."""
     for bucket in buckets:
         if bucket.decode == shape.decode and shape.tokens <= bucket.shape.tokens:

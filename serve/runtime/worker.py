@@ -23,7 +23,7 @@ def follow(settings: Settings, ranks: "Ranks", quiet: bool) -> None:
     """`quiet` leaves the reason for a failure to the leader, whose log this process shares."""
     from fp8_format.checkpoint.validation import open_checkpoint
 
-    from .rank_runner import RankRunner
+    from .model_runner import ModelRunner
 
     def leave(reason: str) -> NoReturn:
         if not quiet:
@@ -33,7 +33,7 @@ def follow(settings: Settings, ranks: "Ranks", quiet: bool) -> None:
     ranks.on_failure = leave
     logging.disable(logging.WARNING)  # the leader gives the same warnings
     with ranks.together(timed=False):
-        runner = RankRunner(open_checkpoint(settings.model, settings.revision), settings, ranks)
+        runner = ModelRunner(open_checkpoint(settings.model, settings.revision), settings, ranks)
         while step := ranks.next_step():
             runner.compute(step)
     runner.close()
@@ -49,7 +49,10 @@ def main() -> None:
         signal.signal(number, signal.SIG_IGN)
     if sys.platform == "linux":  # a stopped worker is woken by the leader's death, and so sees its stdin close
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
-    rank, port, values = json.loads(sys.stdin.readline() or sys.exit(1))
+    line = sys.stdin.readline()
+    if not line:  # the leader is gone already
+        sys.exit(1)
+    rank, port, values = json.loads(line)
     threading.Thread(target=exit_with_the_leader, daemon=True).start()
     from ..parallel.launch import join_leader
 

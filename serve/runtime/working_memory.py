@@ -6,7 +6,7 @@ from torch import Tensor
 from fp8_kernels.operands import PAGE, WIDEST_CONTEXT, Batch, KVCache, ceil_div
 
 from ..model.model import Model
-from ..parallel.step import Shape
+from ..parallel.step import StepShape
 from .batches import SequenceTable, make_batch
 from .sequence import SCORED_ROWS, Chunk
 
@@ -22,7 +22,10 @@ def working_bytes(model: Model, table: SequenceTable, fp8: bool, sequences: int,
     caches = [model.ops.new_cache(1, spec, fp8) for spec in model.spec.attentions]
     logits = torch.empty(rows, model.spec.vocabulary, dtype=torch.float32, device=model.ops.device)
     forward = 0
-    for shape, decode in ((Shape(tokens, sequences, rows), False), (Shape(sequences, sequences, sequences), True)):
+    for shape, decode in (
+        (StepShape(tokens, sequences, rows), False),
+        (StepShape(sequences, sequences, sequences), True),
+    ):
         batch, wanted = table.advance(table.describe([]), shape, decode)
         forward = max(forward, _peak(model, batch, caches, wanted, logits[: shape.logits]))
         _forget_states(model)

@@ -11,14 +11,15 @@ from fp8_format.errors import Fp8KitError
 from fp8_format.process.command import Parser
 from fp8_kernels.operands import PAGE, Attention, Batch, KVCache, Router, ceil_div
 
+from ..flags import add_flag, read_settings
 from ..model.calls import Calls
 from ..model.layers import Linear
 from ..model.model import Plan
 from ..model.split import Split
 from ..runtime.batches import make_batch
-from ..runtime.rank_runner import choose_backend, wants_fp8_cache
+from ..runtime.loading import choose_backend, wants_fp8_cache
 from ..runtime.sequence import Chunk
-from ..settings import CHOICES, Settings
+from ..settings import Settings
 
 if TYPE_CHECKING:  # these need Triton
     from fp8_kernels.gpu.backend import TritonBackend
@@ -49,7 +50,9 @@ def tune_model(settings: Settings, timer: "Timer", most_rows: int = 2048) -> Non
     for spec in {(spec.qkv_widths, spec.window): spec for spec in attentions}.values():
         for kind, shapes in _STEPS.items():
             steps = [_random_step(ops, spec, fp8_cache, runs, most_rows) for runs in shapes]
-            name = f"{kind} attention" + (f", window {spec.window}" if spec.window else "")
+            name = f"{kind} attention"
+            if spec.window:
+                name += f", window {spec.window}"
             _report(name, tuning.tune_attention(ops, spec, steps, timer))
     print(f"Saved in {tuning.save(ops)}")
 
@@ -118,13 +121,9 @@ def _report(name: str, outcome: "Outcome") -> None:
 
 def main() -> None:
     parser = Parser("serve.tune", __doc__)
-    parser.add_argument("--model", required=True, metavar="ID_OR_DIR")
-    parser.add_argument("--revision")
-    parser.add_argument("--tensor-parallel-size", type=int, default=1, metavar="N", help="as it will be served")
-    parser.add_argument("--dtype", choices=CHOICES["dtype"], default="auto")
-    parser.add_argument("--weight-only", action="store_true")
-    parser.add_argument("--kv-cache-dtype", choices=CHOICES["kv_cache_dtype"], default="auto")
-    settings = Settings(**vars(parser.parse_args()), backend="triton")
+    for name in ("model", "revision", "tensor_parallel_size", "dtype", "weight_only", "kv_cache_dtype"):
+        add_flag(parser.add_argument, name)
+    settings = read_settings(parser.parse_args(), backend="triton")
     if not torch.cuda.is_available():
         raise Fp8KitError("there is no GPU to tune for")
     tune_model(settings, graph_timer)

@@ -8,17 +8,18 @@ from torch import Tensor
 from fp8_format.checkpoint.validation import Checkpoint
 from fp8_kernels.operands import PAGE, ceil_div
 
-from ..runtime.runner import Runner
+from ..runtime.model_runner import ModelRunner
+from ..runtime.runner import start_runner
 from ..runtime.sequence import Chunk
 from ..settings import Settings
 
 
-def window_runner(checkpoint: Checkpoint, length: int, **settings: Any) -> Runner:
+def window_runner(checkpoint: Checkpoint, length: int, **settings: Any) -> ModelRunner:
     """For one window at a time."""
-    return Runner(checkpoint, Settings(**settings, max_model_len=length, max_num_seqs=1, enforce_eager=True))
+    return start_runner(checkpoint, Settings(**settings, max_model_len=length, max_num_seqs=1, enforce_eager=True))
 
 
-def window_logits(runner: Runner, window: list[int]) -> Tensor:
+def window_logits(runner: ModelRunner, window: list[int]) -> Tensor:
     blocks = list(range(ceil_div(len(window), PAGE)))
     long_context = len(window) > (runner.model.spec.short_context or math.inf)
     return runner.run([Chunk(window, 0, blocks, len(window), long_context)]).to("cpu", copy=True)

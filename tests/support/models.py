@@ -10,7 +10,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from fp8_format.checkpoint.validation import open_checkpoint
 from fp8_kernels.gpu.target import Target
-from serve.runtime.runner import Runner
+from serve.model.calls import Calls
+from serve.model.layers import Linear
+from serve.runtime.runner import start_runner
 from serve.settings import Settings
 from serve.tools.windows import window_logits
 
@@ -152,7 +154,15 @@ def transformers_logits(folder, tokens=TOKENS, kind=AutoModelForCausalLM):
 
 def runner_for(folder, **settings):
     options = {"max_num_seqs": 8, "dtype": "float32", "kv_cache_memory_bytes": 16 << 20} | settings
-    return Runner(open_checkpoint(folder), Settings(model=str(folder), **options))
+    return start_runner(open_checkpoint(folder), Settings(model=str(folder), **options))
+
+
+def weights_of(runner):
+    """Those of a traced model's GEMMs, in the order of its step. The head's is the last."""
+    arguments = (
+        argument for node in runner.model._forward.graph.nodes if node.target is Calls.linear for argument in node.args
+    )
+    return [argument.weight for argument in arguments if isinstance(argument, Linear)]
 
 
 def served_logits(folder, tokens=TOKENS, **settings):

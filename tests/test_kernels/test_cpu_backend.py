@@ -15,7 +15,7 @@ from conftest import ROOT, run
 from fp8_kernels.cpu.backend import CpuBackend
 from fp8_kernels.cpu.library import usable_isas
 from fp8_kernels.operands import FP8, Quantizer, Router
-from models import TOKENS, runner_for
+from models import TOKENS, runner_for, weights_of
 from serve.runtime.sequence import Chunk
 
 RAGGED = {"hidden_size": 160, "intermediate_size": 173}
@@ -94,8 +94,8 @@ def test_threads_that_claim_pieces_of_a_wide_gemm_leave_nothing_out(isa, rows, e
 
 def test_weights_stay_one_byte_and_the_files_are_not_kept_mapped(tiny, quantized):
     out = quantized(tiny(hidden_size=128))
-    decoder = runner_for(out, backend="cpu").decoder
-    assert decoder.layers[0].up.weight.data.nbytes == 256 * 128 and decoder.head.data.nbytes == 512 * 128 * 2
+    _qkv, _out, up, *_, head = weights_of(runner_for(out, backend="cpu"))
+    assert up.data.nbytes == 256 * 128 and head.data.nbytes == 512 * 128 * 2
     if sys.platform == "linux":
         assert str(out) not in Path("/proc/self/maps").read_text()
 

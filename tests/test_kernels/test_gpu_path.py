@@ -21,9 +21,19 @@ from fp8_kernels.gpu import backend, interpreter, verify
 from fp8_kernels.gpu.backend import TritonBackend, to_fnuz
 from fp8_kernels.gpu.target import Target
 from fp8_kernels.operands import FP8, PAGE, Activations, Attention, KVCache, Quantizer, Weight
-from models import DEVICE, TOKENS, assert_tight, dequantized, distance, runner_for, served_logits, transformers_logits
+from models import (
+    DEVICE,
+    TOKENS,
+    assert_tight,
+    dequantized,
+    distance,
+    runner_for,
+    served_logits,
+    transformers_logits,
+    weights_of,
+)
 from serve import LLM, SamplingParams
-from serve.runtime import rank_runner
+from serve.runtime import loading
 from serve.runtime.batches import make_batch
 from serve.runtime.kernel_check import check_kernels
 from serve.runtime.sequence import SCORED_ROWS, Chunk
@@ -120,7 +130,7 @@ def test_fnuz_conversion_on_all_256_codes():
 
 def served_as(monkeypatch, target):
     monkeypatch.setattr(
-        rank_runner, "create_backend", lambda _, device, dtype: TritonBackend(device, dtype, Target(target))
+        loading, "create_backend", lambda _, device, dtype: TritonBackend(device, dtype, Target(target))
     )
 
 
@@ -131,7 +141,7 @@ def test_fnuz_with_row_scales_static_activations_and_an_fp8_cache(tiny, quantize
     expected = served_logits(out, TOKENS[:9], backend="triton")
     served_as(monkeypatch, "gfx942")
     on_mi300 = runner_for(out)
-    assert on_mi300.decoder.layers[0].qkv.weight.data.dtype == on_mi300.caches[0].keys.dtype == torch.float8_e4m3fnuz
+    assert weights_of(on_mi300)[0].data.dtype == on_mi300.caches[0].keys.dtype == torch.float8_e4m3fnuz
     assert torch.equal(window_logits(on_mi300, TOKENS[:9]), expected)  # halving and doubling are exact
 
 
@@ -170,7 +180,7 @@ def test_a_decode_step_reads_nothing_on_the_host_and_copies_no_weight(tiny, quan
     for method in ("tolist", "item", "numpy", "cpu", "__bool__", "__int__", "__index__"):
         monkeypatch.setattr(torch.Tensor, method, lambda *_: pytest.fail("a tensor was read on the host"))
     with Recorder() as recorder:
-        served.decoder.forward(batch, served.caches)
+        served.model.forward(batch, served.caches)
     monkeypatch.undo()
     assert {name for name, _ in recorder.calls} <= {"empty", "new_empty", "slice", "alias"}
     assert max(size for _, size in recorder.calls) <= rows * 2 * 2002 * 4  # the widest activation
@@ -183,7 +193,7 @@ def test_a_decode_step_reads_nothing_on_the_host_and_copies_no_weight(tiny, quan
 def test_the_start_up_check_passes_right_kernels(tiny, quantized, family, dtype):
     folder = quantized(tiny(family))
     served = runner_for(folder, backend="triton", dtype=dtype)
-    assert check_kernels(served.decoder, open_checkpoint(folder).inventory, family == "llama", 4, 6, 2) == []
+    assert check_kernels(served.model, open_checkpoint(folder).inventory, family == "llama", 4, 6, 2) == []
 
 
 @pytest.mark.parametrize("fault", ["wrong", "raises"])
@@ -196,7 +206,7 @@ def test_the_start_up_check_names_a_bad_kernel_and_falls_back(tiny, quantized, m
     monkeypatch.setattr(backend.TritonBackend, "attention", bad[fault] or (lambda *_: 1 / 0))
     folder = quantized(tiny())
     served = runner_for(folder, backend="triton", weight_only=True)
-    assert check_kernels(served.decoder, open_checkpoint(folder).inventory, False, 4, 6, 2) == ["attention"]
+    assert check_kernels(served.model, open_checkpoint(folder).inventory, False, 4, 6, 2) == ["attention"]
     assert "THE KERNEL attention FAILED" in caplog.text
     assert_tight(window_logits(served, TOKENS[:9]), served_logits(quantized(tiny()), TOKENS[:9], weight_only=True))
 
@@ -220,14 +230,14 @@ def test_the_start_up_check_compiles_what_steps_launch_and_no_more(
     served = runner_for(folder, backend="triton", dtype="bfloat16")
     monkeypatch.setattr(served.ops, "launch", launch)
     monkeypatch.setattr(verify, "verifying", lambda _: contextlib.nullcontext([]))
-    check_kernels(served.decoder, open_checkpoint(folder).inventory, False, 256, tokens, sequences)
+    check_kernels(served.model, open_checkpoint(folder).inventory, False, 256, tokens, sequences)
     checked = {each for each in variants if each[0] not in ("penalise_kernel", "cutoff_kernel")}
     variants.clear()
     for count in {min(2**power + extra, tokens) for power in range(11) for extra in (0, 1)} | {tokens}:
         prompt = Chunk([0] * count, 0, [0] * 70, min(count, sequences + SCORED_ROWS))
         for chunks in ([prompt], [prompt._replace(logits=1)], [Chunk([0], 5, [0], 1)] * min(count, sequences)):
             batch, wanted = make_batch(chunks, 0, CPU)
-            served.decoder.forward(batch, served.caches, wanted)
+            served.model.forward(batch, served.caches, wanted)
     assert variants == checked
 
 

@@ -13,7 +13,8 @@ from fp8_kernels.gpu.attention.tiles import AttentionTile
 from fp8_kernels.gpu.backend import TritonBackend
 from fp8_kernels.gpu.gemm import tiles
 from fp8_kernels.operands import Activations, Attention
-from models import DEVICE, TOKENS, served_logits
+from models import DEVICE, TOKENS, runner_for, served_logits
+from serve.runtime.sequence import Chunk
 from serve.settings import Settings
 from serve.tools.tune import tune_model
 from test_attention import random_step
@@ -60,6 +61,26 @@ def test_the_fastest_tiles_serve_the_next_start(tiny, quantized, monkeypatch):
     tune_model(Settings(model=str(out), **settings), lambda run: 1 / stages[-1], most_rows=2)
     assert len(before) == 5 and all(new > old for new, old in zip(served_stages(), before, strict=True))
     assert {key.split()[1] for key in tuning.load(DEVICE) if key.startswith("attention")} == {"decode", "mixed"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gemma3_text", "gpt_oss", "deepseek_v3", "qwen3_5_text"])
+def test_any_packed_model_is_tuned_at_the_shapes_that_it_serves(census, quantized, monkeypatch, kind):
+    monkeypatch.setattr(TritonBackend, "launch", lambda *_, **__: None)  # only the shapes matter here
+    out = quantized(census(kind))
+    tune_model(Settings(model=str(out), backend="triton", dtype="bfloat16"), lambda run: 1.0, most_rows=2)
+    tuned, asked = set(tuning.load(DEVICE)), set()
+
+    class Noting(dict):
+        def get(self, key, default=None):
+            asked.add(key)
+            return super().get(key, default)
+
+    served = runner_for(out, backend="triton", dtype="bfloat16")
+    served.ops.tuned = Noting(served.ops.tuned)
+    served.run([Chunk([1], 0, [0], 0)])
+    assert any(key.startswith("attention") for key in asked) and len(asked) > 3
+    assert asked <= tuned
 
 
 @pytest.mark.parametrize(("time", "adopted"), [(0.99, USUAL), (0.9, OTHER)])

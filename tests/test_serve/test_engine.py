@@ -52,7 +52,7 @@ def test_greedy_output_is_the_same_however_it_is_scheduled(tiny, quantized, back
     before = batched._engine.scheduler.reused_tokens
     assert ids(batched.generate(PROMPTS, GREEDY)) == alone
     assert batched._engine.scheduler.reused_tokens - before == 32 + 0 + 32 + 16 + 32
-    assert cramped._engine.scheduler.blocks.used == 0
+    assert cramped._engine.scheduler.cache.used == 0
 
 
 def test_greedy_decoding_and_repetition_penalty_match_transformers(tiny, llm):
@@ -101,6 +101,21 @@ def test_draws_follow_the_distribution_that_transformers_defines(llm, settings, 
     assert all(expected[token] > 0 for token in counts)
     for token, share in enumerate(expected.tolist()):
         assert abs(counts[token] - draws * share) <= 5 * math.sqrt(draws * share) + 2
+
+
+@pytest.mark.parametrize("modes", [(True, True, False), (True, False, True), (False, True, False)], ids=str)
+@pytest.mark.parametrize("kind", ["llama", pytest.param("lfm2", marks=pytest.mark.slow)])
+def test_inference_mode_changes_nothing(census, kind, modes):
+    """Whether it is on as the model is made, at its first call, and at its second."""
+    params = [replace(GREEDY, max_tokens=6, prompt_logprobs=1), SamplingParams(seed=1, top_p=0.9, presence_penalty=0.5)]
+    made, *used = modes
+    folder = census(kind)
+    with torch.inference_mode(made):
+        llm = LLM(folder)
+    expected = LLM(folder).generate(PROMPTS[:2], params)
+    for mode in used:
+        with torch.inference_mode(mode):
+            assert llm.generate(PROMPTS[:2], params) == expected
 
 
 def test_bias_and_penalties_follow_openais_formula(llm):

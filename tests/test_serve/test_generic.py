@@ -140,7 +140,7 @@ def test_states_survive_chunking_preemption_and_several_answers(census, quantize
         assert ids(roomy.generate(PROMPTS, replace(GREEDY, n=2))) == [each for each in expected for _ in range(2)]
     assert not decoder.states.caches and not roomy._engine.scheduler.reused_tokens
     cramped = LLM(out, weight_only=True, dtype="float32", max_model_len=64)
-    cramped._engine.scheduler.blocks.total = 7
+    cramped._engine.scheduler.cache.total = 7
     assert ids(cramped.generate(PROMPTS, GREEDY)) == expected and cramped._engine.scheduler.preemptions
 
 

@@ -9,7 +9,7 @@ from fp8_kernels import operands
 from fp8_kernels.backends import create_backend
 from models import DEVICE, TOKENS, assert_tight, config_of, rewrite, runner_for, transformers_logits
 from serve import LLM, SamplingParams
-from serve.runtime import rank_runner, working_memory
+from serve.runtime import model_runner, working_memory
 from serve.runtime.sequence import Chunk
 from simulated_cuda import CUDA, simulated_cuda
 
@@ -19,16 +19,31 @@ LIMITS = {"max_num_seqs": 1, "max_model_len": 16, "max_num_batched_tokens": 8}
 
 @pytest.fixture(autouse=True)
 def _no_start_up_check(monkeypatch):
-    monkeypatch.setattr(rank_runner, "check_kernels", lambda *_: [])  # slow when interpreted, and tested on its own
+    monkeypatch.setattr(model_runner, "check_kernels", lambda *_: [])  # slow when interpreted, and tested on its own
+
+
+@pytest.fixture(params=["dynamic rope reads a position", "phimoe uploads"])
+def source(request, tiny, census, tmp_path):
+    """A model whose forward, as transformers has it, waits for the host."""
+    if "phimoe" in request.param:
+        return census("phimoe")
+    rope = {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}
+    return rewrite(tiny(), tmp_path, config=config_of(tiny()) | rope)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["dynamic rope reads a position", "phimoe uploads"])
-def test_a_forward_that_waits_for_the_host_is_never_captured(tiny, census, tmp_path, caplog, kind):
-    rope = {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}
-    source = census("phimoe") if "phimoe" in kind else rewrite(tiny(), tmp_path, config=config_of(tiny()) | rope)
+def test_with_its_angles_in_a_table_such_a_forward_is_replayed(source, caplog):
     with simulated_cuda() as gpu:
         served = runner_for(source, **LIMITS)
+        logits = served.run([Chunk(TOKENS[:8], 0, [0], 1)]).cpu()
+    assert gpu.replays and not gpu.broken_captures and "GRAPHS ARE OFF" not in caplog.text
+    assert_tight(logits, transformers_logits(source, TOKENS[:8])[-1:], 1e-4)
+
+
+@pytest.mark.slow
+def test_a_forward_that_waits_for_the_host_is_never_captured(source, caplog):
+    with simulated_cuda() as gpu:
+        served = runner_for(source, model_impl="transformers", **LIMITS)
         logits = served.run([Chunk(TOKENS[:8], 0, [0], 8)]).cpu()
     assert (gpu.broken_captures, gpu.replays, gpu.stream, gpu.sync_debug_mode) == (0, 0, "default", 0)
     assert "GRAPHS ARE OFF" in caplog.text
@@ -71,14 +86,13 @@ def test_the_longest_context_fits_the_memory_that_was_set_aside(census, monkeypa
         monkeypatch.setattr(module, "WIDEST_CONTEXT", 128)
     folder, memory = census(kind, max_position_embeddings=2048), 48 << 20
     settings = {"max_num_seqs": 1, "max_num_batched_tokens": 128, "max_model_len": 2048, "backend": "reference"}
-    set_aside, measure = [], rank_runner.gpu_budget
-    monkeypatch.setattr(rank_runner, "gpu_budget", lambda *args: set_aside.append(args[-1]) or measure(*args))
-    sizes, afford = [], rank_runner.affordable_blocks
-    monkeypatch.setattr(rank_runner, "affordable_blocks", lambda *args: sizes.append(args[1]) or afford(*args))
+    set_aside, measure = [], model_runner.gpu_budget
+    monkeypatch.setattr(model_runner, "gpu_budget", lambda *args: set_aside.append(args) or measure(*args))
     with simulated_cuda(memory=memory) as gpu:
         llm = LLM(folder, dtype="float32", **settings)
         paged = sum(half.nbytes for cache in llm._engine.runner.caches for half in cache)
-        promised = set_aside[0] + (sizes[0] - paged // llm._engine.runner.blocks) * 2048 // operands.PAGE
+        ((per_block, *_, working),) = set_aside
+        promised = working + (per_block - paged // llm._engine.runner.blocks) * 2048 // operands.PAGE
         torch.cuda.reset_peak_memory_stats()
         before = gpu.allocated
         (result,) = llm.generate([[5] * 2046], SamplingParams(max_tokens=2, ignore_eos=True))
@@ -94,4 +108,4 @@ def test_a_run_that_is_cut_into_pieces_gives_the_same_logits(census, monkeypatch
     expected = served.run(chunks).clone()
     monkeypatch.setattr(operands, "PIECE", 16)
     assert_tight(served.run(chunks), expected, 1e-4)
-    assert [run.tokens.stop for run in served.decoder.states.runs] == [16, 32, 40]
+    assert [run.tokens.stop for run in served.model.states.runs] == [16, 32, 40]

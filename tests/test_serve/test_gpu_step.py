@@ -13,7 +13,7 @@ from fp8_kernels import scaled_mm
 from models import DEVICE, FP8, TOKENS
 from serve import LLM, SamplingParams
 from serve.parallel.ranks import RankError, Ranks
-from serve.runtime import rank_runner, working_memory
+from serve.runtime import model_runner, working_memory
 from simulated_cuda import simulated_cuda
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="the simulated device needs a machine with no real one")
@@ -33,7 +33,7 @@ EVERYTHING = SamplingParams(
 @pytest.fixture(autouse=True)
 def _no_start_up_check(monkeypatch):
     monkeypatch.setattr(
-        rank_runner, "check_kernels", lambda *_: []
+        model_runner, "check_kernels", lambda *_: []
     )  # it would rightly refuse kernels that compute nothing
 
 

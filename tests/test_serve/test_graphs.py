@@ -6,8 +6,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from fp8_kernels.costs import GPU_COSTS
 from models import DEVICE, TOKENS, assert_tight, runner_for
-from serve.runtime import graphs, rank_runner
+from serve.runtime import graphs, model_runner
 from serve.runtime.sequence import Chunk
 from simulated_cuda import simulated_cuda
 
@@ -15,10 +16,10 @@ from simulated_cuda import simulated_cuda
 @pytest.fixture
 def load(request, tiny, quantized, monkeypatch):
     backend = getattr(request, "param", "cpu")
-    monkeypatch.setattr(rank_runner, "check_kernels", lambda *_: [])  # slow when interpreted, and tested on its own
+    monkeypatch.setattr(model_runner, "check_kernels", lambda *_: [])  # slow when interpreted, and tested on its own
     if backend == "cpu":  # a GPU's decode buckets, so that there is padding
-        buckets = [bucket for bucket in graphs.plan_buckets(torch.device("cuda"), 4, 32) if bucket.decode]
-        monkeypatch.setattr(rank_runner, "plan_buckets", lambda *_: buckets)
+        buckets = [bucket for bucket in graphs.plan_buckets(GPU_COSTS, 4, 32) if bucket.decode]
+        monkeypatch.setattr(model_runner, "plan_buckets", lambda *_: buckets)
     with contextlib.ExitStack() as stack:
 
         def make(family="llama", **settings):
@@ -69,18 +70,18 @@ def test_replays_run_no_python_op_and_share_one_logits_buffer(load, monkeypatch)
     served = load()
     runs = [[1, 1], [1]] + [[3, 1]] * (served.ops.name == "triton")
     expected = steps(served, runs)
-    monkeypatch.setattr(served.decoder, "forward", None)
+    monkeypatch.setattr(served.model, "forward", None)
     assert torch.equal(steps(served, runs), expected)
     batches = ([Chunk([1] * length, 0, [s], 1) for s, length in enumerate(lengths)] for lengths in runs)
     assert len({served.run(chunks).data_ptr() for chunks in batches}) == 1
 
 
 def test_a_step_beyond_every_bucket_runs_eagerly():
-    buckets = graphs.plan_buckets(torch.device("cuda"), 256, 4096)
-    assert graphs.bucket_for(buckets, graphs.Shape(17, 17, 17)) == ((32, 32, 32), True)
-    assert graphs.bucket_for(buckets, graphs.Shape(600, 200, 199)) == ((640, 256, 256), False)
-    assert graphs.bucket_for(buckets, graphs.Shape(4096, 1, 0)) == ((4096, 256, 256), False)
-    assert graphs.bucket_for(buckets, graphs.Shape(600, 200, 257)) is None
+    buckets = graphs.plan_buckets(GPU_COSTS, 256, 4096)
+    assert graphs.bucket_for(buckets, graphs.StepShape(17, 17, 17)) == ((32, 32, 32), True)
+    assert graphs.bucket_for(buckets, graphs.StepShape(600, 200, 199)) == ((640, 256, 256), False)
+    assert graphs.bucket_for(buckets, graphs.StepShape(4096, 1, 0)) == ((4096, 256, 256), False)
+    assert graphs.bucket_for(buckets, graphs.StepShape(600, 200, 257)) is None
 
 
 @pytest.mark.parametrize("reproducible", [True, False])

@@ -42,7 +42,7 @@ def run(engine, requests):
         for update in engine.step():
             seen[update.generation].append(update[1:])
         clock += 1
-    assert engine.scheduler.blocks.used == 0
+    assert engine.scheduler.cache.used == 0
     return [(seen[generation], generation.prompt_logprobs) for generation in generations]
 
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from serve.engine.blocks import BlockManager
+from serve.engine.cache_manager import CacheManager
 from serve.engine.scheduler import Scheduler
 from serve.runtime.sequence import Sequence
 
@@ -29,7 +29,7 @@ REQUESTS = st.lists(
 @settings(max_examples=300)
 @given(REQUESTS, st.integers(8, 30), st.integers(1, 6), st.integers(1, 24), st.integers(0, 30), st.integers(4, 40))
 def test_no_leak_double_use_or_starvation(requests, total, max_sequences, max_tokens, keep, depth):
-    blocks = BlockManager(total, PAGE, keep)
+    blocks = CacheManager(total, PAGE, keep)
     scheduler = Scheduler(blocks, max_sequences, max_tokens, depth)
     sequences = {Sequence(list(request["prompt"])): request for request in requests}
     cache, alive, clock = {}, [], 0
@@ -75,7 +75,7 @@ def prefill(scheduler):
     """One step. A sequence leaves with its last prompt token."""
     step = scheduler.schedule()
     for sequence, chunk in step:
-        scheduler.blocks.advance(sequence, len(chunk.tokens))
+        scheduler.cache.advance(sequence, len(chunk.tokens))
         if chunk.logits:
             scheduler.remove(sequence)
     return {sequence: len(chunk.tokens) for sequence, chunk in step}
@@ -84,8 +84,7 @@ def prefill(scheduler):
 @pytest.mark.parametrize(("length", "steps"), [(2, 1), (200, 1), (1000, 4)])
 @pytest.mark.parametrize("paced", [False, True])
 def test_a_short_request_passes_long_prefills(length, steps, paced):
-    scheduler, short = Scheduler(BlockManager(20_000, PAGE), 8, 512), Sequence([9] * length)
-    scheduler.paced = paced
+    scheduler, short = Scheduler(CacheManager(20_000, PAGE), 8, 512, paced=paced), Sequence([9] * length)
     for token in range(3):
         scheduler.add(Sequence([token] * 15_000))
     prefill(scheduler)
@@ -94,7 +93,7 @@ def test_a_short_request_passes_long_prefills(length, steps, paced):
 
 
 def test_a_flood_of_short_requests_leaves_long_prefills_half_of_each_step():
-    scheduler, tokens = Scheduler(BlockManager(20_000, PAGE), 64, 512), itertools.count()
+    scheduler, tokens = Scheduler(CacheManager(20_000, PAGE), 64, 512), itertools.count()
     longs = [Sequence([next(tokens)] * 15_000) for _ in range(2)]
     scheduler.waiting += longs
     for _ in range(2 * 15_000 // 240):
@@ -104,7 +103,7 @@ def test_a_flood_of_short_requests_leaves_long_prefills_half_of_each_step():
 
 
 def test_the_answers_to_one_prompt_still_share_its_prefill():
-    scheduler, computed = Scheduler(BlockManager(20_000, PAGE), 64, 512), 0
+    scheduler, computed = Scheduler(CacheManager(20_000, PAGE), 64, 512), 0
     scheduler.waiting += [Sequence([1] * 5000) for _ in range(32)]
     while scheduler.running or scheduler.waiting:
         computed += sum(prefill(scheduler).values())
@@ -112,8 +111,8 @@ def test_the_answers_to_one_prompt_still_share_its_prefill():
 
 
 def test_a_paced_long_prompt_takes_about_as_many_tokens_as_the_others():
-    scheduler, long = Scheduler(BlockManager(20_000, PAGE), 64, 512), Sequence([0] * 15_000)
-    scheduler.paced, taken = True, []
+    scheduler, long = Scheduler(CacheManager(20_000, PAGE), 64, 512, paced=True), Sequence([0] * 15_000)
+    taken = []
     scheduler.add(long)
     for others in (0, 1, 40, *[0] * 16):
         scheduler.waiting += [Sequence([1, 2]) for _ in range(others)]
@@ -124,14 +123,14 @@ def test_a_paced_long_prompt_takes_about_as_many_tokens_as_the_others():
 
 
 def test_chunks_shrink_as_attention_grows_costly():
-    scheduler = Scheduler(BlockManager(20_000, PAGE), 8, 512, depth=1000)
+    scheduler = Scheduler(CacheManager(20_000, PAGE), 8, 512, depth=1000)
     scheduler.add(Sequence([1] * 15_000))
     assert [sum(prefill(scheduler).values()) for _ in range(8)] == [512, 512, 256, 256, 256, 256, 171, 171]
 
 
 @pytest.mark.parametrize(("reused", "kept"), [(False, 10), (True, 20)])
 def test_old_prefixes_do_not_spread_over_untouched_memory(reused, kept):
-    blocks, touched = BlockManager(1000, PAGE, keep=20), set()
+    blocks, touched = CacheManager(1000, PAGE, keep=20), set()
     for token in [0] * reused + list(range(200)):
         sequence = Sequence([token] * 3 * PAGE)
         assert blocks.admit(sequence)

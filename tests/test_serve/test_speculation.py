@@ -169,7 +169,7 @@ def test_guesses_follow_acceptance_and_the_batch_size(tiny):
 def test_a_step_with_guesses_is_replayed_and_counted(tiny, monkeypatch):
     engine, requests = load(tiny(), NGRAM | {"num_speculative_tokens": 3}), [([40], REPEATING, 0, None)]
     expected = run(engine, requests)
-    monkeypatch.setattr(engine.runner.decoder, "forward", None)
+    monkeypatch.setattr(engine.runner.model, "forward", None)
     assert run(engine, requests) == expected
     read = Metrics(engine).registry.get_sample_value
     drafts, guessed, accepted = (

@@ -19,7 +19,7 @@ from fp8_kernels.reference import Reference
 from models import SMALL, TOKENS, assert_tight, dequantized, distance, runner_for, transformers_logits
 from quantize import quantize
 from serve import LLM, SamplingParams
-from serve.runtime import rank_runner
+from serve.runtime import model_runner
 from serve.runtime.batches import make_batch
 from serve.runtime.sequence import Chunk
 from simulated_cuda import CUDA, simulated_cuda
@@ -169,7 +169,7 @@ def test_a_slightly_wrong_kernel_would_fail_that_bound(tiny, tmp_path, monkeypat
 
     attention = TritonBackend.attention
     monkeypatch.setattr(TritonBackend, "attention", wrong)
-    monkeypatch.setattr(rank_runner, "check_kernels", lambda *_: [])
+    monkeypatch.setattr(model_runner, "check_kernels", lambda *_: [])
     out, exact = on_the_card(tiny(), tmp_path, "dynamic")
     assert WHOLE_MODEL < distance(logits_of(out, weight_only=True), exact) < 0.1
 

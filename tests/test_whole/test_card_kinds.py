@@ -6,7 +6,7 @@ import torch
 from census import weights_in_transformers
 from models import TOKENS, assert_tight, distance, runner_for
 from quantize import quantize
-from serve.runtime import rank_runner
+from serve.runtime import model_runner
 from serve.runtime.sequence import Chunk
 from test_card import SETTINGS, no_fallback, ops  # noqa: F401
 
@@ -54,6 +54,6 @@ def test_it_is_quantized_and_served_on_the_card(ops, census, tmp_path, monkeypat
     assert bool(served.graphs.buckets) == (mode == "packed")
     if ops.fp8_arithmetic:
         assert WHOLE_MODEL < apart < 0.2
-        monkeypatch.setattr(rank_runner, "check_kernels", lambda *_: [])  # the bound below judges these kernels
+        monkeypatch.setattr(model_runner, "check_kernels", lambda *_: [])  # the bound below judges these kernels
         served = runner_for(out, weight_only=True, enforce_eager=True, **SETTINGS)
     assert_tight(last_logits(served), exact, WHOLE_MODEL)

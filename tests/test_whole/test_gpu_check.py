@@ -25,7 +25,7 @@ from conftest import ROOT
 from fp8_format.discovery.blank import blank_model
 from fp8_kernels.gpu.backend import TritonBackend
 from models import DEVICE, tensors_of, transformers_logits
-from serve.runtime import rank_runner
+from serve.runtime import model_runner
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="there is a real GPU: run `make gpu-check`")
 
@@ -105,7 +105,7 @@ def test_a_model_that_is_served_wrongly_is_not_timed(monkeypatch, capsys):
 
     attention = TritonBackend.attention
     monkeypatch.setattr(TritonBackend, "attention", wrong)
-    monkeypatch.setattr(rank_runner, "check_kernels", lambda *_: [])
+    monkeypatch.setattr(model_runner, "check_kernels", lambda *_: [])
     with simulated("sm_90"), pytest.raises(Failure, match="does not match"):
         plan(TOY)["decode"]["toy Llama"]()
     assert "Ours" not in capsys.readouterr().out

@@ -4,6 +4,7 @@
 # dict(name=...) reads like the keywords that it joins.
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Mapping
 
 import torch
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._ops import OpOverload
 
+from ..costs import StepCosts
 from ..operands import (
     ACTIVATIONS,
     FP8,
@@ -41,7 +43,7 @@ _HEAP_BYTES = 32 << 10  # well below the size at which malloc maps or trims
 
 class CpuBackend(Reference):
     name = "cpu"
-    graphs = replays_runs = True
+    graphs = True
 
     def __init__(self, isa: str | None = None) -> None:
         super().__init__(torch.device("cpu"))
@@ -49,6 +51,10 @@ class CpuBackend(Reference):
         self._arena = Arena()
         self._eager_pool, self._recorded_pool = Pool(_HEAP_BYTES), Pool()
         self._recording: Recording | None = None
+
+    @property
+    def costs(self) -> StepCosts:
+        return dataclasses.replace(super().costs, exact=True)
 
     @property
     def torch_kernels(self) -> Mapping[OpOverload, Callable[..., Tensor]]:

@@ -7,7 +7,7 @@ from collections import Counter, OrderedDict
 from ..runtime.sequence import Sequence
 
 
-class BlockManager:
+class CacheManager:
     def __init__(self, total: int, block_tokens: int, keep: int | None = None, share: bool = True) -> None:
         """Beyond the first `keep` blocks, untouched memory is used only when no idle prefix can give way.
 
@@ -42,7 +42,9 @@ class BlockManager:
             self._idle.pop(block, None)
             self._keep = self._most_kept
         self._users.update(prefix)
-        sequence.blocks, sequence.offered, sequence.computed = prefix, len(prefix), len(prefix) * self.block_tokens
+        sequence.blocks = prefix
+        sequence.offered = len(prefix)
+        sequence.computed = len(prefix) * self.block_tokens
         return self.grow(sequence)
 
     def grow(self, sequence: Sequence, ahead: int = 0) -> bool:
@@ -56,13 +58,17 @@ class BlockManager:
     def advance(self, sequence: Sequence, count: int) -> None:
         """A step has been launched with `count` more tokens. Full blocks of known tokens can now be shared."""
         sequence.computed += count
-        sequence.sent, sequence.rewound = len(sequence.blocks), False
+        sequence.sent = len(sequence.blocks)
+        sequence.rewound = False
         if not self._share:
             return
-        while sequence.computed >= (end := (sequence.offered + 1) * self.block_tokens) and end <= len(sequence.tokens):
-            if (digest := self._hash(sequence, sequence.offered)) not in self._by_hash:
-                self._by_hash[digest] = sequence.blocks[sequence.offered]
-                self._hash_of[sequence.blocks[sequence.offered]] = digest
+        full = sequence.computed // self.block_tokens
+        while sequence.offered < full and (sequence.offered + 1) * self.block_tokens <= len(sequence.tokens):
+            block = sequence.blocks[sequence.offered]
+            digest = self._hash(sequence, sequence.offered)
+            if digest not in self._by_hash:
+                self._by_hash[digest] = block
+                self._hash_of[block] = digest
             sequence.offered += 1
 
     def release(self, sequence: Sequence) -> None:
@@ -74,7 +80,9 @@ class BlockManager:
                     self._idle[block] = None
                 else:
                     self._blank.append(block)
-        sequence.blocks, sequence.hashes, sequence.computed, sequence.sent = [], [], 0, 0
+        sequence.blocks = []
+        sequence.hashes = []
+        sequence.computed = sequence.sent = 0
 
     def _needed(self, sequence: Sequence, ahead: int = 0) -> int:
         return -(-(len(sequence.tokens) + sequence.pending + ahead) // self.block_tokens)
@@ -83,7 +91,8 @@ class BlockManager:
         if self._blank:
             block = self._blank.pop()
         elif self._touched < self._keep or not self._idle:
-            block, self._touched = self._touched, self._touched + 1
+            block = self._touched
+            self._touched += 1
         else:
             block, _ = self._idle.popitem(last=False)
             del self._by_hash[self._hash_of.pop(block)]

@@ -1,0 +1,177 @@
+"""Owns one device's share of the model and its KV cache, and computes a step's logits."""
+
+import contextlib
+import weakref
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fp8_format.checkpoint.validation import Checkpoint
+from fp8_format.errors import Fp8KitError
+from fp8_kernels.operands import PAGE, Batch, KVCache, ceil_div
+
+from ..model.model import Model
+from ..parallel.fingerprint import fingerprint
+from ..parallel.ranks import Ranks
+from ..parallel.step import StepInput
+from ..settings import Settings
+from .batches import SequenceTable
+from .cache_size import Budget, block_bytes, cpu_budget, gpu_budget, size_cache
+from .graphs import Bucket, Forward, Graphs, bucket_for, plan_buckets
+from .kernel_check import check_kernels
+from .loading import asked_length, choose_backend, load_model, wants_fp8_cache
+from .sequence import PENDING, Chunk
+from .working_memory import plain_attention_bytes, working_bytes
+
+
+class ModelRunner:
+    def __init__(self, checkpoint: Checkpoint, settings: Settings, ranks: Ranks | None) -> None:
+        """Every rank must come to the same sizes. Closing it closes `ranks`."""
+        length = asked_length(checkpoint, settings)
+        self.ranks = ranks
+        self._least = ranks.least if ranks else int
+        self._sharers = ranks.local_size if ranks else 1  # of this machine
+        closing = contextlib.ExitStack()
+        self.close = weakref.finalize(self, closing.close)
+        with _starting(ranks, closing):
+            if ranks and not ranks.agree(fingerprint(checkpoint, settings)):
+                raise Fp8KitError("the ranks have different checkpoints or engine flags: give each node the same")
+
+            # The model.
+            self.ops = choose_backend(checkpoint, settings, self._sharers)
+            self.costs = self.ops.costs
+            self.model = load_model(checkpoint, settings, length, self.ops, ranks)
+            spec, device = self.model.spec, self.ops.device
+            self.fp8_cache = wants_fp8_cache(checkpoint, settings, len(spec.attentions))
+
+            # The limits of a step, and the kernels that it can launch.
+            length = min(length, spec.longest)
+            self.step_tokens = settings.max_num_batched_tokens or self.costs.step_tokens
+            sequences = min(settings.max_num_seqs, self.step_tokens)
+            buckets = [] if settings.enforce_eager else self._plan_buckets(sequences)
+            retired = []
+            if self._compiles:
+                limits = length, self.step_tokens, sequences
+                retired = check_kernels(self.model, checkpoint.inventory, self.fp8_cache, *limits)
+
+            # Buffers that last. They come before the cache, which gets the memory that is left.
+            self.table = SequenceTable(device, sequences, ceil_div(length, PAGE), spec.short_context or 0)
+            self.token_counts = torch.empty(sequences, spec.vocabulary, dtype=torch.int32, device=device)
+            rows = max((bucket.shape.logits for bucket in buckets), default=0)
+            logits = torch.empty(rows, spec.vocabulary, dtype=torch.float32, device=device)
+
+            # The cache.
+            budget = self._budget(settings, length, sequences, len(buckets), retired)
+            size = size_cache(budget, spec.state_bytes, sequences, length, settings, self._least)
+            self.max_sequences = size.sequences
+            self.blocks = size.blocks
+            self.max_length = size.length
+            self.caches = [self.ops.new_cache(self.blocks, layer, self.fp8_cache) for layer in spec.attentions]
+
+            # Recorded steps.
+            self.graphs = self._make_graphs(buckets, logits, retired)
+        closing.callback(self.graphs.release)  # first: NCCL will not shut down while a graph holds its collectives
+
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        """Around work that needs every rank."""
+        return self.ranks.together() if self.ranks else contextlib.nullcontext()
+
+    def retain_states(self, rows: Iterable[int]) -> None:
+        """Frees what any other sequence keeps outside the paged caches."""
+        if self.model.states:
+            self.model.states.retain(rows)
+
+    def run(self, chunks: list[Chunk]) -> Tensor:
+        """[rows, vocabulary]: the logits that the chunks ask for, in order. They last until the next call."""
+        return self.compute(self.table.describe(chunks))
+
+    def compute(self, step: StepInput) -> Tensor:
+        if self.ranks is None:
+            return self._compute(step)
+        with self.ranks.together():
+            if self.ranks.rank == 0:
+                if self.model.states:
+                    step = step._replace(held=np.array([*self.model.states.caches], np.int32))
+                self.ranks.announce(step)
+            else:
+                self.retain_states(step.held.tolist())
+            return self._compute(step)
+
+    def _compute(self, step: StepInput) -> Tensor:
+        shape = step.shape
+        all_logits = shape.logits == shape.tokens
+        if all_logits and self.costs.replays_runs:  # as when guesses are checked
+            bucket = bucket_for(self.graphs.buckets, shape._replace(sequences=shape.tokens))
+        else:
+            bucket = bucket_for(self.graphs.buckets, shape)
+        padded = bucket or Bucket(shape, decode=shape.tokens == shape.sequences)
+        batch, wanted = self.table.advance(step, padded.shape, padded.decode)
+        if self.ranks and PENDING in step.tokens:
+            self.ranks.share(batch.tokens)  # only the leader's device knows what it drew
+        if bucket:
+            return self.graphs.run(bucket, batch, wanted, shape.logits)
+        return self.model.forward(batch, self.caches, None if all_logits else wanted)
+
+    @property
+    def _on_card(self) -> bool:
+        return self.ops.device.type != "cpu"
+
+    @property
+    def _compiles(self) -> bool:
+        return self._on_card and self.ops.name == "triton"
+
+    def _plan_buckets(self, sequences: int) -> list[Bucket]:
+        if not (self.ops.graphs and self.model.spec.replayable):
+            return []
+        if self.ranks and not self._on_card:  # gloo cannot be recorded
+            return []
+        return plan_buckets(self.costs, sequences, self.step_tokens)
+
+    def _budget(self, settings: Settings, length: int, sequences: int, graphs: int, retired: list[str]) -> Budget:
+        model, fp8 = self.model, self.fp8_cache
+        bytes_per_block = block_bytes(model, fp8)
+        if not self._on_card:
+            return cpu_budget(bytes_per_block, length, self._sharers)
+        working = working_bytes(model, self.table, fp8, sequences, self.step_tokens, graphs)
+        if model.spec.token_bytes or not self._compiles or not self._least("attention" not in retired):
+            at_once, per_token = plain_attention_bytes(model, fp8, length)
+            working += at_once
+            bytes_per_block += PAGE * per_token  # so the longest context that fits has room for it
+        return gpu_budget(bytes_per_block, self.ops.device, settings, working)
+
+    def _make_graphs(self, buckets: list[Bucket], logits: Tensor, retired: list[str]) -> Graphs:
+        forward = _bound_forward(self.model, self.caches)
+        graphs = Graphs(self.ops, forward, self.table, buckets, logits, self._least, reproducible=self.ranks is None)
+        if not self._least(not retired) and buckets:
+            graphs.turn_off("a reference op stands in for a kernel, and cannot be captured")
+        if self._on_card:
+            graphs.record_all()
+        return graphs
+
+
+def _bound_forward(model: Model, caches: list[KVCache]) -> Forward:
+    """It holds no runner, or the runner's finalizer would keep that alive."""
+
+    def forward(batch: Batch, wanted: Tensor | None, out: Tensor) -> Tensor:
+        return model.forward(batch, caches, wanted, out)
+
+    return forward
+
+
+@contextlib.contextmanager
+def _starting(ranks: Ranks | None, closing: contextlib.ExitStack) -> Iterator[None]:
+    """A failure on one rank ends them all."""
+    if ranks:
+        closing.callback(ranks.close)
+    try:
+        with ranks.together(timed=False) if ranks else contextlib.nullcontext():
+            try:
+                yield
+            except torch.OutOfMemoryError:
+                remedy = "lower --max-num-batched-tokens or --max-num-seqs, or raise --tensor-parallel-size"
+                raise Fp8KitError(f"the weights leave this GPU too little memory for a step: {remedy}") from None
+    except BaseException:
+        closing.close()
+        raise
