@@ -137,10 +137,14 @@ class Layers:
         transposed = held.transposed != self._is_turned(held.name)
         interleaved = held.interleaved != ("Interleave" in self._names.steps(held.name))
         share = len(held.members) // max(len(sources), 1)
-        return [
+        stacks = [
             Stacked(name.removesuffix(".weight"), held.members[index * share :][:share], transposed, interleaved)
             for index, name in enumerate(sources)
         ]
+        as_in_memory = f"{self._block(held.name)}.{held.name.rpartition('.')[2]}"
+        if len(stacks) == 1 and stacks[0].name != as_in_memory:  # its scales may still be named after that
+            stacks.append(stacks[0]._replace(name=as_in_memory))
+        return stacks
 
     def _is_turned(self, parameter: str) -> bool:
         """Whether transformers transposes it on loading. Some converters do so only where it does not fit."""

@@ -32,7 +32,7 @@ class Loader:
         self._ops = calls.ops
         self._spared = spared
         self.model = blank_model(inventory.config, self._ops.dtype, attention)
-        self._parameters = Parameters(self.model, inventory, checkpoint.entries, self._ops.dtype)
+        self._parameters = Parameters(self.model, inventory, _distinct_tensors(checkpoint), self._ops.dtype)
         self._matrices = {f"{matrix.name}.weight": matrix for matrix in inventory.unquantized}
         self._direct = structure_of({**inventory.config}).seen.read_directly
         self._makers = {name: maker for maker in self._parameters.makers for name in maker.sources}
@@ -213,3 +213,14 @@ def _expert_order(gemm: Gemm, held: Stacked) -> Tensor:
     """The rows of an expert's fused matrix, as this parameter has them."""
     numbers = _row_numbers(gemm)[held.members.start : held.members.stop]
     return torch.stack(numbers, dim=int(held.interleaved)).flatten()
+
+
+def _distinct_tensors(checkpoint: Checkpoint) -> list[str]:
+    """Without a tied head that is only a second copy of the embedding."""
+    inventory = checkpoint.inventory
+    tables = (inventory.embedding, inventory.head)
+    embedding, head = (f"{table.name}.weight" for table in tables)
+    twice = inventory.tied and embedding in checkpoint.entries and head in checkpoint.entries
+    if twice and torch.equal(*(read_matrix(checkpoint, table) for table in tables)):
+        return [name for name in checkpoint.entries if name != head]
+    return list(checkpoint.entries)

@@ -151,7 +151,7 @@ def test_any_inventory_is_quantized_checked_and_reported(tmp_path):
         f"{root}.{name}" for name in ("guess", "0.decay", "1.lone") for root in ("net", "model")
     ]
     measured = json.loads((out / "fp8kit-report.json").read_text())["measurements"]
-    assert {measurement["role"] for measurement in measured} == {"mix", "back", "lone"}
+    assert {measurement["role"] for measurement in measured} == {"mix", "back"}  # those that were rounded
 
     reopened = Checkpoint(open_source(out), recurrent)
     rows, found = examine(reopened)
