@@ -255,10 +255,10 @@ quantize({str(source)!r}, {str(tmp_path / "out")!r}, {recipe!r}, **{options})
 def test_keep_worst_finds_a_planted_weak_spot_and_the_report_reproduces_the_run(tiny, tmp_path):
     tensors = tensors_of(tiny())
     for part in "qk":  # sharp attention magnifies any error in the queries and keys
-        tensors[f"model.layers.1.self_attn.{part}_proj.weight"] *= 6
+        tensors[f"model.layers.0.self_attn.{part}_proj.weight"] *= 6
     source = rewrite(tiny(), tmp_path / "<b>model & co", tensors)
     first = quantize(source, tmp_path / "first", "accurate", **SMALL)
-    assert next(iter(report_of(first)["worst"])) == "model.layers.1.self_attn.qkv_proj"
+    assert next(iter(report_of(first)["worst"])) == "model.layers.0.self_attn.qkv_proj"
     page = (first / "fp8kit-report.html").read_text()
     assert "&lt;b&gt;model &amp; co" in page and not any(part in page for part in ("<b>", "http", "<script", "src="))
     assert all(f"<th>model.layers.{layer}.self_attn.qkv_proj<td>" in page for layer in (0, 1))
@@ -266,13 +266,13 @@ def test_keep_worst_finds_a_planted_weak_spot_and_the_report_reproduces_the_run(
     kept = quantize(source, tmp_path / "kept", keep_worst=1, **SMALL)
     assert config_of(kept)["quantization_config"]["ignore"] == [
         "lm_head",
-        *(f"model.layers.1.self_attn.{part}_proj" for part in "qkv"),
+        *(f"model.layers.0.self_attn.{part}_proj" for part in "qkv"),
     ]
     assert sum(tensor.dtype == FP8 for tensor in tensors_of(kept).values()) == 11
     renamed = {"DIR": tmp_path / "again", source.name: source, "fp8kit-recipe.yaml": kept / "fp8kit-recipe.yaml"}
     again = run(*(renamed.get(word, word) for word in shlex.split(report_of(kept)["command"])[2:]))
     assert shard_bytes(tmp_path / "again") == shard_bytes(kept)
-    assert "--ignore model.layers.1.self_attn.qkv_proj model.layers." in again.stdout
+    assert "--ignore model.layers.0.self_attn.qkv_proj" in again.stdout
     with pytest.raises(Fp8KitError, match="there are 8 fused groups"):
         quantize(source, tmp_path / "none", keep_worst=8, **SMALL)
 
