@@ -272,7 +272,9 @@ def test_keep_worst_finds_a_planted_weak_spot_and_the_report_reproduces_the_run(
     renamed = {"DIR": tmp_path / "again", source.name: source, "fp8kit-recipe.yaml": kept / "fp8kit-recipe.yaml"}
     again = run(*(renamed.get(word, word) for word in shlex.split(report_of(kept)["command"])[2:]))
     assert shard_bytes(tmp_path / "again") == shard_bytes(kept)
-    assert "--ignore model.layers.0.self_attn.qkv_proj" in again.stdout
+    assert "--ignore" not in again.stdout  # it is close now
+    plain = run("quantize", source, "--out", tmp_path / "plain", "--verify", "--max-length", 64)
+    assert "--ignore model.layers.0.self_attn.qkv_proj" in plain.stdout
     with pytest.raises(Fp8KitError, match="there are 8 fused groups"):
         quantize(source, tmp_path / "none", keep_worst=8, **SMALL)
 

@@ -43,7 +43,7 @@ def table_rows(path: Path, known: set[str]) -> Iterator[Any]:
 
 def _header(path: Path, file: Iterable[str], known: set[str]) -> tuple[list[str], str]:
     """The columns' names and what separates them. Titles of one cell may stand above them."""
-    titles = []
+    titles: list[str] = []
     for line in islice(filter(str.strip, file), _MOST_TITLES + 1):
         splits = {
             separator: _names(next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
