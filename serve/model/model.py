@@ -1,7 +1,8 @@
 """A loaded model, as the engine sees it. Every architecture takes these steps: plan, load, prove."""
 
+import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -22,7 +23,7 @@ from .calls import Calls
 from .forwards import BySequence, Forward, Packed
 from .loader import Loader
 from .modules import Intercepted
-from .proof import Proof
+from .proof import PROVED_LENGTH, Proof
 from .rotary import Rotaries
 from .split import Split, check_split
 from .tracing.compiled import Compiled
@@ -68,7 +69,7 @@ class Plan:
         loader = Loader(checkpoint, calls, spared)
         self.module = loader.model
         self.linears = [linear for linears in loader.linears.values() for linear in linears]
-        self.rotaries = Rotaries(self.module, calls.ops.device, length)
+        self.rotaries = Rotaries(self.module, calls.ops.device, max(length, PROVED_LENGTH))
         check_ranks(checkpoint, calls.split.size)
         mixing = structure_of(inventory.config).mixing
         self.packed = self.attempt(partial(Packed, self.module, mixing, calls, _kv_scales(checkpoint)))
@@ -105,6 +106,7 @@ class Model:
             refusing(model_type, "cannot run it"),
             torch.inference_mode(False),
             torch.no_grad(),
+            _float32_by_default(),
             warnings.catch_warnings(action="ignore"),
             ops.as_reference(),
         ):
@@ -128,6 +130,17 @@ class Model:
         if out is None or logits is out:
             return logits.float()
         return out.copy_(logits)
+
+
+@contextlib.contextmanager
+def _float32_by_default() -> Iterator[None]:
+    """The trials need it: under a caller's bfloat16 they would find no part to swap."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
 
 
 def _fastest_proved(plan: Plan, proof: Proof) -> Forward | None:

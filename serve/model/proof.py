@@ -17,6 +17,7 @@ _STEPS = (((0, 5), (1, 3)), ((1, 4), (0, 1)), ((0, 1), (1, 1)), ((0, 6), (1, 1))
 _TOKENS = [
     [10 + 37 * (index + 20 * sequence) % 191 for index in range(length)] for sequence, length in enumerate((19, 13))
 ]
+PROVED_LENGTH = max(map(len, _TOKENS))
 _TOLERANCE = 1e-3  # float32's own noise is a hundred times less
 
 

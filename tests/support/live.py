@@ -53,7 +53,7 @@ def eventually(condition, seconds=60):
 
 @contextlib.contextmanager
 def live_server(folder, max_queued=64, keys=(f"{KEY}\n",), **settings):
-    frontend, engine = open_model(Settings(model=str(folder), **settings))
+    frontend, engine = open_model(Settings(model=str(folder), **settings), streaming=True)
     listener = reserve_port("127.0.0.1", 0)
     server = Server(frontend, engine, listener, ["tiny"], max_queued, keys)
     live = Live(listener.getsockname()[1], engine, frontend)

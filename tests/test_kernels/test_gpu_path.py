@@ -165,6 +165,8 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
+        if function is torch.ops.aten.to.dtype and result is args[0]:  # inference mode shows one that does nothing
+            return result
         self.calls.append((function.__name__.split(".")[0], result.nbytes if isinstance(result, torch.Tensor) else 0))
         return result
 
@@ -172,7 +174,7 @@ class Recorder(TorchDispatchMode):
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 @pytest.mark.parametrize("rows", [1, 8, 64])
 def test_a_decode_step_reads_nothing_on_the_host_and_copies_no_weight(tiny, quantized, family, rows, monkeypatch):
-    """Between launches there is only allocation, so nothing can synchronise or stop a capture."""
+    """Between launches there is only allocation and a router's product, so nothing can synchronise or stop a capture."""
     served = runner_for(quantized(tiny(family, hidden_size=256, intermediate_size=1001)), backend="triton")
     batch, _ = make_batch([Chunk([1], 0, [row], 1) for row in range(rows)], 0, CPU)
     launches = Counter()
@@ -182,10 +184,12 @@ def test_a_decode_step_reads_nothing_on_the_host_and_copies_no_weight(tiny, quan
     with Recorder() as recorder:
         served.model.forward(batch, served.caches)
     monkeypatch.undo()
-    assert {name for name, _ in recorder.calls} <= {"empty", "new_empty", "slice", "alias"}
+    routers = 2 * (family == "mixtral")
+    allocation = {"empty", "new_empty", "slice", "alias"}
+    assert [name for name, _ in recorder.calls if name not in allocation] == ["mm"] * routers
     assert max(size for _, size in recorder.calls) <= rows * 2 * 2002 * 4  # the widest activation
-    gemms = 2 * (4 + (family == "mixtral")) + 1
-    assert launches["scaled_mm_kernel"] == gemms
+    gemms = 2 * 4 + routers + 1
+    assert launches["scaled_mm_kernel"] == gemms - routers
     assert launches["add_norm_kernel"] + launches["activate_kernel"] == gemms  # one quantization each, mostly fused
 
 

@@ -13,6 +13,7 @@ from fp8_kernels.gpu.attention.tiles import AttentionTile
 from fp8_kernels.gpu.backend import TritonBackend
 from fp8_kernels.gpu.gemm import tiles
 from fp8_kernels.operands import Activations, Attention
+from fp8_kernels.reference import Reference
 from models import DEVICE, TOKENS, runner_for, served_logits
 from serve.runtime.sequence import Chunk
 from serve.settings import Settings
@@ -67,6 +68,8 @@ def test_the_fastest_tiles_serve_the_next_start(tiny, quantized, monkeypatch):
 @pytest.mark.parametrize("kind", ["gemma3_text", "gpt_oss", "deepseek_v3", "qwen3_5_text"])
 def test_any_packed_model_is_tuned_at_the_shapes_that_it_serves(census, quantized, monkeypatch, kind):
     monkeypatch.setattr(TritonBackend, "launch", lambda *_, **__: None)  # only the shapes matter here
+    monkeypatch.setattr(TritonBackend, "route", Reference.route)
+    monkeypatch.setattr(TritonBackend, "sort_pairs", Reference.sort_pairs)
     out = quantized(census(kind))
     tune_model(Settings(model=str(out), backend="triton", dtype="bfloat16"), lambda run: 1.0, most_rows=2)
     tuned, asked = set(tuning.load(DEVICE)), set()

@@ -103,6 +103,11 @@ def test_draws_follow_the_distribution_that_transformers_defines(llm, settings, 
         assert abs(counts[token] - draws * share) <= 5 * math.sqrt(draws * share) + 2
 
 
+def test_a_context_shorter_than_the_proofs_is_traced_too(tiny):
+    llm = LLM(tiny(), max_model_len=4, model_impl="native", backend="cpu")
+    assert ids(llm.generate([[5]], GREEDY)) == [ids(LLM(tiny(), backend="cpu").generate([[5]], GREEDY))[0][:3]]
+
+
 @pytest.mark.parametrize("modes", [(True, True, False), (True, False, True), (False, True, False)], ids=str)
 @pytest.mark.parametrize("kind", ["llama", pytest.param("lfm2", marks=pytest.mark.slow)])
 def test_inference_mode_changes_nothing(census, kind, modes):

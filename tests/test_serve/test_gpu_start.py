@@ -36,6 +36,7 @@ def test_with_its_angles_in_a_table_such_a_forward_is_replayed(source, caplog):
     with simulated_cuda() as gpu:
         served = runner_for(source, **LIMITS)
         logits = served.run([Chunk(TOKENS[:8], 0, [0], 1)]).cpu()
+    assert served.model.spec.traced, served.model.spec.description
     assert gpu.replays and not gpu.broken_captures and "GRAPHS ARE OFF" not in caplog.text
     assert_tight(logits, transformers_logits(source, TOKENS[:8])[-1:], 1e-4)
 

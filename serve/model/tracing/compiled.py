@@ -44,6 +44,7 @@ class Compiled:
         tidy(graph)
         if calls.split.size > 1:
             shard(graph, calls.split)
+        fusion.embed_tokens_directly(graph)
         fusion.pack_constants(graph, calls)
         fusion.fuse_residuals(graph)
         fusion.fuse_quantizing(graph)

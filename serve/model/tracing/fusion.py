@@ -47,6 +47,18 @@ def fuse_quantizing(graph: Graph) -> None:
             del x.meta["shape"]  # it is no longer a tensor
 
 
+def embed_tokens_directly(graph: Graph) -> None:
+    """transformers takes them as int64, and our kernel as they are."""
+    tokens = inputs_of(graph).tokens
+    for embed in calls_to(graph, Calls.embed):
+        source = embed.args[1]
+        while isinstance(source, Node) and source.target in (RESHAPE, aten._to_copy.default):
+            source = source.args[0]
+        if source is tokens:
+            embed.update_arg(1, tokens)
+    tidy(graph)
+
+
 def write_logits_in_place(graph: Graph) -> None:
     head = result_of(graph)
     if head.target is Calls.linear and head.args[2].precise:
