@@ -13,10 +13,10 @@ from conftest import ROOT
 from fp8_format.checkpoint.plan import Plan
 from fp8_format.checkpoint.validation import Checkpoint, open_checkpoint
 from fp8_format.discovery.structure import structure_of
-from fp8_format.errors import FormatError
+from fp8_format.errors import FormatError, Fp8KitError
 from fp8_format.files.source import open_source
 from fp8_format.models.inventory import Gemm, Group, Inventory, Layer, Matrix
-from models import FAMILIES, FP8, config_of, distance, rewrite, tensors_of, tiny_config
+from models import FAMILIES, FP8, config_of, distance, rewrite, runner_for, tensors_of, tiny_config
 from quantize.check.examine import examine
 from quantize.convert.rewrite import portable_plan
 from quantize.ignore import resolve_ignore
@@ -105,6 +105,12 @@ def test_attention_constants_come_from_the_config_alone():
     assert not mixing.mixers and not mixing.unpackable
 
 
+def test_a_size_that_does_not_fit_the_heads_starts_no_worker(tiny, monkeypatch):
+    monkeypatch.setattr("serve.runtime.runner.start_workers", lambda *_: pytest.fail("a worker was started"))
+    with pytest.raises(Fp8KitError, match="--tensor-parallel-size can be 1, 2, 4"):
+        runner_for(tiny(), tensor_parallel_size=3)
+
+
 def recurrent(_source=None):
     """Made by hand: no attention, unequal layers, a transposed matrix, and a gate that stays in 16 bits."""
 
@@ -155,7 +161,8 @@ def test_any_inventory_is_quantized_checked_and_reported(tmp_path):
 
     reopened = Checkpoint(open_source(out), recurrent)
     rows, found = examine(reopened)
-    assert ("Ignored", "net.1.lone, net.guess") in rows and [each.covered for each in found] == [False]
+    assert ("Ignored", "net.1.lone, net.guess") in rows
+    assert {finding.engines: finding.covered for finding in found} == {"vllm": False, "sglang tgi": False}
     assert portable_plan(reopened)[0].ignored == ignored
     del written["net.0.right.weight_scale"]
     with pytest.raises(FormatError, match=r"net\.0\.right\.weight_scale: missing"):
