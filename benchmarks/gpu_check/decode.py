@@ -71,8 +71,8 @@ def time_ours(
     runner = llm._engine.runner
     if retired := [name for name in OPS if name in vars(runner.ops)]:
         raise Failure(f"the reference stands in for {', '.join(retired)}: see the error above")
-    if runner.decoder.mode.startswith("per-sequence"):
-        raise Failure(f"our attention is not used: it runs {runner.decoder.mode}")
+    if runner.model.spec.mode.startswith("per-sequence"):
+        raise Failure(f"our attention is not used: it runs {runner.model.spec.mode}")
     distances = matching.match(matching.served_logits(runner, model), reference, expected)
 
     def generate(streams: int, tokens: int) -> None:
@@ -81,7 +81,7 @@ def time_ours(
 
     graphs = "with" if runner.graphs.buckets else "without"
     rates = time_streams(f"{title}, {graphs} graphs. It matches: its {distances}.", generate, model, bases)
-    if runner.decoder.replayable and not runner.graphs.buckets:
+    if runner.model.spec.replayable and not runner.graphs.buckets:
         raise Failure("graphs were turned off: see the warning above")
     if bases:  # in FP8 alone, which comes last: the profiler may stay attached, and slow every later launch
         idle = idleness(partial(generate, model.streams[-1], ceil_div(model.tokens, 4)))

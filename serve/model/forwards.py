@@ -1,7 +1,7 @@
 """The ways to put a step's sequences through transformers' model in Python. The start-up proof chooses among them."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, Protocol
 
@@ -105,7 +105,7 @@ class BySequence:
 
 
 @contextlib.contextmanager
-def replaced(forwards: dict[Any, Callable[..., Any]]) -> Iterator[None]:
+def replaced(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
     """Gives modules another forward for a while."""
     for module, forward in forwards.items():
         module.forward = forward

@@ -106,7 +106,7 @@ class Loader:
         for matrix, rows in zip(gemm.matrices, _row_numbers(gemm), strict=True):
             grid = rows.float()[:, None].expand(-1, matrix.columns)
             numbers[f"{matrix.name}.weight"] = grid.T if matrix.transposed else grid
-        made = {}
+        made: dict[str, Tensor] = {}
         for name in numbers:
             made |= self._makers[name].make(numbers.__getitem__)
         paths = [self._path(held) for held in gemm.in_memory]

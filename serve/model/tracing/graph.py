@@ -30,7 +30,7 @@ class Inputs(NamedTuple):
     positions: Node
     batch: Node
     caches: Node
-    count: Node  # of tokens
+    length: Node  # in tokens
     out: Node  # where the logits may go
 
 
@@ -113,7 +113,7 @@ class _Builder:
         self.values: list[Any] = []  # each record's node, or its constant
         self._tokens = tokens, other_tokens
         self._inputs = Inputs(*map(self.graph.placeholder, Inputs._fields))
-        self._sizes: dict[int, Node] = {1: self._inputs.count}
+        self._sizes: dict[int, Node] = {1: self._inputs.length}
         self._known: dict[object, Node] = {}
 
     def add(self, one: Record, other: Record) -> None:
@@ -180,7 +180,7 @@ class _Builder:
 
     def _size(self, factor: int) -> Node:
         if factor not in self._sizes:
-            self._sizes[factor] = add_after(self._inputs.out, times, self._inputs.count, factor, varies=False)
+            self._sizes[factor] = add_after(self._inputs.out, times, self._inputs.length, factor, varies=False)
         return self._sizes[factor]
 
 

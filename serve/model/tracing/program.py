@@ -28,7 +28,7 @@ class Program:
         sizes = calls_to(graph, times)
         nodes = [node for node in graph.nodes if node.op == "call_function" and node not in sizes]
         cut, self._crossing = _cut(nodes, self._inputs.batch)
-        self._sizes = {node: node.args[1] for node in sizes} | {self._inputs.count: 1}
+        self._sizes = {node: node.args[1] for node in sizes} | {self._inputs.length: 1}
         self._body = [self._step(node) for node in nodes[:cut]]
         self._tail = [self._step(node) for node in nodes[cut:]]
 
@@ -69,7 +69,7 @@ def _cut(nodes: list[Node], batch: Node) -> tuple[int, dict[Node, int]]:
     for cut in range(mixing[-1] + 1, len(nodes) + 1):
         tail = {*nodes[cut:], nodes[-1].graph.output_node()}
         crossing = {value for node in tail for value in node.all_input_nodes if value not in tail}
-        crossing = {value for value in crossing if value.target not in (times, "count", "out")}
+        crossing = {value for value in crossing if value.target not in (times, "length", "out")}
         if all(map(_has_rows, crossing)) and not (cut < len(nodes) and nodes[cut].target is operator.getitem):
             return cut, {value: value.meta["shape"].index(-1) for value in crossing}
     raise AssertionError("the logits have a row for each token")

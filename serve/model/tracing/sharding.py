@@ -94,7 +94,7 @@ def _mark_direct(node: Node) -> bool:
     return True
 
 
-def _sum_late(gemm: Node) -> None:
+def _sum_late(gemm: Any) -> None:
     user = _only_user(gemm)
     if user and user.target is Calls.combine:
         gemm.update_kwarg("reach", Reach.OWN)
