@@ -27,12 +27,12 @@ class Flag(NamedTuple):
     parse: Callable[[str], Any] = str
     choices: tuple[str, ...] = ()
     short: str | None = None
-    count: bool = False  # a whole number of at least 1
+    positive: bool = False  # a whole number of at least 1
     shared: bool = True  # every rank must have the same value
 
 
 def _count(help: str, parse: Callable[[str], int] = int, **more: Any) -> Flag:
-    return Flag(help, "N", parse, count=True, **more)
+    return Flag(help, "N", parse, positive=True, **more)
 
 
 @dataclass(frozen=True)
@@ -202,7 +202,7 @@ CHOICES = {name: flag.choices for name, flag in FLAGS.items() if flag.choices}
 def _checked(name: str, value: Any, flag: Flag) -> Any:
     if value is None and getattr(Settings, name, "required") is None:
         return None
-    if flag.count and (not isinstance(value, int) or value < 1):
+    if flag.positive and (not isinstance(value, int) or value < 1):
         raise Fp8KitError(f"{name} must be a whole number of at least 1, not {value!r}")
     if flag.choices:
         if isinstance(value, str):

@@ -174,7 +174,7 @@ class Recorder(TorchDispatchMode):
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 @pytest.mark.parametrize("rows", [1, 8, 64])
 def test_a_decode_step_reads_nothing_on_the_host_and_copies_no_weight(tiny, quantized, family, rows, monkeypatch):
-    """Between launches there is only allocation and a router's product, so nothing can synchronise or stop a capture."""
+    """Between launches are only allocations and routers, so nothing can synchronise or stop a capture."""
     served = runner_for(quantized(tiny(family, hidden_size=256, intermediate_size=1001)), backend="triton")
     batch, _ = make_batch([Chunk([1], 0, [row], 1) for row in range(rows)], 0, CPU)
     launches = Counter()

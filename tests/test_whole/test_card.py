@@ -201,6 +201,6 @@ def test_calibrating_on_the_card_then_replaying_mixed_and_decode_steps(tiny, tmp
     served, sequences = runner_for(out, **SETTINGS), (TOKENS[:9], TOKENS[9:18])
     assert served.caches[0].keys.itemsize == 1
     two_steps(TOKENS[18:], TOKENS[27:])  # each graph is compared with an eager step when first used
-    monkeypatch.setattr(served.decoder, "forward", None)  # from now on, only a replay can answer
+    monkeypatch.setattr(served.model, "forward", None)  # from now on, only a replay can answer
     exact = torch.stack([transformers_logits(tmp_path / "plain", tokens)[7:] for tokens in sequences])
     assert WHOLE_MODEL < distance(two_steps(*sequences), exact) < 0.2

@@ -49,7 +49,7 @@ def test_it_is_quantized_and_served_on_the_card(ops, census, tmp_path, monkeypat
     source = census(kind, dtype=torch.bfloat16, **config)
     out = quantize(source, tmp_path / "fp8", recipe, format=dialect, device="cuda")
     exact, served = exact_logits(out), runner_for(out, **SETTINGS)
-    assert (served.ops.name, served.decoder.mode) == ("triton", mode)
+    assert (served.ops.name, served.model.spec.mode) == ("triton", mode)
     apart = distance(last_logits(served), exact)
     assert bool(served.graphs.buckets) == (mode == "packed")
     if ops.fp8_arithmetic:
