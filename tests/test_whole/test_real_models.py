@@ -6,7 +6,6 @@ from functools import cache
 import pytest
 import torch
 from PIL import Image, ImageDraw
-from serve.parallel.partition import Partition
 from transformers import AutoModelForCausalLM, AutoProcessor
 
 from census import load_plain
@@ -31,7 +30,9 @@ from quantize.inputs.data.reader import Reader
 from quantize.quality.distance import summarise, window_sums
 from quantize.quality.evaluate import read_windows
 from serve import LLM, SamplingParams
-from serve.model.loader import Loader
+from serve.model.calls import Calls
+from serve.model.model import Plan
+from serve.model.split import Split
 from serve.tools.windows import window_logits
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -164,15 +165,13 @@ def test_keeping_the_worst_groups_in_16_bits_pays(smollm2, quantized):
 
 
 def weight_bytes(checkpoint, rank, size):
-    ops, partition = create_backend("reference", torch.device("cpu")), Partition(checkpoint.architecture, rank, size)
-    decoder = Loader(checkpoint, ops, partition, False, 16).load()
-    linears = (linear.weight for block in decoder.layers for linear in (block.qkv, block.out, block.up, block.down))
-    weights = {
-        id(each): each
-        for each in (*linears, decoder.embedding, decoder.head, *(block.router for block in decoder.layers))
-        if each
-    }
-    return sum(each.data.nbytes + each.scale.nbytes for each in weights.values())
+    ops, split, weights = create_backend("reference", torch.device("cpu")), Split(rank, size), []
+    pack = ops.pack
+    ops.pack = lambda *args: weights.append(pack(*args)) or weights[-1]
+    with torch.no_grad():
+        for linear in Plan(checkpoint, Calls(ops, split), 16, weight_only=False, swaps=True).linears:
+            linear.load(split)
+    return sum(each.data.nbytes + each.scale.nbytes for each in weights)
 
 
 @pytest.mark.slow

@@ -23,6 +23,8 @@ from models import (
     tensors_of,
     transformers_logits,
 )
+from serve.model.calls import Calls
+from serve.model.tracing.graph import calls_to
 
 BACKENDS = ["reference", "cpu", "triton"]
 RAGGED = {"hidden_size": 160, "intermediate_size": 173}  # partial blocks, and an odd width
@@ -66,12 +68,13 @@ def test_each_gemm_matches_float64(tiny, quantized, name, backend, tmp_path):
     recipe, options = CASES[name]
     out = quantized(tiny(**RAGGED), recipe, **options)
     stored, plain, runner = tensors_of(out), tensors_of(dequantized(out, tmp_path)), runner_for(out, backend=backend)
-    block, ops = runner.decoder.layers[0], runner.ops
+    qkv, attention_out, up, down, *_ = (node.args[2] for node in calls_to(runner.model._forward.graph, Calls.linear))
+    ops = runner.ops
     for linear, names in (
-        (block.qkv, ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]),
-        (block.out, ["self_attn.o_proj"]),
-        (block.up, ["mlp.gate_proj", "mlp.up_proj"]),
-        (block.down, ["mlp.down_proj"]),
+        (qkv, ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]),
+        (attention_out, ["self_attn.o_proj"]),
+        (up, ["mlp.gate_proj", "mlp.up_proj"]),
+        (down, ["mlp.down_proj"]),
     ):
         names = [f"model.layers.0.{name}" for name in names]
         weight, bias = (torch.cat([plain[f"{name}.{part}"] for name in names]).double() for part in ("weight", "bias"))
