@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.llama import modeling_llama
 from transformers.models.mixtral import modeling_mixtral
 
@@ -40,7 +41,7 @@ def traced(source, **settings):
 @pytest.mark.parametrize("family", ["llama", "qwen3", "phi3", "gpt2", "gpt_bigcode"])
 def test_a_dense_layer_is_four_gemms_two_norms_an_activation_and_attention(tiny, family):
     calls = calls_of(traced(tiny(family)))
-    assert calls.pop("torch") <= 2 and calls.pop("embed") <= 2  # once a step
+    assert calls.pop("torch", 0) <= 2 and calls.pop("embed") <= 2  # once a step
     assert calls.pop("add_norm") + calls.pop("norm", 0) == 5
     assert calls == {"linear": 9, "attend": 2, "activate": 2}
 
@@ -200,3 +201,24 @@ def test_a_steps_launches_on_a_card_at_real_depth(tmp_path, monkeypatch, kind, l
         LLM(out, max_num_seqs=1, max_num_batched_tokens=2, max_model_len=16)
         decode = graphs[-1].steps
         assert sum("empty" not in repr(getattr(function, "args", function)) for function, _ in decode) == launches
+
+
+def test_a_clamp_on_queries_and_keys_is_kept(tmp_path):
+    """OLMo's and DBRX's is 8, which neither ordinary random values nor the proof's few tokens need reach."""
+    config = llama(64, 128, 2, 4, 2, 512) | {"model_type": "olmo", "clip_qkv": 8.0, "architectures": []}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=torch.float32)
+    with torch.no_grad():  # one token, which the proof does not use, has huge queries and keys
+        table, attention = model.model.embed_tokens.weight, model.model.layers[0].self_attn
+        table[:, :2] = 0
+        table[300, :2] = torch.tensor([1.0, -1.0])
+        for projection in (attention.q_proj, attention.k_proj):
+            projection.weight[:, 0] = 5 * torch.randn(len(projection.weight))
+            projection.weight[:, 1] = -projection.weight[:, 0]
+    source = save_random_model(tmp_path / "source", config)
+    model.save_pretrained(source)
+    tokens = [*TOKENS[:8], 300, *TOKENS[8:12], 300]
+    runner = runner_for(source, max_model_len=64)
+    assert runner.model.spec.traced
+    expected = model(torch.tensor([tokens])).logits[0].detach()
+    assert_tight(runner.run([Chunk(tokens, 0, [0], len(tokens))]), expected, 1e-4)

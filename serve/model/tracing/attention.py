@@ -16,7 +16,8 @@ from ..calls import Calls
 from .graph import add_after, aten, calls_to, elements, reshaped, tidy
 from .regions import REFERENCE, Probe, agree, dominators, may_overwrite, on_the_cpu
 
-_TOKENS = 8
+_SIZES = (0.1, 1.0, 1.0, 1.0, 3.0, 30.0, 1e3, 1e5)  # of the rows that are tried: a clamp must show
+_TOKENS = len(_SIZES)
 
 
 class _Reading(NamedTuple):
@@ -62,7 +63,9 @@ def _read(part: Node, width: int) -> Iterator[_Reading]:
     tried = set()
     for source in _alike(part):
         probe = Probe(_TOKENS)
-        x = probe.feed(source).reshape(_TOKENS, -1)
+        drawn = probe.random(source)
+        x = drawn.view(_TOKENS, -1) * torch.tensor(_SIZES)[:, None]
+        probe.feed(source, x.view_as(drawn))
         expected = probe(part)
         glue: list[Any] = [node for node in probe.values if node is not source]
         norms = [node.args[2] for node in glue if node.target is Calls.norm]
