@@ -15,6 +15,8 @@ endif
 OUT ?= out
 # Two processes of one thread each: most tests are too small to share out.
 PYTEST := OMP_NUM_THREADS=1 $(PYTHON) -m pytest $(if $(READY),--numprocesses 2 --dist loadfile)
+# Slow tests differ widely in length, so an idle process takes some of the other's.
+PYTEST_SLOW := $(PYTEST) $(if $(READY),--dist worksteal)
 # The environment of `make test-oldest`. With a CUDA build of torch it takes about 7 GB.
 OLDEST ?= build/oldest
 # vLLM lies beside the environment, with only what its loaders import: it would bring its own torch.
@@ -31,9 +33,10 @@ export FP8KIT_IGNORE := $(value IGNORE)
 export FP8KIT_CALIBRATION := $(value CALIBRATION)
 
 .PHONY: help setup demo quantize serve lint test test-all test-oldest census vllm-check bench gpu-check
+.PHONY: clients test-slow-format test-slow-quantize test-slow-kernels test-slow-serve test-slow-whole
 
 help: ## List the targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-12s %s\n", $$1, $$2}'
+	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-18s %s\n", $$1, $$2}'
 
 setup: $(READY) ## Install fp8kit and its tools
 
@@ -65,10 +68,29 @@ lint: $(READY) ## ruff on everything, mypy on the source
 test: $(READY) ## The quick tests
 	$(PYTEST) -m "not slow" $(value ARGS)
 
-test-all: $(READY) $(if $(READY),$(VLLM)) ## Every test, and then test-oldest
-	$(if $(READY),$(PYTHON) -m pip install --quiet $(CONSTRAINTS) 'lm_eval[api]>=0.4.9' 'langchain>=1' langchain-openai openai-agents)
-	$(PYTEST) $(if $(READY),--dist worksteal) $(value ARGS)
+test-all: clients $(if $(READY),$(VLLM)) ## Everything in one run: test, each test-slow part, test-oldest and vllm-check
+	$(PYTEST_SLOW) $(value ARGS)
 	$(MAKE) test-oldest
+	$(MAKE) vllm-check ARGS=
+
+test-slow-format: $(READY) ## The slow tests of the format
+	$(PYTEST_SLOW) -m slow tests/test_format $(value ARGS)
+
+test-slow-quantize: $(READY) ## The slow tests of the quantizer, with every architecture
+	$(PYTEST_SLOW) -m slow tests/test_quantize $(value ARGS)
+
+test-slow-kernels: $(READY) ## The slow tests of the kernels, with every GPU target
+	$(PYTEST_SLOW) -m slow tests/test_kernels $(value ARGS)
+
+test-slow-serve: clients ## The slow tests of the server
+	$(PYTEST_SLOW) -m slow tests/test_serve $(value ARGS)
+
+test-slow-whole: clients $(if $(READY),$(VLLM)) ## The slow tests of the packages together, and of earlier releases
+	$(PYTEST_SLOW) -m slow tests/test_whole tests/released $(value ARGS)
+
+# Other projects' clients, which the slow tests point at our server.
+clients: $(READY)
+	$(if $(READY),$(PYTHON) -m pip install --quiet $(CONSTRAINTS) 'lm_eval[api]>=0.4.9' 'langchain>=1' langchain-openai openai-agents)
 
 test-oldest: ## The quick tests on the oldest torch, transformers and Triton [OLDEST=build/oldest]
 	test -x "$(OLDEST)/bin/python" || $(if $(READY),python3,$(PYTHON)) -m venv "$(OLDEST)"
