@@ -25,7 +25,7 @@ from triton.runtime.jit import JITFunction
 
 from fp8_kernels.gpu import verify
 from fp8_kernels.gpu.target import Target
-from serve.model.generic.proof import Proof
+from serve.model.proof import Proof
 
 from .gpu_check import matching
 from .gpu_check.isolation import Failure
