@@ -188,12 +188,16 @@ def _product(x: Tensor, x_scale: Tensor | None, x_group: int, weight: Weight, ex
     group = x_group or weight.group or weight.columns
     matrix = weight.data[expert, :, : weight.columns].float()
     scales = weight.scale[expert, :, None].expand(-1, weight.scale_rows, -1).flatten(0, 1)[: weight.rows]
-    out = x.new_zeros(len(x), weight.rows)
-    for index, (left, right) in enumerate(zip(x.split(group, 1), matrix.split(group, 1), strict=True)):
-        scale = scales[:, index if weight.group else 0]
-        if x_scale is not None:
-            scale = scale * x_scale[:, index if x_group else 0, None]
-        out += (left @ right.T) * scale
+    if x_scale is None and weight.group:  # one product, not one for each group: the start-up proof comes this way
+        matrix = matrix * scales.repeat_interleave(weight.group, dim=1)[:, : weight.columns]
+        out = x @ matrix.T
+    else:
+        out = x.new_zeros(len(x), weight.rows)
+        for index, (left, right) in enumerate(zip(x.split(group, 1), matrix.split(group, 1), strict=True)):
+            scale = scales[:, index if weight.group else 0]
+            if x_scale is not None:
+                scale = scale * x_scale[:, index if x_group else 0, None]
+            out += (left @ right.T) * scale
     return out if weight.bias is None else out + weight.bias[expert]
 
 

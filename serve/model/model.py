@@ -58,7 +58,7 @@ def check_ranks(checkpoint: Checkpoint, size: int) -> None:
     check_split([(call.heads, call.kv_heads) for call in calls], size)
 
 
-class Plan:
+class ModelPlan:
     """How a model will run and be split. None of its projections is loaded yet."""
 
     def __init__(self, checkpoint: Checkpoint, calls: Calls, length: int, weight_only: bool, swaps: bool) -> None:
@@ -110,7 +110,7 @@ class Model:
             warnings.catch_warnings(action="ignore"),
             ops.as_reference(),
         ):
-            plan = Plan(checkpoint, calls, length, weight_only, swaps)
+            plan = ModelPlan(checkpoint, calls, length, weight_only, swaps)
             for linear in plan.linears:
                 linear.load(split)
             proof = Proof(plan.module, calls)
@@ -143,14 +143,14 @@ def _float32_by_default() -> Iterator[None]:
         torch.set_default_dtype(before)
 
 
-def _fastest_proved(plan: Plan, proof: Proof) -> Forward | None:
+def _fastest_proved(plan: ModelPlan, proof: Proof) -> Forward | None:
     for forward in (plan.compiled, plan.packed):
         if forward and plan.attempt(partial(proof.check, forward)):
             return forward
     return plan.attempt(lambda: proof.check(BySequence(plan.module)))
 
 
-def _describe(plan: Plan, forward: Forward, proof: Proof, ops: Backend, split: Split) -> ModelSpec:
+def _describe(plan: ModelPlan, forward: Forward, proof: Proof, ops: Backend, split: Split) -> ModelSpec:
     compiled = forward if isinstance(forward, Compiled) else None
     longest, switch = plan.rotaries.longest, plan.rotaries.switch
     if switch and not compiled:  # transformers would give a whole batch the other angles

@@ -108,7 +108,7 @@ class Ranks:
             reason = _reason(error)
             if self.rank:
                 self.watchdog.report(reason)
-            elif isinstance(error, RuntimeError):
+            elif isinstance(error.__cause__ or error, RuntimeError):
                 self._failed.wait(1.5)  # a broken connection says less than the watchdog will
             self._fail(reason)
             if isinstance(error, Exception):

@@ -14,7 +14,7 @@ from fp8_kernels.operands import PAGE, Attention, Batch, KVCache, Router, ceil_d
 from ..flags import add_flag, read_settings
 from ..model.calls import Calls
 from ..model.layers import Linear
-from ..model.model import Plan
+from ..model.model import ModelPlan
 from ..model.split import Split
 from ..runtime.batches import make_batch
 from ..runtime.loading import choose_backend, wants_fp8_cache
@@ -42,7 +42,7 @@ def tune_model(settings: Settings, timer: "Timer", most_rows: int = 2048) -> Non
     assert isinstance(ops, TritonBackend)
     split = Split(0, settings.tensor_parallel_size)  # the first rank's shapes, with no others beside it
     with torch.no_grad(), ops.as_reference():
-        plan = Plan(checkpoint, Calls(ops, split), 2, settings.weight_only or not ops.fp8_arithmetic, swaps=True)
+        plan = ModelPlan(checkpoint, Calls(ops, split), 2, settings.weight_only or not ops.fp8_arithmetic, swaps=True)
     for name, outcome in _tune_gemms(ops, _in_turn(plan.linears, split), checkpoint.inventory.top_k, timer, most_rows):
         _report(name, outcome)
     attentions = plan.packed.attentions if plan.packed else []

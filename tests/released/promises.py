@@ -204,8 +204,16 @@ def _flags(command, parser):
             if action.nargs in ("+", "*"):
                 yield f"{command} {flag} | takes several"
             yield from (f"{command} {flag} {choice} | exists" for choice in action.choices or ())
-            if action.nargs != 0 and action.default not in (None, argparse.SUPPRESS):
-                yield f"{command} {flag} | defaults to {action.default!r}"
+            if action.nargs != 0 and _default(action) not in (None, argparse.SUPPRESS):
+                yield f"{command} {flag} | defaults to {_default(action)!r}"
+
+
+def _default(action):
+    """An engine flag that is not given takes its setting's default."""
+    from serve.settings import FLAGS, Settings
+
+    is_setting = action.dest in FLAGS and (action.help or "").startswith(FLAGS[action.dest].help)
+    return getattr(Settings, action.dest, None) if is_setting and action.default is None else action.default
 
 
 def http_promises(client):

@@ -20,14 +20,14 @@ ROOT = Path(__file__).resolve().parents[2]
 ON_THE_HOST = {
     *("torch", "torchaudio", "torchvision", "triton", "numpy", "scipy", "scikit-learn", "einops", "timm", "pillow"),
     *("transformers", "accelerate", "peft", "huggingface-hub", "hf-xet", "safetensors"),
-    *("tokenizers", "sentencepiece", "tiktoken", "protobuf", "jinja2", "pyyaml", "pandas", "pyarrow"),
+    *("tokenizers", "sentencepiece", "tiktoken", "protobuf", "jinja2", "pyyaml", "pandas", "pyarrow", "regex"),
     *("psutil", "rich", "prometheus-client", "httpx", "requests", "aiohttp", "packaging", "setuptools"),
     *("pytest", "pytest-xdist", "hypothesis"),
 }
 # Every other package of pyproject.toml.
 NOT_ON_THE_HOST = {
     *("datasets", "fastapi", "starlette", "uvicorn", "pydantic", "llguidance"),
-    *("compressed-tensors", "openai", "jsonschema", "ruff", "mypy", "types-pyyaml"),
+    *("compressed-tensors", "openai", "anthropic", "jsonschema", "ruff", "mypy", "types-pyyaml"),
 }
 
 _NO_NETWORK = """

@@ -106,9 +106,8 @@ def test_experts_that_calibration_never_reached_get_sound_scales_and_are_reporte
         jsonl(tmp_path / "a.jsonl", ["acdefghij"]),
     )
     assert "never reached model.layers.0.block_sparse_moe.experts.2" in result.stdout
-    assert [
-        each["unreached_experts"] for each in report_of(tmp_path / "out")["measurements"] if each["role"] == "down"
-    ] == [[2, 3, 4, 5, 6, 7]] * 2
+    downs = [each for each in report_of(tmp_path / "out")["measurements"] if each["role"] == "mlp.experts.down_proj"]
+    assert [each["unreached_experts"] for each in downs] == [[2, 3, 4, 5, 6, 7]] * 2
     scales = {
         float(tensors_of(tmp_path / "out")[f"model.layers.0.block_sparse_moe.experts.{expert}.w2.input_scale"])
         for expert in range(8)

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from serve.model.generic import forwards, states
 
 from bounds import checked_bounds
 from census import weights_in_transformers
@@ -15,6 +14,7 @@ from fp8_format import Fp8KitError
 from live import live_server
 from models import DEVICE, SMALL, TOKENS, assert_tight, distance, runner_for, served_logits
 from serve import LLM, SamplingParams
+from serve.model import forwards, states
 from serve.model.calls import Calls
 from serve.model.tracing.compiled import Compiled
 from simulated_cuda import simulated_cuda

@@ -32,7 +32,7 @@ from models import (
 )
 from serve import LLM, SamplingParams
 from serve.model.calls import Calls
-from serve.model.model import Plan
+from serve.model.model import ModelPlan
 from serve.model.split import Split
 from serve.runtime.batches import make_batch
 from serve.runtime.sequence import Chunk
@@ -40,7 +40,7 @@ from serve.runtime.sequence import Chunk
 # Blocks straddle the ranks: 96 or 48 attention columns each, and an MLP that does not divide.
 SHAPE = {"hidden_size": 192, "intermediate_size": 173, "vocab_size": 515}
 KINDS = ["tensor", "channel", "block", "autofp8"]
-QUICK = [("llama", "block", 4), ("mixtral", "tensor", 2), ("gpt_bigcode", "autofp8", 2)]
+QUICK = [("mixtral", "tensor", 2)]
 CASES = [(family, kind, size) for family in ("llama", "mixtral", "gpt_bigcode") for kind in KINDS for size in (2, 4)]
 CASES += [("gpt2", "channel", 2), ("phi3", "block", 2), ("granitemoe", "channel", 4)]
 
@@ -140,7 +140,7 @@ def test_a_rank_holds_its_share_and_a_layer_talks_as_seldom_as_it_can(census, ki
     ops = create_backend("reference", torch.device("cpu"))
     checkpoint = open_checkpoint(census(kind))
     with torch.no_grad():
-        plan = Plan(checkpoint, Calls(ops, split), 32, weight_only=True, swaps=True)
+        plan = ModelPlan(checkpoint, Calls(ops, split), 32, weight_only=True, swaps=True)
         for linear in plan.linears:
             linear.load(split)
         talks.clear()
@@ -189,7 +189,8 @@ FLAGS = ["--served-model-name", "tiny", "--backend", "cpu"]
 
 
 @pytest.mark.parametrize(
-    ("number", "reason"), [(signal.SIGKILL, "rank 1 exited"), (signal.SIGSTOP, "rank 1 was silent")]
+    ("number", "reason"),
+    [(signal.SIGKILL, "rank 1 exited"), pytest.param(signal.SIGSTOP, "rank 1 was silent", marks=pytest.mark.slow)],
 )
 def test_a_worker_that_dies_or_stalls_in_mid_stream(tiny, monkeypatch, number, reason):
     monkeypatch.setenv("FP8KIT_STALL_SECONDS", "5")
@@ -202,7 +203,8 @@ def test_a_worker_that_dies_or_stalls_in_mid_stream(tiny, monkeypatch, number, r
         assert process.wait(30) == 1 and gone([worker])
 
 
-@pytest.mark.parametrize("stalled", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("stalled", [True, False])
 def test_no_worker_outlives_a_killed_leader(tiny, stalled):
     with server(tiny(), "--tensor-parallel-size", 2, *FLAGS) as (process, _):
         (worker,) = psutil.Process(process.pid).children()
@@ -263,6 +265,7 @@ def test_a_fault_at_start_up_ends_both_nodes(tiny, tmp_path, fault):
             assert nodes[0].returncode and nodes[1].wait(60)
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_serve_one_model_until_a_worker_is_killed(tiny):
     folder = tiny(max_position_embeddings=32768)
     with two_nodes(*[["--model", folder, "--port", 0]] * 2) as nodes:

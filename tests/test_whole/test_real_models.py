@@ -31,7 +31,7 @@ from quantize.quality.distance import summarise, window_sums
 from quantize.quality.evaluate import read_windows
 from serve import LLM, SamplingParams
 from serve.model.calls import Calls
-from serve.model.model import Plan
+from serve.model.model import ModelPlan
 from serve.model.split import Split
 from serve.tools.windows import window_logits
 
@@ -169,7 +169,7 @@ def weight_bytes(checkpoint, rank, size):
     pack = ops.pack
     ops.pack = lambda *args: weights.append(pack(*args)) or weights[-1]
     with torch.no_grad():
-        for linear in Plan(checkpoint, Calls(ops, split), 16, weight_only=False, swaps=True).linears:
+        for linear in ModelPlan(checkpoint, Calls(ops, split), 16, weight_only=False, swaps=True).linears:
             linear.load(split)
     return sum(each.data.nbytes + each.scale.nbytes for each in weights)
 

@@ -29,7 +29,7 @@ VLLM = {
     "numpy": (">=1.22,<2.5", "2.2.0"),  # through numba 0.65.0
     "triton": ("~=3.8.0", "3.8.0"),  # through torch 2.14.0
 }
-ANY_VERSION = {"sentencepiece", "psutil", "pyyaml"}
+ANY_VERSION = {"sentencepiece", "psutil", "pyyaml", "regex"}
 NOT_NAMED = {"accelerate", "datasets", "pyarrow", "uvicorn", "rich", "jinja2"}
 
 

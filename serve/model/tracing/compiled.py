@@ -14,7 +14,7 @@ from ..proof import trial_batch
 from ..rotary import Rotaries
 from . import fusion
 from .attention import swap_rotations
-from .graph import Recording, aten, is_torch, is_view, merge, tidy
+from .graph import Trace, aten, is_torch, is_view, merge, tidy
 from .norms import Norms
 from .program import Program
 from .recorder import Recorder
@@ -74,5 +74,5 @@ def _trace(model: Any, calls: Calls, packed: Packed, rotaries: Rotaries) -> Grap
         recorder = Recorder([batch.tokens, batch.positions, batch, caches])
         with torch.no_grad(), replaced(forwards), calls.switched(tracer=recorder), recorder:
             logits = packed.logits(batch, caches)
-        recordings.append(Recording(recorder.records, recorder.ref(logits), len(batch.tokens)))
+        recordings.append(Trace(recorder.records, recorder.ref(logits), len(batch.tokens)))
     return merge(*recordings)

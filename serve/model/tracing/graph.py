@@ -16,7 +16,7 @@ from torch.fx.node import map_aggregate
 from fp8_format.discovery.mixing import Unpackable
 
 from ..calls import Calls
-from .recorder import Record, Ref
+from .recorder import Ref, TracedCall
 
 aten = torch.ops.aten
 RESHAPE = aten.reshape.default
@@ -34,8 +34,8 @@ class Inputs(NamedTuple):
     out: Node  # where the logits may go
 
 
-class Recording(NamedTuple):
-    records: list[Record]
+class Trace(NamedTuple):
+    records: list[TracedCall]
     result: Ref
     tokens: int
 
@@ -95,7 +95,7 @@ def tidy(graph: Graph) -> None:
             graph.erase_node(node)
 
 
-def merge(first: Recording, second: Recording) -> Graph:
+def merge(first: Trace, second: Trace) -> Graph:
     """Whatever depends on constants alone is computed now, and the same op on the same values only once."""
     if [record.function for record in first.records] != [record.function for record in second.records]:
         raise Unpackable("its steps depend on the tokens")
@@ -116,7 +116,7 @@ class _Builder:
         self._sizes: dict[int, Node] = {1: self._inputs.length}
         self._known: dict[object, Node] = {}
 
-    def add(self, one: Record, other: Record) -> None:
+    def add(self, one: TracedCall, other: TracedCall) -> None:
         meta: dict[str, Any] = {"varies": one.varies}
         if isinstance(one.result, Tensor):
             sizes = zip(one.result.shape, other.result.shape, strict=True)
@@ -133,7 +133,7 @@ class _Builder:
             kwargs = {**kwargs, "device": one.result.device}
         self.values.append(self._value(one, args, kwargs, meta))
 
-    def _value(self, record: Record, args: Any, kwargs: Any, meta: dict[str, Any]) -> Any:
+    def _value(self, record: TracedCall, args: Any, kwargs: Any, meta: dict[str, Any]) -> Any:
         function: Any = record.function
         sources = [leaf for leaf in _leaves((args, kwargs)) if isinstance(leaf, Node)]
         if not sources:

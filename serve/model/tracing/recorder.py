@@ -25,7 +25,7 @@ class Ref:
 
 
 @dataclass
-class Record:
+class TracedCall:
     function: Callable[..., Any] | None  # None for an input
     args: Any
     kwargs: Any
@@ -36,13 +36,13 @@ class Record:
 class Recorder(TorchDispatchMode):
     def __init__(self, inputs: list[Any]) -> None:
         super().__init__()
-        self.records: list[Record] = []
+        self.records: list[TracedCall] = []
         self._refs: dict[int, Ref | None] = {}  # by id; None once it has been written through another view
         self._views: dict[int, list[Tensor]] = {}  # by storage
         self._slices: dict[int, tuple[Any, ...]] = {}  # by id: the arguments that cut it from a tensor
         self._paused = False
         for value in inputs:
-            self._note(Record(None, (), {}, value, True))
+            self._note(TracedCall(None, (), {}, value, True))
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -125,13 +125,13 @@ class Recorder(TorchDispatchMode):
 
     def _add(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
         (referred, named), varies = self._refer((args, kwargs))
-        ref = self._note(Record(function, referred, named, result, varies))
+        ref = self._note(TracedCall(function, referred, named, result, varies))
         if type(result) in (tuple, list):
             for index, item in enumerate(result):
                 if isinstance(item, Tensor):
-                    self._note(Record(operator.getitem, (ref, index), {}, item, varies))
+                    self._note(TracedCall(operator.getitem, (ref, index), {}, item, varies))
 
-    def _note(self, record: Record) -> Ref:
+    def _note(self, record: TracedCall) -> Ref:
         ref = self._refs[id(record.result)] = Ref(len(self.records))
         self.records.append(record)
         if isinstance(record.result, Tensor):
