@@ -79,6 +79,7 @@ class Calls:
         routing: Routing | None = None,
         reach: Reach = Reach.WHOLE,
         out: Tensor | None = None,
+        factor: float = 1.0,
     ) -> Tensor:
         """With `routing`, a row for each pair of a token and an expert. The result may or may not be in `out`."""
         dtype = torch.float32 if linear.precise else self.ops.dtype
@@ -86,10 +87,11 @@ class Calls:
             return _stand_in(len(x if routing is None else routing.order), linear.rows, dtype, self.ops.device)
         if isinstance(x, Tensor):
             x = self._quantize(x, linear)
+        weight = linear.times(factor)
         if linear.own_rows is None:
-            y = self.ops.scaled_mm(x, linear.weight, routing, dtype, out)
+            y = self.ops.scaled_mm(x, weight, routing, dtype, out)
             return self.split.sum(y) if linear.own_columns and reach is Reach.WHOLE else y
-        y = self.ops.scaled_mm(x, linear.weight, routing, dtype)
+        y = self.ops.scaled_mm(x, weight, routing, dtype)
         return y if reach is Reach.OWN else self._spread(y, linear, linear.own_rows, reach)
 
     @traced

@@ -1,7 +1,7 @@
 """A model's matrices and attention layers, and the share of each that this rank holds."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ class Linear:
     overlaps: bool = False  # other ranks may hold some of `own_rows` too
     weight: Weight | None = None
     quantizer: Quantizer | None = None  # of its input
+    _multiples: dict[float, Weight] = field(default_factory=dict, repr=False)
 
     def load(self, split: Split) -> None:
         """Unless a better share was found, each rank computes some of the rows, and all are gathered."""
@@ -35,6 +36,16 @@ class Linear:
         self.weight, self.quantizer = self.read(self.own_rows, self.own_columns)
         if self.own_rows is not None:
             self.own_rows = self.own_rows.to(self.weight.data.device)
+
+    def times(self, factor: float) -> Weight:
+        """The weight with other scales and the same data. The plain forward still needs the scales as they were."""
+        assert self.weight is not None
+        if factor == 1:
+            return self.weight
+        if factor not in self._multiples:
+            bias = None if self.weight.bias is None else self.weight.bias * factor
+            self._multiples[factor] = replace(self.weight, scale=self.weight.scale * factor, bias=bias)
+        return self._multiples[factor]
 
 
 @dataclass(frozen=True, eq=False)

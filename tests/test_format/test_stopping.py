@@ -25,6 +25,7 @@ run_command(main)
     return subprocess.run([sys.executable, "-c", code], cwd=ROOT, text=True, timeout=120, **streams)
 
 
+@pytest.mark.slow
 def test_sigterm_ends_quantizing_in_one_line_and_it_resumes(tiny, tmp_path, caplog):
     result = run_main(f"""
     from fp8_format.checkpoint.shards import Shards

@@ -145,6 +145,7 @@ def test_compensation_halves_the_error_on_correlated_inputs():
     assert (compensated < 0.5 * nearest).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "mixtral", "gpt2"])
 @pytest.mark.parametrize(
     ("weights", "activations"), [("channel", "dynamic"), ("tensor", "static"), ("block", "dynamic")]
@@ -231,6 +232,7 @@ def test_other_source_dtypes(tiny, quantized, dtype):
     assert 0.1 * FP8_ARITHMETIC < distance(served_logits(out), transformers_logits(tiny(dtype=dtype))) < 0.145
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["dynamic", "accurate-static"])
 def test_a_killed_run_resumes_to_the_same_bytes(tiny, quantized, tmp_path, caplog, recipe):
     source, options = tiny(num_hidden_layers=4), {} if recipe == "dynamic" else SMALL | {"verify": False}

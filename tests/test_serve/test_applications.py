@@ -201,6 +201,7 @@ def test_each_request_has_an_id_a_log_line_without_its_text_and_is_counted(live,
     )
 
 
+@pytest.mark.slow
 def test_a_vllm_command_line(tiny, quantized):
     flags = "-tp 1 --seed 3 -q fp8 --enable-auto-tool-choice --tool-call-parser hermes --no-enable-prefix-caching"
     flags += ' --dtype half --kv-cache-dtype fp8_e4m3 --trust-remote-code --allowed-origins ["http://a"]'
@@ -237,6 +238,7 @@ def test_the_seed_the_prefix_cache_and_the_fp8_cache_can_be_set(tiny, quantized)
     assert runner_for(out).fp8_cache and not runner_for(out, kv_cache_dtype="bfloat16").fp8_cache
 
 
+@pytest.mark.slow
 def test_chat_in_the_terminal_keeps_the_conversation_until_it_is_cleared(tiny):
     result = run(
         "fp8kit", "chat", tiny(), "--temperature", 0, "--max-tokens", 8, input=f"Hi\nHi\n{'x' * 300}\n/clear\nHi\n"

@@ -134,7 +134,8 @@ def test_offsets_advance_through_a_run_of_replacement_characters(live):
     assert choice["logprobs"]["text_offset"] == [0, *(at // 3 for at in range(900))]
 
 
-@pytest.mark.parametrize("attempt", [0, *(pytest.param(attempt, marks=pytest.mark.slow) for attempt in (1, 2))])
+@pytest.mark.slow
+@pytest.mark.parametrize("attempt", range(3))
 def test_an_idle_server_that_was_suspended_still_stops(tiny, attempt):
     with server(tiny()) as (process, _):
         time.sleep(1 + 0.03 * attempt)

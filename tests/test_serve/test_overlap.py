@@ -124,6 +124,7 @@ def test_a_step_that_fails_after_its_draw_is_retried_without_a_trace(tiny, monke
     assert run(engine, requests) == expected
 
 
+@pytest.mark.slow
 def test_other_ranks_get_the_tokens_that_the_host_has_not_read(tiny):
     requests = [(TOKENS, GREEDY, 0, None), (TOKENS[:3], replace(GREEDY, max_tokens=9), 2, None)]
     engine = load(tiny(), False, tensor_parallel_size=2, max_num_batched_tokens=16)

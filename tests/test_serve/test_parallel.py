@@ -76,6 +76,7 @@ def test_a_split_model_matches_the_whole(tiny, quantized, family, kind, size, tm
     assert not workers()
 
 
+@pytest.mark.slow
 def test_generation_with_batches_chunks_and_an_fp8_cache(tiny, quantized, tmp_path, monkeypatch):
     (tmp_path / "serve.py").write_text("raise SystemExit('a script of the user, which no worker may import')")
     monkeypatch.chdir(tmp_path)
@@ -188,9 +189,9 @@ def interrupted_stream(live, fault):
 FLAGS = ["--served-model-name", "tiny", "--backend", "cpu"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("number", "reason"),
-    [(signal.SIGKILL, "rank 1 exited"), pytest.param(signal.SIGSTOP, "rank 1 was silent", marks=pytest.mark.slow)],
+    ("number", "reason"), [(signal.SIGKILL, "rank 1 exited"), (signal.SIGSTOP, "rank 1 was silent")]
 )
 def test_a_worker_that_dies_or_stalls_in_mid_stream(tiny, monkeypatch, number, reason):
     monkeypatch.setenv("FP8KIT_STALL_SECONDS", "5")

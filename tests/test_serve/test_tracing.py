@@ -46,6 +46,12 @@ def test_a_dense_layer_is_four_gemms_two_norms_an_activation_and_attention(tiny,
     assert calls == {"linear": 9, "attend": 2, "activate": 2}
 
 
+@pytest.mark.parametrize("family", ["granite", "granitemoe"])
+def test_a_constant_factor_after_a_gemm_goes_into_its_scales(tiny, family):
+    graph = traced(tiny(family, residual_multiplier=0.25, logits_scaling=8.0)).model._forward.graph
+    assert [node.kwargs["factor"] for node in graph.nodes if "factor" in node.kwargs] == [0.25] * 4 + [0.125]
+
+
 @pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe", "deepseek_v3", "glm4_moe", "gpt_oss"])
 def test_routers_are_found_by_value(census, kind):
     calls = calls_of(traced(census(kind)))

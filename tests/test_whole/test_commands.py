@@ -89,6 +89,7 @@ def test_a_dry_run_shows_the_plan_and_writes_nothing(tiny, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_make_passes_patterns_verbatim_and_prints_a_line_that_serves(tiny, tmp_path, monkeypatch):
     monkeypatch.delenv("MAKEFLAGS", raising=False)  # or it inherits the ARGS of `make test`
     out = tmp_path / "my out"

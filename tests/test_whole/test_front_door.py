@@ -91,6 +91,7 @@ def test_importing_is_lazy():
     assert python("-c", code, cwd=ROOT) == "set()\n"
 
 
+@pytest.mark.slow
 def test_beside_a_users_own_quantize_and_serve(tiny, tmp_path):
     (tmp_path / "serve.py").write_text("from fp8kit import LLM, SamplingParams\nMINE = 'mine'")
     (tmp_path / "quantize.py").write_text(f"""

@@ -75,6 +75,7 @@ def test_it_answers_sensibly(smollm2):
     assert "Paris" in answer.outputs[0].text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "most"), [("dynamic", 0.022), ("static", 0.028)])
 def test_kl_with_all_210_projections_in_fp8(smollm2, recipe, most):
     out = smollm2(recipe)
@@ -83,6 +84,7 @@ def test_kl_with_all_210_projections_in_fp8(smollm2, recipe, most):
     assert served(SMOLLM2, out, weight_only=True)["kl"] * 1.2 < served(SMOLLM2, out)["kl"] < most
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["dynamic", "static"])
 @torch.no_grad()
 def test_an_independent_reader_agrees(smollm2, recipe):
@@ -146,6 +148,7 @@ def test_both_implementations_give_smollm2_the_same_logits(smollm2):
     assert_tight(generic, native, 1e-4)
 
 
+@pytest.mark.slow
 def test_gpt2_keeps_its_perplexity(quantized):
     out = quantized(download("openai-community/gpt2"))
     assert sum(tensor.dtype == FP8 for tensor in tensors_of(out).values()) == 48

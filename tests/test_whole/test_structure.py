@@ -226,6 +226,7 @@ def test_the_scheduler_and_the_header_checks_need_no_torch():
     assert python(code).stdout.strip() == "set()"
 
 
+@pytest.mark.slow
 def test_the_engine_runs_without_http_packages_datasets_or_the_c_core(tiny):
     code = f"""
 import sys

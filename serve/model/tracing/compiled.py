@@ -46,6 +46,7 @@ class Compiled:
             shard(graph, calls.split)
         fusion.embed_tokens_directly(graph)
         fusion.pack_constants(graph, calls)
+        fusion.fold_factors(graph)
         fusion.fuse_residuals(graph)
         fusion.fuse_quantizing(graph)
         fusion.write_logits_in_place(graph)

@@ -13,6 +13,21 @@ from .graph import RESHAPE, add_after, aten, calls_to, inputs_of, is_torch, resh
 from .regions import may_overwrite
 
 
+def fold_factors(graph: Graph) -> None:
+    """A constant that multiplies or divides a GEMM's result goes into its scales, if nothing else reads that result."""
+    for node in calls_to(graph, aten.mul.Tensor, aten.div.Tensor):
+        result, constant = node.args
+        if not (isinstance(result, Node) and isinstance(constant, int | float) and constant > 0):
+            continue
+        gemm: Any = result
+        while gemm.target in (RESHAPE, Calls.combine) and len(gemm.users) == 1:
+            gemm = gemm.args[0 if gemm.target is RESHAPE else 1]
+        if gemm.target is Calls.linear and len(gemm.users) == 1 and "factor" not in gemm.kwargs:
+            gemm.update_kwarg("factor", constant if node.target is aten.mul.Tensor else 1 / constant)
+            node.replace_all_uses_with(result)
+    tidy(graph)
+
+
 def fuse_residuals(graph: Graph) -> None:
     """A sum with the norm that follows it."""
     for norm in calls_to(graph, Calls.norm):
