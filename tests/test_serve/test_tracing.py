@@ -194,7 +194,7 @@ def test_each_family_of_the_first_release_is_traced_replayed_and_exact(tiny, qua
 
 @pytest.mark.slow
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="there is a real GPU")
-@pytest.mark.parametrize(("kind", "layers", "launches"), [("llama", 32, 388), ("gemma3_text", 62, 873)])
+@pytest.mark.parametrize(("kind", "layers", "launches"), [("llama", 32, 387), ("gemma3_text", 62, 872)])
 def test_a_steps_launches_on_a_card_at_real_depth(tmp_path, monkeypatch, kind, layers, launches):
     """Llama 3 8B's, and Gemma 3 27B's."""
     config = llama(64, 128, layers, 4, 2, 256) | {"model_type": kind, "head_dim": 16}
