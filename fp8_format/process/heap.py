@@ -1,5 +1,6 @@
 """Keeps resident memory at what is really in use."""
 
+import atexit
 import contextlib
 import ctypes
 import gc
@@ -31,4 +32,5 @@ def starting_up() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*usual)
-    gc.freeze()  # a full collection would still stall a step, and the exit
+    gc.freeze()  # a full collection would still stall a step
+    atexit.register(gc.unfreeze)  # or Triton reports its frozen objects as leaks

@@ -116,3 +116,10 @@ def test_evaluate_prints_one_json_object(tiny, quantized):
     assert result.keys() == {"perplexity", "reference_perplexity", "kl", "top1"}
     assert 1e-4 < result["kl"] < 0.02 and 0.6 < result["top1"] <= 1
     assert result["perplexity"] == pytest.approx(result["reference_perplexity"], rel=0.03)
+
+
+@pytest.mark.slow
+def test_a_prompts_process_ends_with_no_report_of_leaks(tiny):
+    command = [sys.executable, "-m", "serve", "--model", tiny(), "--prompt", "a", "--max-tokens", "2"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "leaked" not in result.stderr
