@@ -41,8 +41,12 @@ def _check_length(length: int, longest: int) -> None:
         raise Fp8KitError(f"--max-model-len {length} is beyond the model's context of {longest} tokens")
 
 
+def is_weight_only(settings: Settings, ops: Backend) -> bool:
+    return settings.weight_only or not ops.fp8_arithmetic
+
+
 def load_model(checkpoint: Checkpoint, settings: Settings, length: int, ops: Backend, ranks: Ranks | None) -> Model:
-    weight_only = settings.weight_only or not ops.fp8_arithmetic
+    weight_only = is_weight_only(settings, ops)
     if weight_only and checkpoint.quant:
         cause = "as asked" if settings.weight_only else "since this GPU has no FP8 arithmetic"
         logger.warning("weight-only, %s: weights stay in FP8, and activations are not quantized", cause)

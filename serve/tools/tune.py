@@ -17,7 +17,7 @@ from ..model.layers import Linear
 from ..model.model import ModelPlan
 from ..model.split import Split
 from ..runtime.batches import make_batch
-from ..runtime.loading import choose_backend, wants_fp8_cache
+from ..runtime.loading import choose_backend, is_weight_only, wants_fp8_cache
 from ..runtime.sequence import Chunk
 from ..settings import Settings
 
@@ -42,7 +42,7 @@ def tune_model(settings: Settings, timer: "Timer", most_rows: int = 2048) -> Non
     assert isinstance(ops, TritonBackend)
     split = Split(0, settings.tensor_parallel_size)  # the first rank's shapes, with no others beside it
     with torch.no_grad(), ops.as_reference():
-        plan = ModelPlan(checkpoint, Calls(ops, split), 2, settings.weight_only or not ops.fp8_arithmetic, swaps=True)
+        plan = ModelPlan(checkpoint, Calls(ops, split), 2, is_weight_only(settings, ops), swaps=True)
     for name, outcome in _tune_gemms(ops, _in_turn(plan.linears, split), checkpoint.inventory.top_k, timer, most_rows):
         _report(name, outcome)
     attentions = plan.packed.attentions if plan.packed else []

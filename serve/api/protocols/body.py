@@ -68,3 +68,19 @@ def _log_once(name: str) -> None:
     if name not in _logged and len(_logged) < _MOST_LOGGED:
         _logged.add(name)
         logger.warning("the request field %a is ignored", name)
+
+
+class OpenAIBody(Body):
+    """The sampling fields of completions, chat and Responses alike. They are passed to SamplingParams as they are."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    stop: str | list[Any] | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    ignore_eos: bool = False

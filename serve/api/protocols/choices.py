@@ -15,7 +15,7 @@ from ...chat.events import Event
 from ...engine.text import token_bytes
 from ...params import SamplingParams, StructuredOutputs
 from ..errors import ApiError
-from .body import Body, Fields
+from .body import Fields, OpenAIBody
 from .exchange import Context, Exchange, Frame, Json
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
@@ -75,7 +75,7 @@ class ResponseFormat(Fields):
         return StructuredOutputs(json=schema)
 
 
-class SampledBody(Body):
+class SampledBody(OpenAIBody):
     unimplemented = UNIMPLEMENTED
 
     user: str | int | None = None
@@ -87,18 +87,7 @@ class SampledBody(Body):
     include_stop_str_in_output: bool = False
     # Passed to SamplingParams as they are.
     n: int = 1
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    stop: str | list[Any] | None = None
     stop_token_ids: list[Any] | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
-    ignore_eos: bool = False
     skip_special_tokens: bool = True
     min_tokens: int = 0
     truncate_prompt_tokens: int | None = None

@@ -14,7 +14,7 @@ from ...outputs import ToolCall
 from ...params import SamplingParams, StructuredOutputs
 from ..errors import ApiError
 from .blocks import as_turns, read_parts, read_string
-from .body import Body, Fields
+from .body import Fields, OpenAIBody
 from .chat import effort_variables
 from .exchange import Json
 
@@ -38,7 +38,7 @@ class ReasoningOptions(Fields):
     effort: str | None = None
 
 
-class ResponsesBody(Body):
+class ResponsesBody(OpenAIBody):
     unimplemented = {  # noqa: RUF012
         "background": (False,),
         "truncation": ("disabled",),
@@ -58,18 +58,6 @@ class ResponsesBody(Body):
     user: str | None = None
     cache_salt: str | None = None
     max_output_tokens: int | None = None
-    # Passed to SamplingParams as they are.
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    stop: str | list[Any] | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
-    ignore_eos: bool = False
 
     @property
     def asked_tokens(self) -> int | None:
