@@ -1,11 +1,11 @@
-"""How a model mixes its tokens: each attention call's constants and cache, and the modules that keep other state.
+"""How a model mixes its tokens: each attention call's constants and cache, and each recurrent state.
 
 It is one more pass of the weightless model, with our function behind transformers' AttentionInterface. The watch
 cannot learn this on its own passes: it must also run the models that fail with anything but their own attention.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -17,11 +17,13 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 from ..errors import first_line
 from .blank import cache_argument, use_attention
 from .products import base
+from .recurrent import recurring
 from .watch import Weightless, layer_lists
 
 _UNMASKED = "fp8kit"  # with no mask function under its name, transformers builds no mask
 _WATCHED = "fp8kit_watched"
 _TOKENS = 13
+_LENGTH = "get_seq_length"
 _attend: ContextVar[Callable[..., Any]] = ContextVar("attend")
 # Arguments of transformers' attention functions that are honoured, or that its eager attention ignores too.
 _KNOWN = {
@@ -40,7 +42,16 @@ class Unpackable(Exception):
     """Its text says why a step's sequences cannot share one row of tokens."""
 
 
+class Expansion(NamedTuple):
+    """What latent attention makes of its latent: for each head, the part of a key that is not rotated, and a value."""
+
+    key_dim: int
+    value_dim: int
+
+
 class AttentionCall(NamedTuple):
+    """In latent attention there is one KV head, whose key is the rotated part and whose value is the latent."""
+
     module: str
     heads: int
     kv_heads: int
@@ -48,14 +59,18 @@ class AttentionCall(NamedTuple):
     value_dim: int
     scale: float
     window: int  # 0 for full attention
+    chunked: bool  # the window starts again at each multiple of its length
     softcap: float  # 0 for none
     sinks: str | None  # the parameter with one more logit for each head
     writer: int  # the call whose cache it reads: itself, unless it is given another's keys
+    expansion: Expansion | None
 
 
 class Mixing(NamedTuple):
     calls: tuple[AttentionCall, ...] = ()  # in the order that they run
-    mixers: tuple[str, ...] = ()  # modules with a state other than keys and values, such as a recurrent one
+    mixers: tuple[str, ...] = ()  # the recurrent modules
+    states: tuple[tuple[int, ...], ...] = ()  # the shape of a sequence's, for each of their ops in turn
+    counters: tuple[str, ...] = ()  # attention modules that take their tokens' positions from the cache's length
     unpackable: str | None = None  # why paged attention cannot serve it. The others are then empty
 
 
@@ -69,6 +84,16 @@ def attending(model: Any, function: Callable[..., Any], implementation: str = _U
     finally:
         use_attention(model, "eager")
         _attend.reset(token)
+
+
+@contextlib.contextmanager
+def unexpanded(modules: Iterable[Any]) -> Iterator[None]:
+    """For a while, these latent modules attend to the rotated part as their keys, and the latent as their values."""
+    with contextlib.ExitStack() as undoing:
+        for module in modules:
+            module.expand_kv = lambda latent, rotated: (rotated, latent)
+            undoing.callback(delattr, module, "expand_kv")
+        yield
 
 
 def watch_mixing(model: Any) -> Mixing:
@@ -93,25 +118,37 @@ class _MixingWatcher:
         self._asked: dict[tuple[str, bool], set[str]] = {}  # what each asked of the cache
 
     def run(self) -> Mixing:
+        """With a cache, to see who asks what of it. Then without, as the model will be served."""
         model = self._model
-        ids, lists = torch.arange(_TOKENS)[None], tuple(layer_lists(model))
-        argument = cache_argument(model)
-        cache = {argument: self._spy(model.config)} if argument else {}
-        with contextlib.ExitStack() as hooks, attending(model, self._attention, _WATCHED):
+        lists, argument = tuple(layer_lists(model)), cache_argument(model)
+        with contextlib.ExitStack() as hooks:
             for module, path in self._paths.items():
                 if path.startswith(lists) and cache_argument(module):
                     hooks.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True))
                     hooks.enter_context(module.register_forward_hook(self._leave))
-            with Weightless():
-                model(input_ids=ids + 10, position_ids=ids, use_cache=True, **cache)
-        mixers = [path for (path, by_token), asked in self._asked.items() if self._is_mixer(path, by_token, asked)]
-        if not self._calls and not mixers:
+            self._forward(use_cache=True, **({argument: self._spy(model.config)} if argument else {}))
+        mixers = tuple(path for (path, by_token), asked in self._asked.items() if self._is_mixer(path, by_token, asked))
+        counters = tuple(path for (path, _), asked in self._asked.items() if _LENGTH in asked and path not in mixers)
+        states = _StateWatcher()
+        if mixers:
+            with recurring(model, mixers, states):
+                self._forward(use_cache=False)
+            if not states.shapes:
+                raise Unpackable(f"{mixers[0]} keeps a state in its own way")
+        elif not self._calls:
             raise Unpackable("it attends in its own way")
-        return Mixing(tuple(self._calls), tuple(mixers))
+        return Mixing(tuple(self._calls), mixers, tuple(states.shapes), counters)
+
+    def _forward(self, **options: Any) -> None:
+        self._calls, self._cached = [], []
+        ids = torch.arange(_TOKENS)[None]
+        latent = [module for module in self._paths if hasattr(module, "expand_kv")]
+        with attending(self._model, self._attention, _WATCHED), unexpanded(latent), Weightless():
+            self._model(input_ids=ids + 10, position_ids=ids, **options)
 
     def _is_mixer(self, path: str, by_token: bool, asked: set[str]) -> bool:
         attends = any(f"{call.module}.".startswith(f"{path}.") for call in self._calls)
-        if attends and asked != {"update"}:
+        if attends and asked - {_LENGTH} != {"update"}:
             raise Unpackable(f"{path} needs more than keys and values")
         if not attends and ("update" in asked or not by_token):
             raise Unpackable(f"{path} attends in its own way")
@@ -136,6 +173,9 @@ class _MixingWatcher:
             def update(self, keys: Tensor, values: Tensor, *_args: Any, **_kwargs: Any) -> tuple[Tensor, Tensor]:
                 return keys, values
 
+            def get_seq_length(self, *_args: Any, **_kwargs: Any) -> int:
+                return 0
+
         return Spy(config=config)
 
     def _attention(
@@ -148,7 +188,7 @@ class _MixingWatcher:
             raise Unpackable(f"{path} passes {', '.join(odd) or 'unnamed arguments'} to its attention")
         window = None if mask is None or mask._version else getattr(base(mask), "window", None)
         if window is None:
-            raise Unpackable(f"{path} has a mask that is neither causal nor a sliding window")
+            raise Unpackable(f"{path} has a mask that is neither causal, a sliding window nor chunks")
         if len(query) != 1 or not query.shape[2] == key.shape[2] == _TOKENS:
             raise Unpackable(f"{path} attends to more than its own tokens")
         sinks = kwargs.get("s_aux")
@@ -156,37 +196,69 @@ class _MixingWatcher:
             raise Unpackable(f"{path} computes its attention sinks")
         self._cached.append((key, value))
         heads, _, width = query.shape[1:]
+        expansion = _expansion(module, key, value)
         call = AttentionCall(
             module=path,
             heads=heads,
             kv_heads=key.shape[1],
-            head_dim=width,
+            head_dim=key.shape[3],
             value_dim=value.shape[3],
             scale=float(kwargs.get("scaling") or width**-0.5),
-            window=window,
+            window=window[0],
+            chunked=window[1],
             softcap=float(kwargs.get("softcap") or 0),
             sinks=None if sinks is None else self._parameters[base(sinks)],
             writer=next(index for index, pair in enumerate(self._cached) if pair[0] is key and pair[1] is value),
+            expansion=expansion,
         )
         self._calls.append(call)
-        return query.new_zeros(1, _TOKENS, heads, call.value_dim), None
+        return query.new_zeros(1, _TOKENS, heads, (expansion or call).value_dim), None
+
+
+class _StateWatcher:
+    def __init__(self) -> None:
+        self.shapes: list[tuple[int, ...]] = []
+
+    def convolve(self, x: Tensor, taps: Tensor, bias: Tensor | None, silu: bool) -> Tensor:
+        self.shapes.append((len(taps) - 1, x.shape[1]))
+        return x.clone()
+
+    def recur(
+        self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, delta: bool, normalise: bool = False
+    ) -> Tensor:
+        self.shapes.append((v.shape[1], k.shape[2], v.shape[2]))
+        return v.contiguous()
+
+
+def _expansion(module: Any, rotated: Tensor, latent: Tensor) -> Expansion | None:
+    if not hasattr(module, "expand_kv"):
+        return None
+    keys, values = type(module).expand_kv(module, latent, rotated)
+    return Expansion(keys.shape[3] - rotated.shape[3], values.shape[3])
 
 
 def _mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **given: Any) -> Tensor:
     """Stands for a mask, and remembers its window if it is a plain one. Any change to it makes another tensor."""
     mask: Any = torch.zeros(1, 1, _TOKENS, _TOKENS, dtype=given["dtype"])
     with contextlib.suppress(IndexError):  # it depends on the tokens
-        if _is_causal(mask_function, local_size or 0):
-            mask.window = local_size or 0
+        for chunked in (False, True):
+            if _is_causal(mask_function, local_size or 0, chunked):
+                mask.window = local_size or 0, chunked
+                break
     return mask
 
 
-def _is_causal(mask: Callable[..., Tensor], window: int) -> bool:
-    """Tried beyond its window, which a short prompt would never reach. A chunked mask fails at one of two places."""
-    query = 2 * window + _TOKENS
-    keys, zero = torch.arange(query + 3), torch.zeros((), dtype=torch.long)
-    expected = (keys <= query) & (keys > query - (window or query + 1))
-    return all(torch.equal(mask(zero, zero, zero + query + shift, keys + shift), expected) for shift in (0, 1))
+def _is_causal(mask: Callable[..., Tensor], window: int, chunked: bool) -> bool:
+    """Tried beyond its window, which a short prompt would never reach. At one of two places a chunk is no window."""
+    zero = torch.zeros((), dtype=torch.long)
+    for query in (2 * window + _TOKENS, 2 * window + _TOKENS + 1):
+        keys = torch.arange(query + 3)
+        expected = keys <= query
+        if window:
+            expected &= keys // window == query // window if chunked else keys > query - window
+        if not torch.equal(mask(zero, zero, zero + query, keys), expected):
+            return False
+    return True
 
 
 for _name in (_UNMASKED, _WATCHED):

@@ -1,15 +1,33 @@
 """The op interface: what every backend computes. The abstract methods are the ops."""
 
 import contextlib
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
 from .costs import CPU_COSTS, GPU_COSTS, StepCosts
-from .operands import FP8, PAGE, Activations, Attention, Batch, KVCache, Norm, Quantizer, Router, Routing, Weight
+from .operands import (
+    FP8,
+    PAGE,
+    Activations,
+    Attention,
+    Batch,
+    KVCache,
+    Norm,
+    Quantizer,
+    Recurrence,
+    Router,
+    Routing,
+    Weight,
+    round_up,
+)
+
+_PAGE_ALIGNMENT = 256  # bytes: a layer's keys and values start on whole cache lines
 
 
 class Backend(ABC):
@@ -64,10 +82,42 @@ class Backend(ABC):
             bias = bias.to(self.device, torch.float32, copy=True).expand(experts, rows).contiguous()
         return Weight(data, scale.contiguous(), bias, experts, rows, columns, group)
 
-    def new_cache(self, blocks: int, spec: Attention, fp8: bool = False) -> KVCache:
-        shapes = ((blocks, spec.kv_heads, PAGE, width) for width in (spec.head_dim, spec.value_width))
-        dtype = self.fp8 if fp8 else self.dtype
-        return KVCache(*(torch.empty(shape, dtype=dtype, device=self.device) for shape in shapes))
+    def reserve(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Memory for a cache. It may hold anything."""
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def block_bytes(self, specs: Sequence[Attention], dtype: torch.dtype | None = None) -> int:
+        """A block has a page for each layer of one group, and can serve any group."""
+        groups = Counter[int]()
+        for spec in specs:
+            groups[spec.group] += sum(_page_bytes(shape, dtype or self.dtype) for shape in self._page_shapes(spec))
+        return max(groups.values(), default=0)
+
+    def new_caches(self, blocks: int, specs: Sequence[Attention], dtype: torch.dtype | None = None) -> list[KVCache]:
+        """Each layer's view of one pool."""
+        if not specs:
+            return []
+        dtype = dtype or self.dtype
+        pool = self.reserve((blocks, self.block_bytes(specs, dtype) // dtype.itemsize), dtype)
+        filled = Counter[int]()  # elements of a block, by group
+        caches = []
+        for spec in specs:
+            halves = []
+            for shape in self._page_shapes(spec):
+                halves.append(pool.narrow(1, filled[spec.group], math.prod(shape)).unflatten(1, shape))
+                filled[spec.group] += _page_bytes(shape, dtype) // dtype.itemsize
+            caches.append(self._as_cache(spec, *halves))
+        return caches
+
+    def new_cache(self, blocks: int, spec: Attention, dtype: torch.dtype | None = None) -> KVCache:
+        return self.new_caches(blocks, [spec], dtype)[0]
+
+    def _page_shapes(self, spec: Attention) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Of the keys and of the values, as they lie in memory."""
+        return (spec.kv_heads, PAGE, spec.head_dim), (spec.kv_heads, PAGE, spec.value_width)
+
+    def _as_cache(self, spec: Attention, keys: Tensor, values: Tensor) -> KVCache:
+        return KVCache(keys, values)
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Return a function that repeats the ops of `step` on the same addresses.
@@ -116,8 +166,42 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def attention(self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Tensor:
-        """Causal attention of the queries in `qkv` over the cache: [T, heads * value_width]."""
+    def attention(
+        self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch, absorbed: Tensor | None = None
+    ) -> Tensor:
+        """Causal attention of the queries in `qkv` over the cache: [T, heads * value_width].
+
+        Latent attention gives second queries, `absorbed`, contiguous and shaped as the result. Their products with
+        the values are added to those of the first with the keys.
+        """
+
+    @abstractmethod
+    def convolve(self, x: Tensor, taps: Tensor, bias: Tensor | None, silu: bool, state: Tensor, batch: Batch) -> Tensor:
+        """A causal convolution of each column of `x` [T, C] along each run, then SiLU if asked.
+
+        `taps` [W, C], the oldest first, and `bias` [C] are float32. `state` [rows, W - 1, C] has each sequence's
+        last inputs. Here and in `recur`, a state is float32, and a run at position 0 starts from zeros, whatever
+        its row holds. The states and the inputs may have any stride along their first axis, and are otherwise dense.
+        """
+
+    @abstractmethod
+    def recur(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        log_decay: Tensor,
+        beta: Tensor,
+        spec: Recurrence,
+        state: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        """For each head, token by token: S *= exp(log_decay); S += k (beta (v - delta k^T S)); y = q^T S.
+
+        `v` and the result are [T, H, V]. `q` and `k` are [T, key heads, K], each shared by neighbouring heads.
+        `log_decay` is float32 [T, H], or [T, H, K] for each key. `beta` [T, H] is float32 or `dtype`.
+        `state` is [rows, H, K, V].
+        """
 
     @abstractmethod
     def route(self, logits: Tensor, router: Router) -> Routing:
@@ -144,6 +228,10 @@ class Backend(ABC):
 
         The values 0, 1 and 0 keep everything. The width is a multiple of SAMPLING_BLOCK.
         """
+
+
+def _page_bytes(shape: tuple[int, ...], dtype: torch.dtype) -> int:
+    return round_up(math.prod(shape) * dtype.itemsize, _PAGE_ALIGNMENT)
 
 
 OPS = tuple(sorted(Backend.__abstractmethods__))

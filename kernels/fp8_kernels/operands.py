@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,8 @@ SAMPLING_BLOCK = 64  # tokens of the vocabulary that a draw sums together
 # beyond a context of WIDEST_CONTEXT fewer, so that there are never more scores than there.
 PIECE, WIDEST_CONTEXT = 512, 4096
 ACTIVATIONS = ("silu", "gelu_tanh", "gelu", "relu")
+
+Position = TypeVar("Position", int, Tensor)
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -110,6 +112,13 @@ class Routing(NamedTuple):
     starts: Tensor  # [experts + 1] int32: each expert's run in `order`
 
 
+def oldest_seen(position: Position, window: int, chunked: bool) -> Position:
+    """The first position that a token attends to. Early in a sliding window it is negative."""
+    if not window:
+        return position * 0
+    return position // window * window if chunked else position - window + 1
+
+
 @dataclass(frozen=True)
 class Attention:
     """One layer's attention constants."""
@@ -128,6 +137,8 @@ class Attention:
     sinks: Tensor | None = None  # [heads] float32: one more logit in each softmax, with no value, scale or cap
     value_dim: int = 0  # of a value head; 0 is head_dim
     interleaved: bool = False  # the rotation pairs columns 2i and 2i + 1, rather than i and i + half
+    chunked: bool = False  # the window does not slide: it starts again at each multiple of its length
+    group: int = 0  # which of a batch's tables lists its blocks
 
     @property
     def value_width(self) -> int:
@@ -139,7 +150,18 @@ class Attention:
         return self.heads * self.head_dim, self.kv_heads * self.head_dim, self.kv_heads * self.value_width
 
 
+@dataclass(frozen=True)
+class Recurrence:
+    """The constants of `Backend.recur`."""
+
+    delta: bool  # a value is first corrected by what the state already recalls for its key
+    normalise: bool = False  # each query and key is divided by sqrt(its sum of squares + 1e-6)
+    scale: float = 1.0  # multiplies the result
+
+
 class KVCache(NamedTuple):
+    """One layer's view of the pool. Other layers' pages lie between its blocks."""
+
     keys: Tensor  # [blocks, kv_heads, PAGE, head_dim]; the strides are the backend's
     values: Tensor  # [blocks, kv_heads, PAGE, value_width]
 
@@ -155,8 +177,9 @@ class Batch:
     tokens: Tensor  # [T]
     positions: Tensor  # [T]
     angles: Tensor  # [T] rows of the rotary table
-    slots: Tensor  # [T] block * PAGE + offset in the cache; negative for padding
+    slots: Tensor  # [groups, T] block * PAGE + offset in the cache; negative for padding
     starts: Tensor  # [S + 1] each sequence's run of tokens
-    table_rows: Tensor  # [S] each sequence's row of `tables`
-    tables: Tensor  # [rows, width] cache blocks
+    table_rows: Tensor  # [S] each sequence's row of `tables`, and of the recurrent states
+    state_rows: Tensor  # [S] the same, or negative where the step must leave the states as they are
+    tables: Tensor  # [groups, rows, width] cache blocks. Those behind a window may hold anything
     longest_run: int  # an upper bound; 1 marks a decode step

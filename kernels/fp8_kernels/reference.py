@@ -1,6 +1,6 @@
 """Every op in plain torch. The other backends inherit these methods, and override those that they have a kernel for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -18,10 +18,12 @@ from .operands import (
     KVCache,
     Norm,
     Quantizer,
+    Recurrence,
     Router,
     Routing,
     Weight,
     ceil_div,
+    oldest_seen,
     pieces,
 )
 
@@ -84,29 +86,77 @@ class Reference(Backend):
         rotary = None if spec.rotary is None else spec.rotary[batch.angles.long(), None]
         q.copy_(_rotate(_normalise(q.float(), spec.q_norm), rotary, spec.interleaved))
         k, v = _rotate(_normalise(k.float(), spec.k_norm), rotary, spec.interleaved), v.float()
-        real = batch.slots >= 0
-        slots = batch.slots[real].long()
+        real = batch.slots[spec.group] >= 0
+        slots = batch.slots[spec.group, real].long()
         for store, new, scale in ((cache.keys, k, spec.k_scale), (cache.values, v, spec.v_scale)):
             if store.dtype == self.fp8:
                 new, store = self._encode(new, new.new_tensor([scale])).view(torch.uint8), store.view(torch.uint8)
             store[slots // PAGE, :, slots % PAGE] = new[real].to(store.dtype)
 
-    def attention(self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Tensor:
+    def attention(
+        self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch, absorbed: Tensor | None = None
+    ) -> Tensor:
         queries = _heads(qkv, spec)[0].float()
+        if absorbed is not None:
+            queries = torch.cat([queries, absorbed.unflatten(1, (spec.heads, -1))], dim=2)
         out = queries.new_zeros(len(qkv), spec.heads, spec.value_width)
-        starts = batch.starts.tolist()
-        for row, start, end in zip(batch.table_rows.tolist(), starts, starts[1:], strict=False):
-            if start == end:
-                continue
-            length = int(batch.positions[end - 1]) + 1
-            blocks = batch.tables[row, : ceil_div(length, PAGE)].long()
-            k = self._read_cache(cache.keys, blocks, spec.k_scale)[:, :length]
-            v = self._read_cache(cache.values, blocks, spec.v_scale)[:, :length]
-            for piece in pieces(start, end, length):
-                distance = batch.positions[piece, None] - torch.arange(length, device=qkv.device)
-                visible = (distance >= 0) & (distance < (spec.window or length))
+        for row, _, run, position in _runs(batch):
+            first = max(oldest_seen(position, spec.window, spec.chunked), 0)
+            end = position + run.stop - run.start
+            blocks = batch.tables[spec.group, row, first // PAGE : ceil_div(end, PAGE)].long()
+            written = slice(first % PAGE, first % PAGE + end - first)
+            k = self._read_cache(cache.keys, blocks, spec.k_scale)[:, written]
+            v = self._read_cache(cache.values, blocks, spec.v_scale)[:, written]
+            if absorbed is not None:
+                k = torch.cat([k, v], dim=2)
+            seen = torch.arange(first, end, device=qkv.device)
+            for piece in pieces(run.start, run.stop, len(seen)):
+                own = batch.positions[piece, None]
+                visible = (seen <= own) & (seen >= oldest_seen(own, spec.window, spec.chunked))
                 out[piece] = _attend(queries[piece].transpose(0, 1), k, v, visible, spec).transpose(0, 1)
         return out.flatten(1).to(self.dtype)
+
+    def convolve(self, x: Tensor, taps: Tensor, bias: Tensor | None, silu: bool, state: Tensor, batch: Batch) -> Tensor:
+        out = taps.new_zeros(x.shape)
+        for row, state_row, run, position in _runs(batch):
+            count = run.stop - run.start
+            inputs = torch.cat([_initial(state, row, position), x[run].float()])
+            for offset, tap in enumerate(taps):
+                out[run] += inputs[offset : offset + count] * tap
+            if state_row >= 0:
+                state[state_row] = inputs[count:]
+        if bias is not None:
+            out += bias
+        return (F.silu(out) if silu else out).to(self.dtype)
+
+    def recur(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        log_decay: Tensor,
+        beta: Tensor,
+        spec: Recurrence,
+        state: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        tokens, heads, _ = v.shape
+        q, k, v = q.float(), k.float(), v.float()
+        if spec.normalise:
+            q, k = (x * (x.square().sum(dim=2, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+        q, k = (x.repeat_interleave(heads // x.shape[1], dim=1)[..., None] for x in (q, k))  # [T, H, K, 1]
+        decay = log_decay.exp().reshape(tokens, heads, -1, 1)
+        out = torch.zeros_like(v, memory_format=torch.contiguous_format)
+        for row, state_row, run, position in _runs(batch):
+            memory = _initial(state, row, position)
+            for token in range(run.start, run.stop):
+                memory = memory * decay[token]
+                new = v[token] - (memory * k[token]).sum(dim=1) if spec.delta else v[token]
+                memory = memory + k[token] * (new * beta[token, :, None])[:, None]
+                out[token] = (memory * q[token]).sum(dim=1)
+            if state_row >= 0:
+                state[state_row] = memory
+        return (out * spec.scale).to(self.dtype)
 
     def route(self, logits: Tensor, router: Router) -> Routing:
         router.check(logits.shape[1])
@@ -199,6 +249,19 @@ def _product(x: Tensor, x_scale: Tensor | None, x_group: int, weight: Weight, ex
                 scale = scale * x_scale[:, index if x_group else 0, None]
             out += (left @ right.T) * scale
     return out if weight.bias is None else out + weight.bias[expert]
+
+
+def _runs(batch: Batch) -> Iterator[tuple[int, int, slice, int]]:
+    """For each that is not empty: its row, the row for its new state, its tokens and their first position."""
+    starts = batch.starts.tolist()
+    rows = zip(batch.table_rows.tolist(), batch.state_rows.tolist(), starts, starts[1:], strict=False)
+    for row, state_row, start, end in rows:
+        if start < end:
+            yield row, state_row, slice(start, end), int(batch.positions[start])
+
+
+def _initial(state: Tensor, row: int, position: int) -> Tensor:
+    return state[row] if position else torch.zeros_like(state[row])
 
 
 def _heads(qkv: Tensor, spec: Attention) -> tuple[Tensor, Tensor, Tensor]:

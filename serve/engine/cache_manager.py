@@ -8,12 +8,15 @@ from ..runtime.sequence import Sequence
 
 
 class CacheManager:
-    def __init__(self, total: int, block_tokens: int, keep: int | None = None, share: bool = True) -> None:
+    def __init__(
+        self, total: int, block_tokens: int, keep: int | None = None, share: bool = True, groups: int = 1
+    ) -> None:
         """Beyond the first `keep` blocks, untouched memory is used only when no idle prefix can give way.
 
         Until a prefix has been reused, and so shown that they are worth keeping, half as many are kept.
         """
         self.total, self.block_tokens, self._share = total, block_tokens, share
+        self.groups = groups
         self._most_kept = total if keep is None else min(keep, total)
         self._keep = total if keep is None else self._most_kept // 2
         self._touched = 0  # blocks from here on have never been used

@@ -61,8 +61,8 @@ class Engine:
         self.scheduler = make_scheduler(self.runner, checkpoint.inventory, settings, streaming)
         self.speculator = make_speculator(self.runner, checkpoint.inventory, settings, self.scheduler)
 
-        # A model with states has finished a step by the time that it is launched, and a guess needs the last token.
-        self.overlap = self.runner.costs.overlaps and not self.spec.stateful and not self.speculator
+        # A per-sequence model has finished a step by the time that it is launched, and a guess needs the last token.
+        self.overlap = self.runner.costs.overlaps and self.spec.packed and not self.speculator
         self._in_flight: Launched = []
 
     @property

@@ -24,7 +24,7 @@ def make_scheduler(
     if costs.lazy_memory and settings.kv_cache_memory_bytes is None:
         keep = runner.blocks // 16  # old prefixes may not take memory that would otherwise stay free
     share = settings.enable_prefix_caching and not spec.stateful  # no block holds a state
-    cache = CacheManager(runner.blocks, PAGE, keep, share)
+    cache = CacheManager(runner.blocks, PAGE, keep, share, runner.groups)
 
     if not costs.slow_prefill:
         return Scheduler(cache, runner.max_sequences, runner.step_tokens)
@@ -58,5 +58,5 @@ def _attention_depth(inventory: Inventory, spec: ModelSpec) -> int:
     for gemm in inventory.gemms:
         group = gemm.groups[0]
         weights += group.rows * group.columns * (inventory.top_k if gemm.routed else 1)
-    per_position = sum(layer.heads * (layer.head_dim + layer.value_width) for layer in spec.attentions)
+    per_position = sum(layer.heads * (layer.head_dim + layer.value_width) for layer in spec.caches.attentions)
     return max(weights // max(per_position, 1), 1)

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
+from ..model.caches import spread
 from ..runtime.sequence import PENDING, SCORED_ROWS, Chunk, Sequence
 from .cache_manager import CacheManager
 
@@ -74,8 +75,10 @@ class Scheduler(Generic[S]):
             else:
                 tokens = sequence.tokens[start:] or [PENDING]
                 logits = 1
-            place = sequence.long_context, sequence.row, sequence.sent, sequence.rewound
-            step.append((sequence, Chunk(tokens, start, sequence.blocks, logits, *place)))
+            groups = self.cache.groups
+            blocks = sequence.blocks if groups == 1 else spread(sequence.blocks, groups)
+            place = sequence.long_context, sequence.row, sequence.sent * groups, sequence.rewound
+            step.append((sequence, Chunk(tokens, start, blocks, logits, *place)))
         return step
 
     def _grow_running(self) -> None:

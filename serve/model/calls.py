@@ -16,9 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8_kernels.interface import Backend
-from fp8_kernels.operands import Activations, Batch, KVCache, Norm, Quantizer, Router, Routing, Weight
+from fp8_kernels.operands import Activations, Batch, Norm, Quantizer, Recurrence, Router, Routing, Weight
 
-from .layers import AttentionLayer, Linear
+from .caches import Caches
+from .layers import AttentionLayer, Linear, columns_of
 from .split import Split
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -116,25 +117,67 @@ class Calls:
 
     @traced
     def attend(
-        self, qkv: Tensor, layer: AttentionLayer, batch: Batch, caches: list[KVCache], reach: Reach = Reach.WHOLE
+        self,
+        qkv: Tensor,
+        layer: AttentionLayer,
+        batch: Batch,
+        caches: Caches,
+        unrotated: Tensor | None = None,
+        by_head: Routing | None = None,
+        reach: Reach = Reach.WHOLE,
     ) -> Tensor:
-        """It overwrites `qkv`, which may hold every head or this rank's alone."""
+        """It overwrites `qkv`, which may hold every head or this rank's alone.
+
+        In latent attention, that has only the rotated part of each query, and the rest is `unrotated`.
+        """
         if layer.inputs is not None and qkv.shape[1] > len(layer.inputs):
             qkv = qkv.index_select(1, layer.inputs)
-        qkv, cache = qkv.contiguous(), caches[layer.cache]
+        qkv, cache = qkv.contiguous(), caches.paged[layer.cache]
         if layer.writes:
             self.ops.rope_and_cache(qkv, layer.own, cache, batch)
-        mixed = self.ops.attention(qkv, layer.own, cache, batch)
+        if layer.absorbed and unrotated is not None:
+            own = columns_of(layer.heads, layer.absorbed.to_latent.columns)
+            absorbed = self._per_head(unrotated[:, own.start : own.stop], layer.absorbed.to_latent, by_head)
+            latents = self.ops.attention(qkv, layer.own, cache, batch, absorbed)
+            mixed = self._per_head(latents, layer.absorbed.from_latent, by_head)
+        else:
+            mixed = self.ops.attention(qkv, layer.own, cache, batch)
         if layer.inputs is None or reach is Reach.OWN:
             return mixed
-        width = layer.whole.heads * layer.whole.value_width
+        width = layer.whole.heads * layer.result_width
         padded = F.pad(mixed, (layer.outputs.start, width - layer.outputs.stop))
         return self.split.sum(padded) if reach is Reach.WHOLE else padded
 
     @traced
-    def by_sequence(self, mixer: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """A recurrent mixer, which stays in Python."""
-        return mixer(*args, **kwargs)
+    def by_head(self, batch: Batch, heads: int) -> Routing:
+        """Sends each head of each token to the expert of its number."""
+        tokens, device = len(batch.tokens), self.ops.device
+        pairs = torch.arange(tokens * heads, dtype=torch.int32, device=device).view(tokens, heads)
+        starts = torch.arange(0, tokens * heads + 1, tokens, dtype=torch.int32, device=device)
+        return Routing(torch.empty(tokens, heads, device=device), pairs.T.contiguous().view(-1), starts)
+
+    @traced
+    def convolve(
+        self, x: Tensor, taps: Tensor, bias: Tensor | None, silu: bool, state: int, batch: Batch, caches: Caches
+    ) -> Tensor:
+        return self.ops.convolve(_dense_rows(x), taps, bias, silu, caches.states[state], batch)
+
+    @traced
+    def recur(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        log_decay: Tensor,
+        beta: Tensor,
+        spec: Recurrence,
+        state: int,
+        batch: Batch,
+        caches: Caches,
+    ) -> Tensor:
+        """These have an axis for the heads, as the op's."""
+        q, k, v, log_decay, beta = map(_dense_rows, (q, k, v, log_decay, beta))
+        return self.ops.recur(q, k, v, log_decay, beta, spec, caches.states[state], batch)
 
     @traced
     def route(self, logits: Tensor, router: Router) -> Routing:
@@ -149,6 +192,10 @@ class Calls:
         """If it is to be `summed` over the ranks, there is less to send now than before."""
         y = self.ops.combine(pairs.contiguous(), routing)
         return self.split.sum(y) if summed else y
+
+    def _per_head(self, x: Tensor, linear: Linear, by_head: Routing | None) -> Tensor:
+        pairs: Any = self.linear(x.reshape(-1, linear.columns), linear, by_head)
+        return pairs.view(len(x), -1)
 
     def _quantizer(self, linear: Linear | None) -> Quantizer | None:
         return None if linear is None or self.unrounded else linear.quantizer
@@ -168,6 +215,11 @@ class Calls:
             holders = self.split.sum(y.new_zeros(linear.rows).index_fill_(0, places, 1))
             padded /= holders.clamp(min=1)
         return self.split.sum(padded)
+
+
+def _dense_rows(x: Tensor) -> Tensor:
+    """Some columns of a wider tensor need no copy."""
+    return x if x[0].is_contiguous() else x.contiguous()
 
 
 def _stand_in(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ class Linear:
     precise: bool = False  # its result is float32
     own_rows: Tensor | None = None  # ascending; None is all
     own_columns: range | None = None  # then the ranks' results are summed
+    by_head: bool = False  # it has this rank's heads for experts, and so is not split again
     overlaps: bool = False  # other ranks may hold some of `own_rows` too
     weight: Weight | None = None
     quantizer: Quantizer | None = None  # of its input
@@ -30,7 +32,7 @@ class Linear:
 
     def load(self, split: Split) -> None:
         """Unless a better share was found, each rank computes some of the rows, and all are gathered."""
-        undecided = self.own_rows is None and self.own_columns is None
+        undecided = self.own_rows is None and self.own_columns is None and not self.by_head
         if undecided and 1 < split.size <= self.rows:
             self.own_rows = indices(split.share(self.rows))
         self.weight, self.quantizer = self.read(self.own_rows, self.own_columns)
@@ -48,14 +50,22 @@ class Linear:
         return self._multiples[factor]
 
 
+class Absorbed(NamedTuple):
+    """Latent attention's expansion, moved out of the cache. Each has one of this rank's heads for an expert."""
+
+    to_latent: Linear  # from the part of a query that is not rotated
+    from_latent: Linear  # from the mixed latents to a head's result
+
+
 @dataclass(frozen=True, eq=False)
 class AttentionLayer:
     whole: Attention
     own: Attention  # this rank's heads
+    heads: range  # which they are
     cache: int  # which of the model's it reads
     writes: bool  # otherwise an earlier layer has filled that
     inputs: Tensor | None  # this rank's columns of qkv, unless it has all
-    outputs: range  # and of the result
+    absorbed: Absorbed | None = None
 
     @classmethod
     def of(cls, whole: Attention, cache: int, writes: bool, split: Split, device: torch.device) -> "AttentionLayer":
@@ -64,17 +74,27 @@ class AttentionLayer:
         own = replace(whole, heads=len(heads), kv_heads=len(kv_heads), sinks=sinks)
         queries, keys, _ = whole.qkv_widths
         columns = [
-            indices(_columns(heads, whole.head_dim)),
-            indices(_columns(kv_heads, whole.head_dim)) + queries,
-            indices(_columns(kv_heads, whole.value_width)) + queries + keys,
+            indices(columns_of(heads, whole.head_dim)),
+            indices(columns_of(kv_heads, whole.head_dim)) + queries,
+            indices(columns_of(kv_heads, whole.value_width)) + queries + keys,
         ]
         inputs = torch.cat(columns).to(device) if split.size > 1 else None
-        return cls(whole, own, cache, writes, inputs, _columns(heads, whole.value_width))
+        return cls(whole, own, heads, cache, writes, inputs)
+
+    @property
+    def result_width(self) -> int:
+        """Of one head."""
+        return self.absorbed.from_latent.rows if self.absorbed else self.whole.value_width
+
+    @property
+    def outputs(self) -> range:
+        """This rank's columns of the result."""
+        return columns_of(self.heads, self.result_width)
 
 
 def indices(run: range) -> Tensor:
     return torch.arange(run.start, run.stop)
 
 
-def _columns(heads: range, width: int) -> range:
+def columns_of(heads: range, width: int) -> range:
     return range(heads.start * width, heads.stop * width)

@@ -17,12 +17,14 @@ from fp8_format.discovery.mixing import Unpackable
 from fp8_format.discovery.structure import structure_of
 from fp8_format.errors import Fp8KitError, first_line
 from fp8_kernels.interface import Backend
-from fp8_kernels.operands import Attention, Batch, KVCache
+from fp8_kernels.operands import Batch
 
+from .caches import Caches, CacheSpec
 from .calls import Calls
-from .forwards import BySequence, Forward, Packed
+from .forwards import BySequence, Forward
 from .loader import Loader
 from .modules import Intercepted
+from .packed import Packed
 from .proof import PROVED_LENGTH, Proof
 from .rotary import Rotaries
 from .split import Split, check_split
@@ -36,15 +38,23 @@ class ModelSpec:
     vocabulary: int
     longest: int  # the most tokens in a sequence
     short_context: int | None  # a longer sequence has other angles, and so other cached keys, from its first token on
-    attentions: list[Attention]  # this rank's heads, for each paged cache
-    state_bytes: int  # that a sequence keeps outside those caches: at once,
+    caches: CacheSpec
+    packed: bool  # otherwise it runs once for each sequence, on a cache of transformers' own
+    state_bytes: int  # that a sequence keeps outside the pool of blocks: at once,
     token_bytes: int  # and for each token
-    stateful: bool  # it keeps anything there, so a step can be neither repeated nor taken from a cached prefix
-    mode: str  # packed, hybrid or per-sequence
     traced: bool  # its parts are swapped, and its step is a list of calls
     replayable: bool
     exact: bool  # on a backend whose own ops do so, a token's logits are the same bits in any step
     faults: list[str]  # why each faster way was passed over
+
+    @property
+    def stateful(self) -> bool:
+        """Whether it keeps anything outside the pool, so that a step cannot be repeated."""
+        return bool(self.caches.states) or not self.packed
+
+    @property
+    def mode(self) -> str:
+        return "packed" if self.packed else "per-sequence"
 
     @property
     def description(self) -> str:
@@ -63,16 +73,19 @@ class ModelPlan:
 
     def __init__(self, checkpoint: Checkpoint, calls: Calls, length: int, weight_only: bool, swaps: bool) -> None:
         inventory = checkpoint.inventory
+        check_ranks(checkpoint, calls.split.size)
         self._split = calls.split
         self.faults: list[str] = []
         spared = {matrix.name for matrix in inventory.projections} if weight_only else set()
         loader = Loader(checkpoint, calls, spared)
         self.module = loader.model
         self.linears = [linear for linears in loader.linears.values() for linear in linears]
-        self.rotaries = Rotaries(self.module, calls.ops.device, max(length, PROVED_LENGTH))
-        check_ranks(checkpoint, calls.split.size)
+        length = max(length, PROVED_LENGTH)
+        self.rotaries = Rotaries(self.module, calls.ops.device, length)
         mixing = structure_of(inventory.config).mixing
-        self.packed = self.attempt(partial(Packed, self.module, mixing, calls, _kv_scales(checkpoint)))
+        self.packed = self.attempt(partial(Packed, self.module, mixing, calls, _kv_scales(checkpoint), length))
+        if self.packed:
+            self.linears += self.packed.linears
         self.compiled = None
         if self.packed and swaps:
             self.compiled = self.attempt(partial(Compiled, self.module, calls, self.packed, self.rotaries))
@@ -118,13 +131,11 @@ class Model:
         if forward is None:
             raise Fp8KitError(f"the architecture {model_type!r} cannot be served: {plan.faults[-1]}")
         self._forward = forward
-        self.states = forward.states  # what each running sequence keeps outside the paged caches
+        self.states = forward.states  # what each running sequence keeps outside our caches
         self.spec = _describe(plan, forward, proof, ops, split)
 
     @torch.inference_mode()
-    def forward(
-        self, batch: Batch, caches: list[KVCache], wanted: Tensor | None = None, out: Tensor | None = None
-    ) -> Tensor:
+    def forward(self, batch: Batch, caches: Caches, wanted: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         """Logits in float32, of the `wanted` rows or of all."""
         logits = self._forward(batch, caches, wanted, out)
         if out is None or logits is out:
@@ -161,14 +172,13 @@ def _describe(plan: ModelPlan, forward: Forward, proof: Proof, ops: Backend, spl
         vocabulary=proof.vocabulary,
         longest=longest,
         short_context=switch if switch and switch < longest else None,
-        attentions=forward.attentions,
-        state_bytes=proof.state_bytes,
+        caches=forward.caches,
+        packed=forward.states is None,
+        state_bytes=proof.state_bytes if forward.states else forward.caches.state_bytes,
         token_bytes=proof.token_bytes,
-        stateful=forward.states is not None,
-        mode=forward.mode,
         traced=compiled is not None,
         replayable=recordable and not forward.states,
-        exact=compiled is not None and compiled.exact and not forward.states and split.size == 1,
+        exact=compiled is not None and compiled.exact and split.size == 1,
         faults=list(dict.fromkeys(plan.faults)),
     )
 

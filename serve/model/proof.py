@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from fp8_format.discovery.mixing import Unpackable
+from fp8_kernels.interface import Backend
 from fp8_kernels.operands import PAGE, Batch
 
+from .caches import Caches, CacheSpec
 from .calls import Calls
 from .forwards import Forward
 from .states import nbytes
@@ -27,7 +29,7 @@ class Proof:
     def __init__(self, model: Any, calls: Calls) -> None:
         self._calls = calls
         ops = calls.ops
-        self.state_bytes = self.token_bytes = 0  # what a sequence keeps outside the paged cache: at once, and per token
+        self.state_bytes = self.token_bytes = 0  # what a sequence keeps outside our caches: at once, and per token
 
         def plain() -> Tensor:
             ids = (torch.tensor([tokens], device=ops.device) for tokens in _TOKENS)
@@ -43,10 +45,11 @@ class Proof:
     def check(self, forward: Forward) -> Forward:
         """Returns it, or raises Unpackable."""
         ops, done, logits = self._calls.ops, [0, 0], (list[Tensor](), list[Tensor]())
-        caches = [ops.new_cache(4, spec) for spec in forward.attentions]
+        groups = len(forward.caches.groups)
+        caches = trial_caches(forward.caches, ops)
         with self._calls.switched(unrounded=True):
             for runs in _STEPS:
-                result = forward(trial_batch(runs, done, ops.device), caches, None).float()
+                result = forward(trial_batch(runs, done, groups, ops.device), caches, None).float()
                 for (sequence, count), rows in zip(runs, result.split([count for _, count in runs]), strict=True):
                     logits[sequence].append(rows)
                     done[sequence] += count
@@ -69,18 +72,30 @@ class Proof:
         return float(errors.quantile(0.75))
 
 
-def trial_batch(runs: tuple[tuple[int, int], ...], done: list[int], device: torch.device) -> Batch:
-    """Sequence s has row s, and blocks 2s and 2s + 1."""
+def trial_caches(spec: CacheSpec, ops: Backend) -> Caches:
+    return spec.allocate(ops, blocks=4 * len(spec.groups), rows=2)
+
+
+def trial_batch(runs: tuple[tuple[int, int], ...], done: list[int], groups: int, device: torch.device) -> Batch:
+    """Sequence s has row s, and in each group two blocks."""
+
+    def integers(values: Any) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=device)
+
     places = [(sequence, done[sequence] + offset) for sequence, count in runs for offset in range(count)]
     positions = [position for _, position in places]
-    columns = (
-        [_TOKENS[sequence][position] for sequence, position in places],
-        positions,
-        positions,
-        [2 * sequence * PAGE + position for sequence, position in places],
-        [0, runs[0][1], len(places)],
-        [sequence for sequence, _ in runs],
-        [[0, 1, 0, 0], [2, 3, 0, 0]],
+    rows = integers([sequence for sequence, _ in runs])
+    firsts = range(0, 4 * groups, 4)  # of each group's blocks
+    return Batch(
+        tokens=integers([_TOKENS[sequence][position] for sequence, position in places]),
+        positions=integers(positions),
+        angles=integers(positions),
+        slots=integers(
+            [[(first + 2 * sequence) * PAGE + position for sequence, position in places] for first in firsts]
+        ),
+        starts=integers([0, runs[0][1], len(places)]),
+        table_rows=rows,
+        state_rows=rows,
+        tables=integers([[[first, first + 1, 0, 0], [first + 2, first + 3, 0, 0]] for first in firsts]),
+        longest_run=1 if len(places) == len(runs) else len(places),
     )
-    tensors: Any = (torch.tensor(column, dtype=torch.int32, device=device) for column in columns)
-    return Batch(*tensors, longest_run=1 if len(places) == len(runs) else len(places))  # type: ignore[misc]

@@ -1,14 +1,10 @@
-"""What each running sequence keeps outside the paged cache: transformers' own cache, with its recurrent states."""
+"""What each running sequence of a per-sequence model keeps: transformers' own cache."""
 
-import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from fp8_format.discovery.blank import cache_argument
 from fp8_kernels.operands import Batch, pieces
 
 _PADDING = -1
@@ -20,9 +16,7 @@ class Run(NamedTuple):
 
 
 class States:
-    def __init__(self, attends: bool) -> None:
-        """`attends` if transformers' own attention reads them, whose working memory grows with the context."""
-        self._attends = attends
+    def __init__(self) -> None:
         self.caches: dict[int, Any] = {}  # by the sequence's row
         self.runs: list[Run] = []  # of the step that is being computed
         self.stepwise = False  # some models can go on from a state only one token at a time
@@ -36,8 +30,7 @@ class States:
             if fresh := row == _PADDING or not positions[start]:
                 self.caches.pop(row, None)
             if not self.stepwise:
-                context = positions[end - 1] + 1 if self._attends else 0
-                parts = pieces(start, end, context)
+                parts = pieces(start, end, positions[end - 1] + 1)
             elif fresh:
                 parts = [slice(start, end)]
             else:
@@ -46,30 +39,6 @@ class States:
 
     def retain(self, rows: Iterable[int]) -> None:
         self.caches = {row: self.caches[row] for row in rows if row in self.caches}
-
-    def by_sequence(self, module: Any, new_cache: Callable[[], Any]) -> Callable[..., Any]:
-        """A forward for a mixer, which takes [1, tokens, ...]: it runs once for each sequence, on that one's cache."""
-        forward, name = module.forward, str(cache_argument(module))
-        signature = inspect.signature(forward)
-
-        def each(run: Run, args: Any, kwargs: Any) -> Any:
-            shape = (1, self.runs[-1].tokens.stop)
-            args, kwargs = tree_map_only(
-                Tensor, lambda x: x[:, run.tokens] if x.shape[:2] == shape else x, (args, kwargs)
-            )
-            if run.row not in self.caches:
-                self.caches[run.row] = new_cache()
-            bound = signature.bind(*args, **kwargs)
-            bound.arguments[name] = self.caches[run.row]
-            return forward(*bound.args, **bound.kwargs)
-
-        def all_in_turn(*args: Any, **kwargs: Any) -> Any:
-            outputs = [each(run, args, kwargs) for run in self.runs]
-            if isinstance(outputs[0], Tensor):
-                return torch.cat(outputs, dim=1)
-            return torch.cat([output[0] for output in outputs], dim=1), *outputs[0][1:]
-
-        return all_in_turn
 
 
 def nbytes(value: Any) -> int:

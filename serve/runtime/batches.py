@@ -21,17 +21,20 @@ _POSITION, _ANGLE_SHIFT, _TOKEN, _BLOCKS = 0, 1, 2, 4
 
 
 class SequenceTable:
-    def __init__(self, device: torch.device, rows: int, blocks: int, long_offset: int) -> None:
+    def __init__(self, device: torch.device, rows: int, groups: int, pages: int, long_offset: int) -> None:
         """`long_offset` is the row of the rotary table where a long context's angles start; 0 if they are the same."""
         self._device, self._long_offset, self._padding_row = device, long_offset, rows
-        self._table = torch.zeros(rows + 1, _BLOCKS + round_up(blocks, 4), dtype=torch.int32, device=device)
-        self._block_tables = self._table[:, _BLOCKS:]
-        self._block_tables[self._padding_row].fill_(-1)  # so that its slots are negative
+        self._groups, self._pages = groups, round_up(pages, 4)
+        self._table = torch.zeros(rows + 1, _BLOCKS + groups * self._pages, dtype=torch.int32, device=device)
+        self._table[self._padding_row, _BLOCKS:].fill_(-1)  # so that its slots are negative
+        self._block_tables = self._table[:, _BLOCKS:].unflatten(1, (groups, -1)).transpose(0, 1)
+        firsts = _BLOCKS + self._pages * torch.arange(groups, dtype=torch.int32, device=device)[:, None]
         # On a CPU the same expressions run on NumPy's view of the table, where a call costs less than torch's.
         self._on_cpu = device.type == "cpu"
         table: Any = self._table.numpy() if self._on_cpu else self._table
         self._positions, self._shifts, self._tokens = (table[:, at] for at in (_POSITION, _ANGLE_SHIFT, _TOKEN))
-        self._cells, self._blocks = table.reshape(-1), table[:, _BLOCKS:]
+        self._cells = table.reshape(-1)
+        self._group_columns: Any = firsts.numpy() if self._on_cpu else firsts
 
     def describe(self, chunks: list[Chunk]) -> StepInput:
         tokens, rows, wanted, cells, values = (list[int]() for _ in range(5))
@@ -48,7 +51,8 @@ class SequenceTable:
                 cells += row * stride + _POSITION, row * stride + _ANGLE_SHIFT
                 values += start, self._long_offset * long_context
             if sent < len(blocks):
-                cells += range(row * stride + _BLOCKS + sent, row * stride + _BLOCKS + len(blocks))
+                first, groups = row * stride + _BLOCKS, self._groups
+                cells += [first + index % groups * self._pages + index // groups for index in range(sent, len(blocks))]
                 values += blocks[sent:]
         lengths = [len(chunk.tokens) for chunk in chunks]
         columns = tokens, lengths, rows, wanted, cells, values
@@ -65,14 +69,15 @@ class SequenceTable:
             tokens = tokens + (tokens == PENDING) * (self._tokens[owners] - PENDING)
         positions = self._positions[owners] + offsets
         angles = positions + self._shifts[owners] if self._long_offset else positions
-        slots = self._blocks[owners, positions // PAGE] * PAGE + positions % PAGE
+        places = owners * self._table.stride(0) + positions // PAGE + self._group_columns
+        slots = self._cells[places] * PAGE + positions % PAGE
         self._positions[rows] += lengths
         columns = [tokens, positions, angles, slots, starts, rows]
         if self._on_cpu:
             columns, wanted = list(map(torch.from_numpy, columns)), torch.from_numpy(wanted)
         tokens, positions, angles, slots, starts, rows = columns
         longest_run = 1 if decode else max(shape.tokens, 2)
-        return Batch(tokens, positions, angles, slots, starts, rows, self._block_tables, longest_run), wanted
+        return Batch(tokens, positions, angles, slots, starts, rows, rows, self._block_tables, longest_run), wanted
 
     def remember(self, rows: Tensor, tokens: Tensor) -> None:
         """Drawn tokens, which the next step reads in place of PENDING."""
@@ -99,9 +104,12 @@ def _padded(array: np.ndarray, length: int, value: int) -> np.ndarray:
     return array if len(array) == length else np.concatenate([array, np.full(length - len(array), value, np.int32)])
 
 
-def make_batch(chunks: list[Chunk], long_offset: int, device: torch.device) -> tuple[Batch, Tensor | None]:
+def make_batch(
+    chunks: list[Chunk], long_offset: int, device: torch.device, groups: int = 1
+) -> tuple[Batch, Tensor | None]:
     """A batch with a table of its own, and the rows that need logits unless all do."""
-    table = SequenceTable(device, len(chunks), max(len(chunk.blocks) for chunk in chunks), long_offset)
+    pages = max(len(chunk.blocks) for chunk in chunks) // groups
+    table = SequenceTable(device, len(chunks), groups, pages, long_offset)
     step = table.describe(chunks)
     batch, wanted = table.advance(step, step.shape, decode=len(step.tokens) == len(chunks))
     return batch, None if len(wanted) == len(step.tokens) else wanted

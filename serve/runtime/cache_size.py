@@ -43,10 +43,9 @@ def size_cache(
     return CacheSize(sequences, blocks, _fitting_length(blocks, budget.per_block, length, settings))
 
 
-def block_bytes(model: Model, fp8: bool) -> int:
+def block_bytes(model: Model, dtype: torch.dtype) -> int:
     """Blocks also count what transformers' own cache grows by. A purely recurrent model's cost next to nothing."""
-    values = sum(spec.kv_heads * (spec.head_dim + spec.value_width) for spec in model.spec.attentions)
-    return PAGE * max(values * (1 if fp8 else model.ops.dtype.itemsize) + model.spec.token_bytes, 1)
+    return max(model.ops.block_bytes(model.spec.caches.attentions, dtype) + PAGE * model.spec.token_bytes, PAGE)
 
 
 def cpu_budget(per_block: int, length: int, sharers: int) -> Budget:

@@ -15,12 +15,20 @@ from torch import Tensor
 from fp8_format.errors import first_line
 from fp8_kernels.costs import StepCosts
 from fp8_kernels.interface import Backend
-from fp8_kernels.operands import Batch, round_up
+from fp8_kernels.operands import Batch
 
 from ..parallel.step import StepShape
 from .batches import SequenceTable
 
-_INPUTS = ("tokens", "positions", "angles", "slots", "starts", "table_rows")  # of a batch; its tables never move
+_INPUTS = (
+    "tokens",
+    "positions",
+    "angles",
+    "slots",
+    "starts",
+    "table_rows",
+    "state_rows",
+)  # a batch's tables never move
 # Where all-reduces add in no fixed order, FP8 rounding grows the difference to several percent of the
 # logits' spread. A replay that reads stale inputs is off by about all of it.
 _UNORDERED_TOLERANCE = 0.25
@@ -73,9 +81,7 @@ class Graphs:
         self._ops, self._forward, self._table, self._logits = ops, forward, table, logits
         self._least, self._reproducible = least, reproducible
         self.buckets = buckets  # empty once graphs are off
-        width = round_up(max((bucket.shape.tokens for bucket in buckets), default=0) + 1, 4)  # rows on 16 bytes
-        self._inputs = torch.zeros(len(_INPUTS) + 1, width, dtype=torch.int32, device=ops.device)
-        self._buffers: dict[Bucket, list[Tensor]] = {}  # views of the inputs
+        self._buffers: dict[Bucket, list[Tensor]] = {}  # the inputs that it was recorded on
         self._replays: dict[Bucket, Callable[[], Tensor]] = {}
         self._checked: set[Bucket] = set()
 
@@ -88,11 +94,11 @@ class Graphs:
 
     def run(self, bucket: Bucket, batch: Batch, wanted: Tensor, rows: int) -> Tensor:
         """The first `rows` logits of a batch that is padded to the bucket."""
+        if bucket not in self._checked:
+            repeatable = replace(batch, state_rows=torch.full_like(batch.state_rows, -1))
+            self._guarded(bucket, partial(self._check, bucket, self._load(bucket, repeatable, wanted), rows))
         eager = self._load(bucket, batch, wanted)
-        if bucket in self._checked:
-            return self._replays[bucket]()[:rows]
-        replayed = self._guarded(bucket, partial(self._check, bucket, eager, rows))
-        return (self._logits if replayed else eager())[:rows]
+        return self._replays.get(bucket, eager)()[:rows]
 
     def turn_off(self, reason: str) -> None:
         logger.warning("GRAPHS ARE OFF, and steps will be slower: %s", reason)
@@ -105,7 +111,8 @@ class Graphs:
         """Copy a step into the fixed buffers. Returns its eager forward pass on them."""
         inputs = [*(getattr(batch, name) for name in _INPUTS), wanted]
         if bucket not in self._buffers:
-            self._buffers[bucket] = [row[: len(values)] for row, values in zip(self._inputs, inputs, strict=True)]
+            with torch.inference_mode(False):  # so that either mode may write to them
+                self._buffers[bucket] = [torch.empty_like(values) for values in inputs]
         buffers = self._buffers[bucket]
         for buffer, values in zip(buffers, inputs, strict=True):
             buffer.copy_(values)
@@ -120,7 +127,7 @@ class Graphs:
         self._replays[bucket] = self._ops.capture(eager)
 
     def _check(self, bucket: Bucket, eager: Callable[[], Tensor], rows: int) -> None:
-        """A step only rewrites its own cache slots, so it can run twice. The same kernels give the same bits."""
+        """A step that moves no state only rewrites its own cache slots, and the same kernels give the same bits."""
         if bucket not in self._replays:
             self._record(bucket, eager)
         rows = max(rows, 1)  # a step that wants no logits still gets those of its first token
@@ -132,7 +139,7 @@ class Graphs:
             raise RuntimeError("its first replay differs from an eager step")
         self._checked.add(bucket)
 
-    def _guarded(self, bucket: Bucket, action: Callable[[], None]) -> bool:
+    def _guarded(self, bucket: Bucket, action: Callable[[], None]) -> None:
         fault = None
         try:
             action()
@@ -140,4 +147,3 @@ class Graphs:
             fault = first_line(error)
         if not self._least(fault is None):
             self.turn_off(f"the graph for {bucket.shape.tokens} tokens failed: {fault or 'on another rank'}")
-        return bool(self.buckets)

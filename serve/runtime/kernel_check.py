@@ -1,5 +1,7 @@
 """The start-up check on a GPU: real forward passes in which each kernel is compared with its reference."""
 
+from dataclasses import replace
+
 import torch
 
 from fp8_format.errors import Fp8KitError, first_line
@@ -7,6 +9,7 @@ from fp8_format.models.inventory import Inventory
 from fp8_kernels.interface import Backend
 from fp8_kernels.operands import PAGE, SAMPLING_BLOCK, ceil_div, round_up
 
+from ..model.caches import Caches, CacheSpec, spread
 from ..model.model import Model
 from .batches import make_batch
 from .sequence import SCORED_ROWS, Chunk
@@ -15,7 +18,7 @@ _LONGEST_RUN = 512  # tokens: the reference holds a whole matrix of scores
 
 
 def check_kernels(
-    model: Model, inventory: Inventory, fp8_cache: bool, length: int, step_tokens: int, sequences: int
+    model: Model, inventory: Inventory, dtype: torch.dtype, length: int, step_tokens: int, sequences: int
 ) -> list[str]:
     """Returns the ops that fell back to the reference.
 
@@ -26,17 +29,14 @@ def check_kernels(
     ops, counts = model.ops, _token_counts(inventory, step_tokens)
     run = min(length, counts[-1], _LONGEST_RUN)
     pages = ceil_div(run, PAGE)
-    # One cache serves every layer of its shape: a step's keys are still written before they are read.
-    shapes = [(spec.kv_heads, spec.head_dim, spec.value_width) for spec in model.spec.attentions]
-    specs, blocks = dict(zip(shapes, model.spec.attentions, strict=True)), pages * (ceil_div(counts[-1], run) + 1)
-    caches = {shape: ops.new_cache(blocks, spec, fp8_cache) for shape, spec in specs.items()}
-    for half in (half for cache in caches.values() for half in cache):
-        half.view(torch.uint8).zero_()
+    groups = len(model.spec.caches.groups)
+    runs = ceil_div(counts[-1], run) + 1
+    caches = _small_caches(model.spec.caches, ops, runs * pages * groups, runs, dtype)
     generator = torch.Generator().manual_seed(0)
 
     def chunk(sequence: int, start: int, count: int, logits: int) -> Chunk:
         tokens = torch.randint(model.spec.vocabulary, (count,), generator=generator).tolist()
-        blocks = list(range(sequence * pages, (sequence + 1) * pages))
+        blocks = spread(range(sequence * pages, (sequence + 1) * pages), groups)
         return Chunk(tokens, start, blocks, min(max(logits, 0), count))
 
     logits = sequences + SCORED_ROWS  # the most rows that the head is given
@@ -49,14 +49,25 @@ def check_kernels(
     try:
         with verifying(ops) as retired:
             for chunks in steps:
-                batch, wanted = make_batch(chunks, 0, ops.device)
-                model.forward(batch, [caches[shape] for shape in shapes], wanted)
+                batch, wanted = make_batch(chunks, 0, ops.device, groups)
+                model.forward(batch, caches, wanted)
             _check_sampling(ops, model.spec.vocabulary, generator)
     except torch.OutOfMemoryError:
         raise Fp8KitError("the weights leave this GPU no memory to work in: raise --tensor-parallel-size") from None
     except ValueError as error:
         raise Fp8KitError(first_line(error)) from error
     return retired
+
+
+def _small_caches(spec: CacheSpec, ops: Backend, blocks: int, rows: int, dtype: torch.dtype) -> Caches:
+    """One serves every layer of its shape: a step's keys are still written before they are read."""
+    shapes = [(layer.kv_heads, layer.head_dim, layer.value_width) for layer in spec.attentions]
+    distinct = dict(zip(shapes, spec.attentions, strict=True))
+    paged = {shape: ops.new_cache(blocks, layer, dtype) for shape, layer in distinct.items()}
+    caches = replace(spec, attentions=()).allocate(ops, blocks, rows)
+    for tensor in (caches.rows, *(half for cache in paged.values() for half in cache)):
+        tensor.zero_()
+    return replace(caches, paged=[paged[shape] for shape in shapes])
 
 
 def _token_counts(inventory: Inventory, step_tokens: int) -> list[int]:

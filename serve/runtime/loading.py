@@ -100,15 +100,15 @@ def _activation_dtype(checkpoint: Checkpoint, settings: Settings, on_gpu: bool) 
     return getattr(torch, stated) if stated in ("float16", "float32") else torch.bfloat16
 
 
-def wants_fp8_cache(checkpoint: Checkpoint, settings: Settings, paged_caches: int) -> bool:
+def cache_dtype(checkpoint: Checkpoint, settings: Settings, ops: Backend, paged_caches: int) -> torch.dtype:
     asked = bool(checkpoint.quant and checkpoint.quant.kv_cache)
     fp8 = settings.kv_cache_dtype == "fp8" or (asked and settings.kv_cache_dtype == "auto")
     if fp8 and not paged_caches:
         logger.warning("the KV cache is not FP8, since this model does not use our paged attention")
-        return False
+        return ops.dtype
     if fp8 and len(checkpoint.kv_scales) < paged_caches:
         logger.warning(
             "the FP8 KV cache has no calibrated scales, so it uses 1.0 and clips values beyond 448: "
             "quantize with --kv-cache"
         )
-    return fp8
+    return ops.fp8 if fp8 else ops.dtype

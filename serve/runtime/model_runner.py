@@ -10,8 +10,9 @@ from torch import Tensor
 
 from fp8_format.checkpoint.validation import Checkpoint
 from fp8_format.errors import Fp8KitError
-from fp8_kernels.operands import PAGE, Batch, KVCache, ceil_div
+from fp8_kernels.operands import PAGE, Batch, ceil_div
 
+from ..model.caches import Caches
 from ..model.model import Model
 from ..parallel.fingerprint import fingerprint
 from ..parallel.ranks import Ranks
@@ -21,7 +22,7 @@ from .batches import SequenceTable
 from .cache_size import Budget, block_bytes, cpu_budget, gpu_budget, size_cache
 from .graphs import Bucket, Forward, Graphs, bucket_for, plan_buckets
 from .kernel_check import check_kernels
-from .loading import asked_length, choose_backend, load_model, wants_fp8_cache
+from .loading import asked_length, cache_dtype, choose_backend, load_model
 from .sequence import PENDING, Chunk
 from .working_memory import plain_attention_bytes, working_bytes
 
@@ -44,7 +45,7 @@ class ModelRunner:
             self.costs = self.ops.costs
             self.model = load_model(checkpoint, settings, length, self.ops, ranks)
             spec, device = self.model.spec, self.ops.device
-            self.fp8_cache = wants_fp8_cache(checkpoint, settings, len(spec.attentions))
+            self.cache_dtype = cache_dtype(checkpoint, settings, self.ops, len(spec.caches.attentions))
 
             # The limits of a step, and the kernels that it can launch.
             length = min(length, spec.longest)
@@ -54,10 +55,11 @@ class ModelRunner:
             retired = []
             if self._compiles:
                 limits = length, self.step_tokens, sequences
-                retired = check_kernels(self.model, checkpoint.inventory, self.fp8_cache, *limits)
+                retired = check_kernels(self.model, checkpoint.inventory, self.cache_dtype, *limits)
 
             # Buffers that last. They come before the cache, which gets the memory that is left.
-            self.table = SequenceTable(device, sequences, ceil_div(length, PAGE), spec.short_context or 0)
+            self.groups = len(spec.caches.groups)
+            self.table = SequenceTable(device, sequences, self.groups, ceil_div(length, PAGE), spec.short_context or 0)
             self.token_counts = torch.empty(sequences, spec.vocabulary, dtype=torch.int32, device=device)
             rows = max((bucket.shape.logits for bucket in buckets), default=0)
             logits = torch.empty(rows, spec.vocabulary, dtype=torch.float32, device=device)
@@ -68,7 +70,7 @@ class ModelRunner:
             self.max_sequences = size.sequences
             self.blocks = size.blocks
             self.max_length = size.length
-            self.caches = [self.ops.new_cache(self.blocks, layer, self.fp8_cache) for layer in spec.attentions]
+            self.caches = spec.caches.allocate(self.ops, self.blocks * self.groups, size.sequences, self.cache_dtype)
 
             # Recorded steps.
             self.graphs = self._make_graphs(buckets, logits, retired)
@@ -79,7 +81,7 @@ class ModelRunner:
         return self.ranks.together() if self.ranks else contextlib.nullcontext()
 
     def retain_states(self, rows: Iterable[int]) -> None:
-        """Frees what any other sequence keeps outside the paged caches."""
+        """Frees what any other sequence keeps outside our caches."""
         if self.model.states:
             self.model.states.retain(rows)
 
@@ -130,13 +132,13 @@ class ModelRunner:
         return plan_buckets(self.costs, sequences, self.step_tokens)
 
     def _budget(self, settings: Settings, length: int, sequences: int, graphs: int, retired: list[str]) -> Budget:
-        model, fp8 = self.model, self.fp8_cache
-        bytes_per_block = block_bytes(model, fp8)
+        model, dtype = self.model, self.cache_dtype
+        bytes_per_block = block_bytes(model, dtype) * self.groups
         if not self._on_card:
             return cpu_budget(bytes_per_block, length, self._sharers)
-        working = working_bytes(model, self.table, fp8, sequences, self.step_tokens, graphs)
+        working = working_bytes(model, self.table, dtype, sequences, self.step_tokens, graphs)
         if model.spec.token_bytes or not self._compiles or not self._least("attention" not in retired):
-            at_once, per_token = plain_attention_bytes(model, fp8, length)
+            at_once, per_token = plain_attention_bytes(model, dtype, length)
             working += at_once
             bytes_per_block += PAGE * per_token  # so the longest context that fits has room for it
         return gpu_budget(bytes_per_block, self.ops.device, settings, working)
@@ -151,7 +153,7 @@ class ModelRunner:
         return graphs
 
 
-def _bound_forward(model: Model, caches: list[KVCache]) -> Forward:
+def _bound_forward(model: Model, caches: Caches) -> Forward:
     """It holds no runner, or the runner's finalizer would keep that alive."""
 
     def forward(batch: Batch, wanted: Tensor | None, out: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ class Sequence:
     # While it runs:
     row: int = 0  # of the device's tables
     computed: int = 0  # tokens whose keys and values are in the cache, or on their way there
-    blocks: list[int] = field(default_factory=list)
+    blocks: list[int] = field(default_factory=list)  # page by page, with one for each group
     sent: int = 0  # blocks that its row holds
     rewound: bool = False  # its row's position has run on past guesses that were wrong
     offered: int = 0  # blocks that have been offered for sharing
@@ -30,7 +30,7 @@ class Chunk(NamedTuple):
 
     tokens: list[int]
     start: int  # the position of the first
-    blocks: list[int]
+    blocks: list[int]  # page by page, with one for each group
     logits: int  # how many of the last tokens need logits
     long_context: bool = False
     row: int | None = None  # of the device's tables; by default its place in the step

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from fp8_kernels.operands import PAGE, WIDEST_CONTEXT, Batch, KVCache, ceil_div
+from fp8_kernels.operands import PAGE, WIDEST_CONTEXT, Batch, ceil_div
 
+from ..model.caches import Caches
 from ..model.model import Model
 from ..parallel.step import StepShape
 from .batches import SequenceTable, make_batch
@@ -16,10 +17,12 @@ _SLACK_BYTES = 256 << 20
 _SAMPLING_COPIES = 5  # the most rows of float32 logits that the sampler holds at once, for each that it is given
 
 
-def working_bytes(model: Model, table: SequenceTable, fp8: bool, sequences: int, tokens: int, graphs: int) -> int:
+def working_bytes(
+    model: Model, table: SequenceTable, dtype: torch.dtype, sequences: int, tokens: int, graphs: int
+) -> int:
     """On the largest batches of padding. Our own attention needs no more at any context."""
     rows = min(sequences + SCORED_ROWS, tokens)
-    caches = [model.ops.new_cache(1, spec, fp8) for spec in model.spec.attentions]
+    caches = model.spec.caches.allocate(model.ops, 1, 1, dtype)
     logits = torch.empty(rows, model.spec.vocabulary, dtype=torch.float32, device=model.ops.device)
     forward = 0
     for shape, decode in (
@@ -35,18 +38,19 @@ def working_bytes(model: Model, table: SequenceTable, fp8: bool, sequences: int,
     return forward * (1 + bool(graphs)) + sampling + graphs * _GRAPH_BYTES + _SLACK_BYTES
 
 
-def plain_attention_bytes(model: Model, fp8: bool, length: int) -> tuple[int, int]:
+def plain_attention_bytes(model: Model, dtype: torch.dtype, length: int) -> tuple[int, int]:
     """What attention in plain torch adds to that: at once, and for each token of context.
 
     Its scores are at their most at WIDEST_CONTEXT. Beyond that only its copies of keys and values grow, and
     no faster than the context does. One token there shows them.
     """
     context = min(length, WIDEST_CONTEXT)
-    caches = [model.ops.new_cache(1, spec, fp8) for spec in model.spec.attentions]
-    blocks = [0] * ceil_div(context + 1, PAGE)
+    caches = model.spec.caches.allocate(model.ops, 1, 1, dtype)
+    groups = len(model.spec.caches.groups)
+    blocks = [0] * ceil_div(context + 1, PAGE) * groups
 
     def peak(start: int, count: int) -> int:
-        batch, wanted = make_batch([Chunk([0] * count, start, blocks, 1)], 0, model.ops.device)
+        batch, wanted = make_batch([Chunk([0] * count, start, blocks, 1)], 0, model.ops.device, groups)
         return _peak(model, batch, caches, wanted, None)
 
     at_once = peak(0, context)
@@ -55,7 +59,7 @@ def plain_attention_bytes(model: Model, fp8: bool, length: int) -> tuple[int, in
     return at_once, per_token
 
 
-def _peak(model: Model, batch: Batch, caches: list[KVCache], wanted: Tensor | None, out: Tensor | None) -> int:
+def _peak(model: Model, batch: Batch, caches: Caches, wanted: Tensor | None, out: Tensor | None) -> int:
     device = model.ops.device
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)

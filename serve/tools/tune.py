@@ -1,6 +1,7 @@
 """Time GEMM and attention tiles at a model's shapes on this GPU, and keep the best for the server to use."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -17,7 +18,7 @@ from ..model.layers import Linear
 from ..model.model import ModelPlan
 from ..model.split import Split
 from ..runtime.batches import make_batch
-from ..runtime.loading import choose_backend, is_weight_only, wants_fp8_cache
+from ..runtime.loading import asked_length, cache_dtype, choose_backend, is_weight_only
 from ..runtime.sequence import Chunk
 from ..settings import Settings
 
@@ -42,14 +43,16 @@ def tune_model(settings: Settings, timer: "Timer", most_rows: int = 2048) -> Non
     assert isinstance(ops, TritonBackend)
     split = Split(0, settings.tensor_parallel_size)  # the first rank's shapes, with no others beside it
     with torch.no_grad(), ops.as_reference():
-        plan = ModelPlan(checkpoint, Calls(ops, split), 2, is_weight_only(settings, ops), swaps=True)
+        plan = ModelPlan(
+            checkpoint, Calls(ops, split), asked_length(checkpoint, settings), is_weight_only(settings, ops), swaps=True
+        )
     for name, outcome in _tune_gemms(ops, _in_turn(plan.linears, split), checkpoint.inventory.top_k, timer, most_rows):
         _report(name, outcome)
-    attentions = plan.packed.attentions if plan.packed else []
-    fp8_cache = wants_fp8_cache(checkpoint, settings, len(attentions))
-    for spec in {(spec.qkv_widths, spec.window): spec for spec in attentions}.values():
+    attentions = plan.packed.caches.attentions if plan.packed else ()
+    dtype = cache_dtype(checkpoint, settings, ops, len(attentions))
+    for spec in {(spec.qkv_widths, spec.window): replace(spec, group=0) for spec in attentions}.values():
         for kind, shapes in _STEPS.items():
-            steps = [_random_step(ops, spec, fp8_cache, runs, most_rows) for runs in shapes]
+            steps = [_random_step(ops, spec, dtype, runs, most_rows) for runs in shapes]
             name = f"{kind} attention"
             if spec.window:
                 name += f", window {spec.window}"
@@ -95,7 +98,7 @@ def _tune_gemms(
 
 
 def _random_step(
-    ops: "TritonBackend", spec: Attention, fp8_cache: bool, runs: list[tuple[int, int, int]], most_rows: int
+    ops: "TritonBackend", spec: Attention, dtype: torch.dtype, runs: list[tuple[int, int, int]], most_rows: int
 ) -> tuple[Tensor, KVCache, Batch]:
     sizes = [
         (min(tokens, most_rows), min(context, 4 * most_rows))
@@ -108,7 +111,7 @@ def _random_step(
         for (tokens, context), blocks in zip(sizes, torch.randperm(sum(pages)).split(pages), strict=True)
     ]
     batch, _ = make_batch(chunks, 0, ops.device)
-    cache = ops.new_cache(sum(pages), spec, fp8_cache)
+    cache = ops.new_cache(sum(pages), spec, dtype)
     for half in cache:
         half.copy_(torch.randn(half.shape, device=ops.device))
     width = sum(spec.qkv_widths)

@@ -6,6 +6,7 @@ import torch
 
 from census import weights_in_transformers
 from models import TOKENS, runner_for
+from serve.model.caches import spread
 from serve.model.calls import Calls
 from serve.model.tracing.graph import is_torch, is_view, times
 from serve.runtime.sequence import Chunk
@@ -23,10 +24,10 @@ STEPS = [
 
 def stepped_logits(runner):
     done, logits = [0, 0, 0], [[], [], []]
+    blocks = [spread([3 * row + 2, 3 * row, 3 * row + 1], runner.groups) for row in range(3)]
     for runs in STEPS:
         chunks = [
-            Chunk(SEQUENCES[row][done[row] :][:count], done[row], [3 * row + 2, 3 * row, 3 * row + 1], count, row=row)
-            for row, count in runs
+            Chunk(SEQUENCES[row][done[row] :][:count], done[row], blocks[row], count, row=row) for row, count in runs
         ]
         for (row, count), rows in zip(runs, runner.run(chunks).split([count for _, count in runs]), strict=True):
             logits[row].append(rows.to("cpu", copy=True))
@@ -46,7 +47,9 @@ def assert_rows_close(actual, expected, tolerance=5e-4):
 def torch_ops_in_a_layer(runner):
     """Those that a CPU's program leaves to torch, and those that a card's would. From one mixer to the next."""
     nodes = [node for node in runner.model._forward.graph.nodes if node.op == "call_function" and not is_view(node)]
-    mixers = [index for index, node in enumerate(nodes) if node.target in (Calls.attend, Calls.by_sequence)]
+    has_convolutions = any(node.target is Calls.convolve for node in nodes)
+    kinds = Calls.attend, Calls.convolve if has_convolutions else Calls.recur
+    mixers = [index for index, node in enumerate(nodes) if node.target in kinds]
     ours = {times, operator.getitem, *filter(callable, vars(Calls).values())}
     left = [node for node in nodes[mixers[0] : mixers[-1]] if node.target not in ours]
     layers = max(len(mixers) - 1, 1)

@@ -29,9 +29,9 @@ INLINE float *head_of(const Layer *l, i64 token, i64 head) {
 }
 
 /* In elements from the start of the keys, or of the values. */
-INLINE i64 key_page(const Layer *l, i64 block, i64 kv_head) { return (block * l->kv_heads + kv_head) * PAGE * l->padded_dim; }
+INLINE i64 key_page(const Layer *l, i64 block, i64 kv_head) { return block * l->block_stride + kv_head * PAGE * l->padded_dim; }
 INLINE i64 value_page(const Layer *l, i64 block, i64 kv_head) {
-    return (block * l->kv_heads + kv_head) * PAGE * l->padded_value_dim;
+    return block * l->block_stride + kv_head * PAGE * l->padded_value_dim;
 }
 
 static void write_head(const Layer *l, char *cache, i64 at, i64 stride, const float *x, i64 dim, float scale) {
@@ -169,7 +169,10 @@ INLINE void mix(int fp8, int R, int V, const Layer *l, const Rows *rows, i64 d) 
             store_n(rows->out[r] + d + v * LANES, acc[r][v] * rows->gain[r], l->value_dim - d - v * LANES);
 }
 
-INLINE i64 first_visible(const Attend *a, i64 position) { return a->window ? MAX(position - a->window + 1, 0) : 0; }
+INLINE i64 first_visible(const Attend *a, i64 position) {
+    if (!a->window) return 0;
+    return a->chunked ? position / a->window * a->window : MAX(position - a->window + 1, 0);
+}
 
 /* Row i of a sequence is its token i / group and head i % group of this KV head's queries. */
 INLINE void attend(int fp8, int R, const Attend *a, i64 sequence, i64 kv_head, i64 first_row) {

@@ -77,11 +77,15 @@ class CpuBackend(Reference):
         bias = None if bias is None else self._arena.store(F.pad(bias.float().expand(experts, rows), (0, missing)))
         return Weight(packed, scale, bias, experts, rows, columns, group)
 
-    def new_cache(self, blocks: int, spec: Attention, fp8: bool = False) -> KVCache:
-        dtype = FP8 if fp8 else torch.float32
-        keys = lazy_zeros((blocks, spec.kv_heads, round_up(spec.head_dim, 16), PAGE), dtype).transpose(2, 3)
-        values = lazy_zeros((blocks, spec.kv_heads, PAGE, round_up(spec.value_width, 16)), dtype)
-        return KVCache(keys[..., : spec.head_dim], values[..., : spec.value_width])
+    def reserve(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return lazy_zeros(shape, dtype)
+
+    def _page_shapes(self, spec: Attention) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        keys = spec.kv_heads, round_up(spec.head_dim, 16), PAGE
+        return keys, (spec.kv_heads, PAGE, round_up(spec.value_width, 16))
+
+    def _as_cache(self, spec: Attention, keys: Tensor, values: Tensor) -> KVCache:
+        return KVCache(keys.transpose(2, 3)[..., : spec.head_dim], values[..., : spec.value_width])
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """A list of our C calls and the torch ops between them. All share one pool, since one runs at a time."""
@@ -158,11 +162,13 @@ class CpuBackend(Reference):
         norms: Arguments = dict(q_norm=None, k_norm=None, eps=0.0)
         if spec.q_norm and spec.k_norm:
             norms = dict(q_norm=spec.q_norm.weight, k_norm=spec.k_norm.weight, eps=float(spec.q_norm.eps))
-        tokens = dict(tokens=qkv.shape[0], slots=batch.slots, angles=batch.angles)
+        tokens = dict(tokens=qkv.shape[0], slots=batch.slots[spec.group], angles=batch.angles)
         rotation = dict(rotary=spec.rotary, half=half, interleaved=spec.interleaved)
         self._call("rope_and_cache", **_layer(qkv, spec, cache, batch), **tokens, **rotation, **norms)
 
-    def attention(self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Tensor:
+    def attention(
+        self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch, absorbed: Tensor | None = None
+    ) -> Tensor:
         out = self._empty((qkv.shape[0], spec.heads * spec.value_width))
         self._call(
             "attention",
@@ -170,12 +176,14 @@ class CpuBackend(Reference):
             sequences=batch.table_rows.shape[0],
             starts=batch.starts,
             table_rows=batch.table_rows,
-            tables=batch.tables,
-            table_stride=batch.tables.stride(0),
+            tables=batch.tables[spec.group],
+            table_stride=batch.tables.stride(1),
             window=spec.window,
+            chunked=spec.chunked,
             scale=float(spec.scale),
             softcap=float(spec.softcap),
             sinks=spec.sinks,
+            absorbed=absorbed,
             out=out,
         )
         return out
@@ -247,6 +255,7 @@ def _layer(qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Argume
         value_dim=spec.value_width,
         padded_dim=cache.keys.stride(1) // PAGE,
         padded_value_dim=cache.values.stride(2),
+        block_stride=cache.keys.stride(0),
         k_scale=float(spec.k_scale) if fp8 else 1.0,
         v_scale=float(spec.v_scale) if fp8 else 1.0,
         positions=batch.positions,

@@ -89,6 +89,7 @@ typedef struct {
     float *qkv; /* [tokens, (heads + kv_heads) * dim + kv_heads * value_dim] */
     char *keys, *values;
     i64 fp8, heads, kv_heads, dim, value_dim, padded_dim, padded_value_dim;
+    i64 block_stride; /* in elements, for keys and values alike */
     double k_scale, v_scale;
     const int32_t *positions;
 } Layer;
@@ -108,10 +109,11 @@ typedef struct {
     Layer layer;
     i64 sequences;
     const int32_t *starts, *table_rows, *tables;
-    i64 table_stride, window;
+    i64 table_stride, window, chunked;
     double scale, softcap;
-    const float *sinks; /* [heads] or NULL */
-    float *out;         /* [tokens, heads, value_dim] */
+    const float *sinks;    /* [heads] or NULL */
+    const float *absorbed; /* NULL, or queries that score the values, shaped as `out` */
+    float *out;            /* [tokens, heads, value_dim] */
 } Attend;
 void attention(const Attend *, Team);
 

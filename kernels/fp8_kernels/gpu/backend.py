@@ -128,7 +128,9 @@ class TritonBackend(Launcher):
     def rope_and_cache(self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> None:
         attention_launch.rope_and_cache(self, qkv, spec, cache, batch)
 
-    def attention(self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Tensor:
+    def attention(
+        self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch, absorbed: Tensor | None = None
+    ) -> Tensor:
         return attention_launch.attention(self, qkv, spec, cache, batch)
 
     def route(self, logits: Tensor, router: Router) -> Routing:

@@ -92,7 +92,7 @@ def _rotated(x: Tensor, width: int, norm: Norm | None, angles: Tensor | None, in
     norm = on_the_cpu(norm)
     spec = Attention(x.shape[1] // width, 1, width, 1.0, 0, angles, norm, norm, interleaved=interleaved)
     rows = torch.arange(len(x), dtype=torch.int32)
-    batch = Batch(rows, rows, rows, torch.full_like(rows, -1), rows, rows, rows, len(x))
+    batch = Batch(rows, rows, rows, torch.full_like(rows, -1)[None], rows, rows, rows, rows, len(x))
     qkv = F.pad(x, (0, 2 * width))
     REFERENCE.rope_and_cache(qkv, spec, REFERENCE.new_cache(1, spec), batch)
     return qkv[:, : x.shape[1]]

@@ -1,17 +1,21 @@
 """The fastest way to run a model: its packed forward as a program, with our ops wherever they compute the same."""
 
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from fp8_kernels.operands import Batch, KVCache
+from fp8_kernels.operands import Batch
 
+from ..caches import Caches
 from ..calls import Calls
-from ..forwards import Packed, replaced
-from ..proof import trial_batch
+from ..packed import Packed
+from ..proof import trial_batch, trial_caches
 from ..rotary import Rotaries
+from ..states import States
 from . import fusion
 from .attention import swap_rotations
 from .graph import Trace, aten, is_torch, is_view, merge, tidy
@@ -32,10 +36,10 @@ _EXACT = {
 
 
 class Compiled:
+    states: States | None = None
+
     def __init__(self, model: Any, calls: Calls, packed: Packed, rotaries: Rotaries) -> None:
-        self.mode = packed.mode
-        self.attentions = packed.attentions
-        self.states = packed.states
+        self.caches = packed.caches
 
         graph = _trace(model, calls, packed, rotaries)
         swap_activations(graph, calls)
@@ -57,23 +61,31 @@ class Compiled:
         self.graph = graph
         self._program = Program(graph)
 
-    def __call__(self, batch: Batch, caches: list[KVCache], wanted: Tensor | None, out: Tensor | None = None) -> Tensor:
-        if self.states:
-            self.states.begin(batch)
+    def __call__(self, batch: Batch, caches: Caches, wanted: Tensor | None, out: Tensor | None = None) -> Tensor:
         return self._program(batch, caches, wanted, out)
 
 
 def _trace(model: Any, calls: Calls, packed: Packed, rotaries: Rotaries) -> Graph:
     norms = Norms(model, calls)
-    caches = [calls.ops.new_cache(4, spec) for spec in packed.attentions]
+    caches = trial_caches(packed.caches, calls.ops)
     recordings = []
     for runs in _RUNS:
-        batch = trial_batch(runs, [0, 0], calls.ops.device)
-        if packed.states:
-            packed.states.begin(batch)
+        batch = trial_batch(runs, [0, 0], len(packed.caches.groups), calls.ops.device)
         forwards = {**norms.forwards, **rotaries.forwards(calls, batch)}
         recorder = Recorder([batch.tokens, batch.positions, batch, caches])
-        with torch.no_grad(), replaced(forwards), calls.switched(tracer=recorder), recorder:
-            logits = packed.logits(batch, caches)
+        with torch.no_grad(), _replaced(forwards), calls.switched(tracer=recorder), recorder:
+            logits = packed(batch, caches, None)
         recordings.append(Trace(recorder.records, recorder.ref(logits), len(batch.tokens)))
     return merge(*recordings)
+
+
+@contextlib.contextmanager
+def _replaced(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Gives modules another forward for a while."""
+    for module, forward in forwards.items():
+        module.forward = forward
+    try:
+        yield
+    finally:
+        for module in forwards:
+            del module.forward

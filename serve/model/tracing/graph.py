@@ -91,7 +91,7 @@ def tidy(graph: Graph) -> None:
         if source.meta["shape"] == node.meta["shape"]:
             node.replace_all_uses_with(source)
     for node in reversed(graph.nodes):
-        if node.op == "call_function" and not node.users and node.target not in (Calls.attend, Calls.by_sequence):
+        if node.op == "call_function" and not node.users and node.target is not Calls.attend:
             graph.erase_node(node)
 
 

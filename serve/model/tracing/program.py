@@ -1,4 +1,4 @@
-"""Runs a graph for any number of tokens. After its last attention, only the rows whose logits are wanted go on."""
+"""Runs a graph for any number of tokens. After its last mixer, only the rows whose logits are wanted go on."""
 
 import operator
 from collections.abc import Callable
@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from fp8_kernels.operands import Batch, KVCache
+from fp8_kernels.operands import Batch
 
-from ..calls import Calls
+from ..caches import Caches
 from .graph import calls_to, inputs_of, result_of, times
 
 
@@ -32,7 +32,7 @@ class Program:
         self._body = [self._step(node) for node in nodes[:cut]]
         self._tail = [self._step(node) for node in nodes[cut:]]
 
-    def __call__(self, batch: Batch, caches: list[KVCache], wanted: Tensor | None, out: Tensor | None) -> Tensor:
+    def __call__(self, batch: Batch, caches: Caches, wanted: Tensor | None, out: Tensor | None) -> Tensor:
         given = (batch.tokens, batch.positions, batch, caches, None, out)
         values: dict[Node, Any] = dict(zip(self._inputs, given, strict=True))
         self._run(self._body, values, len(batch.tokens))
@@ -63,9 +63,7 @@ class Program:
 
 def _cut(nodes: list[Node], batch: Node) -> tuple[int, dict[Node, int]]:
     """The first place after which every op works row by row, and each tensor that crosses it with its axis of rows."""
-    mixing = [
-        index for index, node in enumerate(nodes) if batch in node.all_input_nodes or node.target is Calls.by_sequence
-    ]
+    mixing = [index for index, node in enumerate(nodes) if batch in node.all_input_nodes]
     for cut in range(mixing[-1] + 1, len(nodes) + 1):
         tail = {*nodes[cut:], nodes[-1].graph.output_node()}
         crossing = {value for node in tail for value in node.all_input_nodes if value not in tail}

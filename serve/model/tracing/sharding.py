@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from ..calls import Calls, Reach
-from ..layers import indices
+from ..layers import columns_of, indices
 from ..split import Split
 from .graph import calls_to
 from .regions import Probe, consumers, sources
@@ -25,7 +25,7 @@ def shard(graph: Graph, split: Split) -> None:
     needs: dict[Node, Needs] = {}  # by each call that takes only a share of its input
     for node in calls_to(graph, Calls.attend, Calls.linear):
         if node.target is Calls.attend:
-            needs[node] = _needs(node.args[1], node.args[2].inputs.cpu())
+            needs[node] = _attention_needs(node)
         elif found := _split_columns(node, needs, split):
             needs[node] = found
     for node in calls_to(graph, Calls.attend, Calls.linear):
@@ -34,6 +34,16 @@ def shard(graph: Graph, split: Split) -> None:
         elif _may_be_local(node, needs) and all(consumer in needs for consumer in consumers(node)):
             read = torch.stack([needs[consumer][node] for consumer in consumers(node)]).any(dim=0)
             _keep_local(node, read, split)
+
+
+def _attention_needs(attend: Any) -> Needs:
+    _, qkv, layer, _, _, *latent = attend.args
+    needs = _needs(qkv, layer.inputs.cpu())
+    if layer.absorbed:
+        unrotated = indices(columns_of(layer.heads, layer.absorbed.to_latent.columns))
+        for source, read in _needs(latent[0], unrotated).items():
+            needs[source] = needs.get(source, read) | read
+    return needs
 
 
 def _may_be_local(node: Any, needs: dict[Node, Needs]) -> bool:

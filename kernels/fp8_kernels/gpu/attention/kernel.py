@@ -27,7 +27,7 @@ def _store_cache(cache: tl.tensor, at: tl.tensor, x: tl.tensor, scale: float, ma
         tl.store(cache + at, x.to(cache.dtype.element_ty), mask=mask)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["slots"])
 def rope_and_cache_kernel(
     qkv: tl.tensor,  # [tokens, (HEADS + KV_HEADS) * DIM + KV_HEADS * V_DIM]
     keys: tl.tensor,  # [blocks, KV_HEADS, PAGE, DIM]
@@ -38,6 +38,8 @@ def rope_and_cache_kernel(
     q_norm: tl.tensor,
     k_norm: tl.tensor,
     eps: float,
+    key_stride: int,  # elements from one block to the next
+    value_stride: int,
     k_scale: float,
     v_scale: float,
     HEADS: tl.constexpr,
@@ -80,9 +82,9 @@ def rope_and_cache_kernel(
 
     slot = tl.load(slots + token).to(tl.int64)
     kv_head = tl.maximum(head - HEADS, 0) % KV_HEADS
-    at = (slot // PAGE * KV_HEADS + kv_head) * PAGE + slot % PAGE
-    _store_cache(keys, at * DIM + dim, x, k_scale, real & is_k & (slot >= 0))
-    _store_cache(values, at * V_DIM + dim, x, v_scale, real & is_v & (slot >= 0))
+    block, at = slot // PAGE, kv_head * PAGE + slot % PAGE
+    _store_cache(keys, block * key_stride + at * DIM + dim, x, k_scale, real & is_k & (slot >= 0))
+    _store_cache(values, block * value_stride + at * V_DIM + dim, x, v_scale, real & is_v & (slot >= 0))
 
 
 @triton.jit
@@ -121,6 +123,8 @@ def attention_kernel(
     log_sums: tl.tensor,  # [parts, HEADS]
     sequences: int,
     table_stride: int,
+    key_stride: int,
+    value_stride: int,
     scale: float,  # of q . k, with the keys' scale. It gives the scores in base 2, or under a cap tanh's argument
     softcap: float | None,  # in base 2
     v_scale: float,
@@ -167,10 +171,11 @@ def attention_kernel(
     for first in range(low, high, BLOCK_N):
         seen = first + tl.arange(0, BLOCK_N)
         block = tl.load(table + seen // PAGE, mask=seen < high, other=0).to(tl.int64)
-        at = (block * KV_HEADS + kv_head) * PAGE + seen % PAGE
+        at = kv_head * PAGE + seen % PAGE
+        key_rows, value_rows = (block * key_stride + at * DIM)[:, None], (block * value_stride + at * V_DIM)[:, None]
         written = (seen < high)[:, None]  # other slots may hold anything, NaN included
-        k = widen(tl.load(keys + ((at * DIM)[:, None] + dim), mask=written & (dim < DIM), other=0.0), q.dtype)
-        v = widen(tl.load(values + ((at * V_DIM)[:, None] + v_dim), mask=written & (v_dim < V_DIM), other=0.0), q.dtype)
+        k = widen(tl.load(keys + (key_rows + dim), mask=written & (dim < DIM), other=0.0), q.dtype)
+        v = widen(tl.load(values + (value_rows + v_dim), mask=written & (v_dim < V_DIM), other=0.0), q.dtype)
         visible = seen[None, :] <= position[:, None]
         if WINDOW:
             visible &= seen[None, :] > (position - WINDOW)[:, None]

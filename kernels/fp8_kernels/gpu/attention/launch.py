@@ -22,8 +22,8 @@ def rope_and_cache(ops: Launcher, qkv: Tensor, spec: Attention, cache: KVCache, 
     ops.launch(
         rope_and_cache_kernel,
         (len(qkv), ceil_div(spec.heads + 2 * spec.kv_heads, 8)),
-        *(qkv, *map(ops.writable, cache), batch.slots, batch.angles, spec.rotary),
-        *(*norms, spec.k_scale, spec.v_scale),
+        *(qkv, *map(ops.writable, cache), batch.slots[spec.group], batch.angles, spec.rotary),
+        *(*norms, cache.keys.stride(0), cache.values.stride(0), spec.k_scale, spec.v_scale),
         **_head_sizes(spec),
         HALF=0 if spec.rotary is None else spec.rotary.shape[1] // 2,
         INTERLEAVED=spec.interleaved,
@@ -35,11 +35,12 @@ def rope_and_cache(ops: Launcher, qkv: Tensor, spec: Attention, cache: KVCache, 
 
 def attention(ops: Launcher, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Tensor:
     tokens, sequences, group = len(qkv), len(batch.table_rows), spec.heads // spec.kv_heads
+    tables = batch.tables[spec.group]
     problem = tiles.problem(qkv, spec, cache, batch)
     tile = ops.tuned.get(problem.key) or tiles.default(problem, ops.target)
     # The most that the plan can ask for. Each run may end in a part-filled tile, and a split is at least one step.
     row_tiles = min((tokens * group + sequences * (tile.m - 1)) // tile.m, tokens * ceil_div(group, tile.m))
-    splits = max(min(batch.tables.shape[1] * PAGE, spec.window or 2**31) // tile.n, 1)
+    splits = max(min(tables.shape[1] * PAGE, spec.window or 2**31) // tile.n, 1)
     split_jobs = ceil_div(tile.programs, spec.kv_heads)
     jobs = min(row_tiles * splits, row_tiles + split_jobs)
     part_count = min(tokens * splits, ceil_div(split_jobs * tile.m, group))
@@ -58,9 +59,9 @@ def attention(ops: Launcher, qkv: Tensor, spec: Attention, cache: KVCache, batch
     ops.launch(
         attention_kernel,
         (jobs * spec.kv_heads,),
-        *(qkv, *map(ops.readable, cache), batch.positions, batch.starts, batch.table_rows, batch.tables),
+        *(qkv, *map(ops.readable, cache), batch.positions, batch.starts, batch.table_rows, tables),
         *(plan, spec.sinks, out, parts, log_sums),
-        *(sequences, batch.tables.stride(0), *scoring, v_scale),
+        *(sequences, tables.stride(0), cache.keys.stride(0), cache.values.stride(0), *scoring, v_scale),
         **_head_sizes(spec),
         WINDOW=spec.window,
         BLOCK_M=tile.m,
