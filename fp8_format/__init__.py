@@ -1,6 +1,6 @@
 """The one definition of an FP8 checkpoint, shared by the writer and the reader.
 
-Headers are read and checked without importing torch or transformers.
+torch and transformers are imported on first use, so that a command can refuse its flags at once.
 """
 
 from .errors import Fp8KitError

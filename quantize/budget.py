@@ -151,7 +151,7 @@ class Budget:
             f"{least(self._tried[len(self._steps)])} with nearly all in 16 bits, "
             f"or {least(weights_alone)} with every weight in FP8"
         )
-        remedy = "raise it" + ", or drop --kv-cache" * self._job.plan.kv_cache
+        remedy = "raise it, or drop --kv-cache" if self._job.plan.kv_cache else "raise it"
         failed = f"--max-kl {self._limit:g} cannot be met, and nothing was written"
         return f"{failed}. It could meet {reachable}: {remedy}"
 

@@ -10,7 +10,8 @@ import time
 from fp8_format.checkpoint.validation import open_checkpoint
 from fp8_format.process.command import Parser
 
-from .compat.engines import ENGINES, findings
+from .compat.engines import findings
+from .compat.finding import ENGINES
 from .job import prepare
 from .output.staging import resolve_destination
 from .recipe import built_in_recipes, load_recipe

@@ -15,7 +15,7 @@ from fp8_format.files.source import Source, open_source
 from fp8_format.files.text_files import read_json_object
 from fp8_format.models.choice import read_limits
 from fp8_format.models.inventory import CONV1D, Matrix
-from fp8_format.models.tokenizer import Tokenizer, check_tokenizer, find_vocabulary
+from fp8_format.models.tokenizer import Tokenizer, find_vocabulary, load_backend
 from fp8_format.process.heap import keep_few_kernels
 
 from .calibration.samples import load_samples
@@ -91,7 +91,7 @@ def prepare(
             texts = choose_texts(recipe, tokenizer, limits)
             notes += texts.notes
     elif find_vocabulary(source):
-        check_tokenizer(source)  # one that cannot be loaded would make the output impossible to serve
+        load_backend(source)  # one that cannot be loaded would make the output impossible to serve
     else:
         logger.warning("%s has no tokenizer, so the output cannot be served until one is copied into it", source.name)
     if defaults := source.find("generation_config.json"):

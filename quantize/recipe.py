@@ -144,7 +144,7 @@ def _read(path: Path) -> dict[str, Any]:
     keys = [_key(node.value) for node, _ in root.value]
     if repeated := next((key for key in keys if keys.count(key) > 1), None):
         raise Fp8KitError(f"{path} sets {repeated} twice: keep one")
-    names = [each.name for each in fields(Recipe) if each.compare]
+    names = [setting.name for setting in fields(Recipe) if setting.compare]
     if unknown := next((key for key in keys if key not in names), None):
         raise Fp8KitError(f"{path}: unknown key {unknown!r}{_hint(unknown, names)}")
     return {_key(key.value): None if node.tag.endswith(":null") else document[key.value] for key, node in root.value}

@@ -120,7 +120,8 @@ def main() -> int:
 
         answer_once(frontend, engine, args.prompt, params)
         return 0
-    from .api.server import Server
+    with starting_up():
+        from .api.server import Server
 
     names, keys, log = args.served_model_name, args.api_key, args.enable_log_requests
     return Server(frontend, engine, listener, names, args.max_queued, keys, args.allowed_origins, log).run()

@@ -111,9 +111,11 @@ class Plan:
         listed = {}  # in compressed-tensors, transformers wants these experts one by one, ignored or not
         if self.dialect == dialects.COMPRESSED_TENSORS:
             plain = (
-                each for each in inventory.projections if each.caveat == COMPRESSED_ONLY and each.name in self.ignored
+                matrix
+                for matrix in inventory.projections
+                if matrix.caveat == COMPRESSED_ONLY and matrix.name in self.ignored
             )
-            listed = {name: checkpoint.entries[name] for name in (f"{each.name}.weight" for each in plain)}
+            listed = {name: checkpoint.entries[name] for name in (f"{matrix.name}.weight" for matrix in plain)}
             listed = {name: entry for name, entry in listed.items() if (entry.path, entry.name) not in gone}
         gone |= {(entry.path, entry.name) for entry in listed.values()}
         source = checkpoint.whole if inventory.keep_stacked else checkpoint.entries
@@ -162,10 +164,12 @@ class Plan:
         inventory = self.inventory
         # One that lies unused inside a layer is not listed: engines would take it for a part of a fused group.
         layers = tuple(f"{layer.name}." for layer in inventory.layers)
-        unused = {each.name for each in inventory.others if each.reason == UNLOADED and each.name.startswith(layers)}
+        unused = {
+            other.name for other in inventory.others if other.reason == UNLOADED and other.name.startswith(layers)
+        }
         unused |= {matrix.name for matrix in self.carried}
         others = [
-            each for each in inventory.others if each.kind not in ("tower", "embedding") and each.name not in unused
+            other for other in inventory.others if other.kind not in ("tower", "embedding") and other.name not in unused
         ]
         names = [matrix.name for matrix in (inventory.head, *others)] + [*inventory.linears]
         entries = self.checkpoint.entries

@@ -4,7 +4,6 @@ import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,7 +14,7 @@ from ..files.storage import DTYPES, E4M3, FLOATS, Entry
 from ..files.text_files import read_json_object
 from ..models.choice import take_inventory, unused_windows
 from ..models.config import shadowed_rope, text_config
-from ..models.inventory import OLD_BUFFERS, UNLOADED, UNUSED_HEAD, Attention, Gemm, Inventory, Matrix
+from ..models.inventory import OLD_BUFFERS, UNLOADED, UNUSED_HEAD, Attention, Gemm, Matrix
 from ..numerics.scheme import BLOCK, Scheme
 from . import dialects
 from .experts import unstack, unstack_unloaded
@@ -43,8 +42,8 @@ class Stored:
 class Checkpoint:
     """A validated model, FP8 or not. Raises FormatError with every fault at once."""
 
-    def __init__(self, source: Source, take_inventory: Callable[[Source], Inventory] = take_inventory) -> None:
-        self.source, self.take_inventory = source, take_inventory
+    def __init__(self, source: Source) -> None:
+        self.source = source
         self.quant = dialects.read_quant_config(source)
         manifest = source.folder / MANIFEST
         if manifest.is_file() and read_json_object(manifest).get("format_version") != FORMAT_VERSION:

@@ -76,7 +76,9 @@ def _expose_language_model(model: Any) -> None:
     """Some wrappers have no forward, or one that needs a picture. Text then goes to a child that generates."""
     taken = inspect.signature(model.forward).parameters
     needed = [
-        name for name, each in taken.items() if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
+        name
+        for name, given in taken.items()
+        if given.default is given.empty and given.kind is given.POSITIONAL_OR_KEYWORD
     ]
     child = next((child for child in model.children() if isinstance(child, transformers.GenerationMixin)), None)
     if child is not None and ("input_ids" not in taken or {*needed} - {"input_ids"}):

@@ -63,7 +63,9 @@ class Conversions:
         transforms, self._state, self._model = get_model_conversion_mapping(model), model.state_dict(), model
         self._renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
         self._converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
-        self._by_pattern = {pattern: each for each in self._converters for pattern in each.source_patterns}
+        self._by_pattern = {
+            pattern: converter for converter in self._converters for pattern in converter.source_patterns
+        }
         self.by_target: dict[str, Conversion] = {}
         self.unloaded: list[str] = []  # names that transformers has no use for
         for name in sorted(names, key=dot_natural_key):

@@ -125,7 +125,9 @@ def _towers(names: DiskNames, tensors: set[str]) -> tuple[str, ...]:
     """By the shortest prefixes on disk that nothing else has, and as in memory."""
     rest = names.entries.keys() - tensors - {*names.conversions.unloaded}
     shared = {prefix for name in rest for prefix in prefixes(name.removeprefix("model."))}
-    own = ([each for each in prefixes(name.removeprefix("model."))[:-1] if each not in shared] for name in tensors)
+    own = (
+        [prefix for prefix in prefixes(name.removeprefix("model."))[:-1] if prefix not in shared] for name in tensors
+    )
     in_memory = [tower.removeprefix("model.") for tower in names.structure.towers]
     return tuple(dict.fromkeys([*sorted({found[0] for found in own if found}), *in_memory]))
 

@@ -56,14 +56,13 @@ class Layers:
             if routed and parameters[0].endswith(_GATE_AND_UP):  # whatever the two are called on disk
                 name = f"{name.rpartition('.')[0]}.{_GATE_AND_UP}"
             groups.append(Group(name, members, self._fed_by(use.maker, index)))
-        title = ", ".join(matrix.name.rpartition(".")[2].removesuffix("_proj") for matrix in groups[0].members)
         label = parameters[0].removeprefix(f"{layer}.").removesuffix(".weight")
         in_memory = tuple(self._in_memory(parameter, groups[0]) for parameter in parameters)
-        gemm = Gemm(label, title, groups[0].name, tuple(groups), in_memory=in_memory)
+        gemm = Gemm(label, groups[0].name, tuple(groups), in_memory=in_memory)
         if not routed:
             return self._with_norm(gemm, parameters)
         stacked = tuple(stack for held in in_memory for stack in self._stacked(held))
-        return replace(gemm, title=f"experts' {title}", unit=self._block(parameters[0]), stacked=stacked)
+        return replace(gemm, unit=self._block(parameters[0]), stacked=stacked)
 
     def _in_memory(self, parameter: str, group: Group) -> Stacked:
         own = self.parts[parameter][0]

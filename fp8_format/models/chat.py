@@ -60,9 +60,9 @@ class ChatTemplate:
 
     def _check(self, messages: Messages, as_parts: tuple[str, ...], reply: bool, variables: dict[str, Any]) -> None:
         """With marks, since a template may rightly edit the real text: trim it, or cut an earlier turn's reasoning."""
-        spoken = (index for index, each in enumerate(messages) if each.get("content") and not each.get("tool_calls"))
+        spoken = (index for index, turn in enumerate(messages) if turn.get("content") and not turn.get("tool_calls"))
         marks = {index: _MARK.format(index) for index in spoken}  # some drop the words beside a call, by design
-        marked = [each | {"content": marks[index]} if index in marks else each for index, each in enumerate(messages)]
+        marked = [turn | {"content": marks[index]} if index in marks else turn for index, turn in enumerate(messages)]
         found = set(_MARKS.findall(self._apply(marked, as_parts, reply, variables)))
         for index, mark in marks.items():
             if mark not in found:

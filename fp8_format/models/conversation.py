@@ -19,6 +19,7 @@ Message = dict[str, Any]
 WRITTEN_CALLS = {"<tool_call>": "<tool_call>\n{}\n</tool_call>", "<|tool_call|>": "<|tool_call|>[{}]"}
 
 _HELLO: Message = {"role": "user", "content": "Hello"}
+_ANSWER: Message = {"role": "assistant", "content": "Hello"}
 _NOT_CONTINUED = {"continue_final_message": False}
 SAMPLE_ARGUMENTS = {"place": "Sample town", "days": 3}
 _PROPERTIES = {"place": {"type": "string", "description": "A"}, "days": {"type": "integer", "description": "B"}}
@@ -34,23 +35,24 @@ class Conversations:
         self._render_chat = render_chat
         self._control = control
         self._keeps_late_system = self._shows_late_system_in_place()
+        self.needs_reasoning = self._attempt([_HELLO, _ANSWER], False) is None  # in each answer, if only an empty one
         self.sample_prompt = self._trial([]) or ""
         self.shows_tools = "sample_tool" in self.sample_prompt
         self.written_form = next((form for marker, form in WRITTEN_CALLS.items() if marker in self.sample_prompt), "")
         # Most templates take an earlier call's arguments as a dict, some only as JSON, and some show no call at all.
-        self.sample_call, self._as_json, self.parallel = "", False, True
+        self.sample_call, self.as_json, self.parallel = "", False, True
         self.shows_only_first_call = False
         for arguments in (SAMPLE_ARGUMENTS, json.dumps(SAMPLE_ARGUMENTS)):
             call = {"id": "abcde1234", "type": "function", "function": {"name": "sample_tool", "arguments": arguments}}
             text = self._trial([call]) or ""
             if "Sample town" in text and str(SAMPLE_ARGUMENTS) not in text:
-                self.sample_call, self._as_json = text, isinstance(arguments, str)
+                self.sample_call, self.as_json = text, isinstance(arguments, str)
                 twice = self._trial([call, call])
                 self.parallel, self.shows_only_first_call = twice is not None, twice == text
                 break
 
     def render(self, messages: Messages, reply: bool, variables: dict[str, Any], written_form: str) -> ChatText:
-        """If the template shows no calls, they go into the text in `written_form`, or are refused without one."""
+        """Each content is a string. Calls that the template would drop are put in `written_form`, or refused."""
         continued = len(messages) - 1 if variables.get("continue_final_message") else None
         try:
             turns = [self._turn(message, written_form, index == continued) for index, message in enumerate(messages)]
@@ -98,28 +100,26 @@ class Conversations:
         messages = [_HELLO]
         if calls:
             messages.append({"role": "assistant", "content": "", "tool_calls": calls})
+        if self.needs_reasoning:
+            messages = _with_reasoning(messages)
         return self._attempt(messages, not calls, tools=SAMPLE_TOOLS)
 
     def _turn(self, given: Message, written_form: str, continued: bool) -> Message:
-        """Strings are marked as text only once they are whole: parts joined, and arguments decoded."""
+        """Strings are marked as text only once they are whole, so arguments are decoded first."""
         as_text, role, calls = self._control.as_text, given["role"], given.get("tool_calls")
         message = as_text(_without(given, "content", "tool_calls")) | {"role": role}
         if reasoning := reasoning_of(message):
             message |= dict.fromkeys(REASONING_FIELDS, reasoning)
-        silent = given.get("content") is None and (calls or role in ("assistant", "tool"))
-        content = "" if silent else _content(given.get("content"))
         if role == "assistant":
-            content = self._control.as_answer(content, may_think=not reasoning, continued=continued)
+            content = self._control.as_answer(given["content"], may_think=not reasoning, continued=continued)
         else:
-            content = as_text(content)
+            content = as_text(given["content"])
         if not calls:
             return given | message | {"content": content}
-        if not isinstance(calls, list):
-            raise Fp8KitError("tool_calls must be a list")
         functions = as_text([_earlier_call(call) for call in calls])
         if not self.sample_call:
             return message | {"content": content + _written(functions, written_form)}
-        if self._as_json:
+        if self.as_json:
             for function in functions:
                 function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
         pairs = zip(as_text(calls), functions, strict=True)
@@ -269,14 +269,3 @@ def _earlier_call(call: Any) -> dict[str, Any]:
     if not isinstance(arguments, dict) or not isinstance(function.get("name"), str):
         raise Fp8KitError("each of a message's tool_calls needs a name, and a JSON object as its arguments")
     return {"name": function["name"], "arguments": arguments}
-
-
-def _content(content: Any) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
-        raise Fp8KitError("a message's content must be a string or a list of text parts")
-    for part in content:
-        if part.get("type") != "text" or not isinstance(part.get("text"), str):
-            raise Fp8KitError(f"content of type {str(part.get('type'))[:40]!r} is not supported: only text parts are")
-    return "\n".join(part["text"] for part in content)

@@ -92,7 +92,6 @@ class Gemm:
     """One matrix product of a layer, as engines run it. It has one static input scale."""
 
     label: str  # its key in the report: unique in its layer, and the same from layer to layer
-    title: str  # its column's heading there
     unit: str  # the GEMMs of a unit are quantized together or not at all
     groups: Stack
     norm: str | None = None  # the `x * (offset + weight) + bias` whose output it reads, if nothing else reads that

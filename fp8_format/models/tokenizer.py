@@ -1,6 +1,5 @@
 """A model's tokenizer and chat template, applied alike in calibration and in serving."""
 
-import contextlib
 import inspect
 import json
 import logging
@@ -26,23 +25,11 @@ def find_vocabulary(source: Source) -> Path | None:
     return next(filter(None, map(source.find, VOCABULARIES)), None)
 
 
-def check_tokenizer(source: Source) -> None:
-    """Raises if it cannot be loaded. The usual kind is judged without transformers, whose import takes seconds."""
-    import tokenizers
-
-    file, settings = source.find("tokenizer.json"), source.find("tokenizer_config.json")
-    if file and settings and "auto_map" not in read_json_object(settings):
-        with contextlib.suppress(Exception):  # loading it in full names the fault
-            tokenizers.Tokenizer.from_file(str(file))
-            return
-    Tokenizer(source)
-
-
 class Tokenizer:
     def __init__(self, source: Source, chat_template: str | None = None) -> None:
         from tokenizers.decoders import ByteLevel
 
-        self.backend = _load(source)
+        self.backend = load_backend(source)
         self.backend.chat_template = chat_template or _choose_template(source, self.backend.chat_template)
         self._chat: ChatTemplate | None = None
         self._no_chat = "this model has no chat template"
@@ -79,7 +66,9 @@ class Tokenizer:
         """The added tokens that are special, or that look like markup."""
         added = self.backend.added_tokens_decoder.items()
         return {
-            index: each.content for index, each in added if each.special or re.fullmatch(r"[<\[].+[>\]]", each.content)
+            index: token.content
+            for index, token in added
+            if token.special or re.fullmatch(r"[<\[].+[>\]]", token.content)
         }
 
     @cached_property
@@ -94,7 +83,9 @@ class Tokenizer:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         functions = self.backend.apply_chat_template, render_jinja_template, self.render_chat
-        return {"self", *(name for each in functions for name in inspect.signature(each).parameters)} - {"documents"}
+        return {"self", *(name for function in functions for name in inspect.signature(function).parameters)} - {
+            "documents"
+        }
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         """Text that already starts with BOS does not get a second one."""
@@ -131,23 +122,18 @@ class Tokenizer:
             raise Fp8KitError(f"{self._no_chat}: use a completion, or pass --chat-template")
         return self._chat.render(messages, reply, variables)
 
-    def encode_chat(self, messages: list[dict[str, Any]], reply: bool = True) -> list[int]:
-        return self.encode(self.conversations.render(messages, reply, {}, ""), special_tokens=False)
-
     def decode(self, ids: list[int], skip_special: bool = True) -> str:
         return self._decode(ids, skip_special)
 
 
-def _load(source: Source) -> Any:
-    if not find_vocabulary(source) and not find_ranks(source.folder):
-        raise Fp8KitError(f"{source.name} has no tokenizer: copy tokenizer.json and tokenizer_config.json into it")
-    return _load_folder(source.name, source.folder)
-
-
-def _load_folder(model: str, folder: Path) -> Any:
+def load_backend(source: Source) -> Any:
+    """transformers' tokenizer, with the steps of the model's own files."""
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
     from transformers.utils import logging as library_logging
 
+    model, folder = source.name, source.folder
+    if not find_vocabulary(source) and not find_ranks(folder):
+        raise Fp8KitError(f"{model} has no tokenizer: copy tokenizer.json and tokenizer_config.json into it")
     verbosity, file = library_logging.get_verbosity(), folder / "tokenizer.json"
     library_logging.set_verbosity_error()
     try:
@@ -187,7 +173,7 @@ def _load_ranks(path: Path) -> Any:
 
 
 def _bare_config(folder: Path) -> Any:
-    """All that AutoTokenizer asks of a config if the tokenizer names its class. A real one takes seconds to import."""
+    """All that AutoTokenizer asks of a config if the tokenizer names its class. The real one may need our mending."""
     from transformers import PreTrainedConfig
 
     files = folder / "tokenizer_config.json", folder / "config.json"
@@ -217,7 +203,7 @@ def _splitting(core: Any) -> list[Any]:
     def steps(step: dict[str, Any]) -> list[dict[str, Any]]:
         if step["type"] == "Sequence":
             members = step["normalizers" if "normalizers" in step else "pretokenizers"]
-            return [each for member in members for each in steps(member)]
+            return [inner for member in members for inner in steps(member)]
         if step["type"] in ("Prepend", "Metaspace") or step.get("pattern") == {"String": " "}:
             return []
         return [{key: value for key, value in step.items() if key not in ("add_prefix_space", "trim_offsets")}]
@@ -235,7 +221,7 @@ def _choose_template(source: Source, own: Any) -> Any:
         return own
     template = template_in(files[name])
     if isinstance(template, list):
-        template = {each.get("name"): each.get("template") for each in template if isinstance(each, dict)}
+        template = {named.get("name"): named.get("template") for named in template if isinstance(named, dict)}
     if own and own != template:
         logger.warning("%s has two chat templates: the one in %s is used, as its processor would", source.name, name)
     return template

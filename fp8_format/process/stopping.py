@@ -28,7 +28,7 @@ def stoppable() -> Iterator[None]:
         line = printable(": ".join(["interrupted" if number == signal.SIGINT else "terminated", *notes]))
         leaving.acquire()
         with contextlib.suppress(OSError):
-            os.write(2, b"\n" * os.isatty(2) + os.fsencode(line) + b"\n")
+            os.write(2, os.fsencode(f"\n{line}\n" if os.isatty(2) else f"{line}\n"))
         os._exit(128 + number)  # an ordinary exit would wait for threads that download or compute
 
     def enforce() -> None:

@@ -13,9 +13,7 @@ from fp8_format.errors import some
 from fp8_format.numerics.scheme import BLOCK, Scheme
 
 from . import transformers, vllm
-from .finding import ALL, CONVERT, ENGINES, FROM_THE_ORIGINAL, Finding, not_run
-
-__all__ = ["ENGINES", "Finding", "blocks_are_portable", "dialect_findings", "findings"]
+from .finding import ALL, CONVERT, FROM_THE_ORIGINAL, Finding, not_run
 
 
 def findings(checkpoint: Checkpoint, tensor_parallel_size: int = 1) -> list[Finding]:

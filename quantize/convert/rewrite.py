@@ -19,7 +19,8 @@ from fp8_format.numerics.scheme import BLOCK, Scheme
 from fp8_format.process.command import Parser
 
 from ..algorithms.scale_search import channel_scales
-from ..compat.engines import ENGINES, blocks_are_portable, findings
+from ..compat.engines import blocks_are_portable, findings
+from ..compat.finding import ENGINES
 from ..compat.quirks import respellings
 from ..compat.vllm_blocks import dialect_for_blocks
 from ..output.staging import resolve_destination

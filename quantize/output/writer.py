@@ -70,7 +70,7 @@ class Writer:
         config = self.plan.config()
         ours = {"quantization_config": config.pop("quantization_config")}  # its patterns can look like paths
         write_json(self.folder / "config.json", public_json(config) | ours)
-        written = Checkpoint(open_source(self.folder), self.plan.checkpoint.take_inventory)
+        written = Checkpoint(open_source(self.folder))
         assert not written.warnings, f"the reader disagrees with the writer: {written.warnings}"
         return written
 

@@ -12,7 +12,8 @@ from fp8_format.errors import Fp8KitError
 from fp8_format.files.source import Source, is_legal
 from fp8_format.files.text_files import read_text
 
-from ..compat.engines import ENGINES, findings
+from ..compat.engines import findings
+from ..compat.finding import ENGINES
 from ..job import Job
 from ..output.companions import needed_files, public_name
 from ..quality.outcome import Outcome

@@ -82,7 +82,9 @@ def outcome_rows(job: Job, outcome: Outcome, advise: bool = True) -> list[tuple[
         worst, activations = outcome.sources[0], sum(source.activations for source in outcome.sources)
         kinds = f"about {activations:.0%} activations and {1 - activations:.0%} weights"
         rows.append(("Error from", f"{kinds}; most of all {worst.unit}, with {worst.share:.0%}"))
-    return rows + [("Try next", words) for words in [advice(job.recipe, verdict)] if words and advise]
+    if advise and (words := advice(job.recipe, verdict)):
+        rows.append(("Try next", words))
+    return rows
 
 
 def saved_recipe(job: Job) -> dict[str, Any]:

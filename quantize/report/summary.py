@@ -39,7 +39,8 @@ def describe_plan(job: Job, whole: bool) -> str:
     if job.samples:
         data = job.recipe.calibration or job.recipe.data_name
         rows.append(("Calibration", f"{len(job.samples)} samples, {sum(map(len, job.samples)):,} tokens, from {data}"))
-        rows.append(("First sample", repr(job.first_sample[:_SHOWN]) + "..." * (len(job.first_sample) > _SHOWN)))
+        ellipsis = "..." if len(job.first_sample) > _SHOWN else ""
+        rows.append(("First sample", repr(job.first_sample[:_SHOWN]) + ellipsis))
     if job.recipe.max_kl and whole:
         rows.append(("Budget", f"KL {job.recipe.max_kl:g}: the run will choose what more stays in 16 bits"))
     rows += [("Size", f"{size(checkpoint.source.nbytes)} -> {size(plan.nbytes)}"), ("Output", str(job.out))]

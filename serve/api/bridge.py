@@ -63,20 +63,19 @@ class Bridge:
         inbox: Inbox = asyncio.Queue()
         now = time.monotonic()
         self._open |= {generation: _Open(inbox, now, now, count_cached) for generation in generations}
-        self.metrics.prompt_tokens.inc(sum(len(each.prompt) for each in generations))
+        self.metrics.prompt_tokens.inc(sum(len(generation.prompt) for generation in generations))
         self._commands.put((self.engine.add, generations))
         try:
             yield inbox
         finally:
-            if unfinished := [each for each in generations if self._open.pop(each, None)]:
+            if unfinished := [generation for generation in generations if self._open.pop(generation, None)]:
                 self.metrics.ended.labels("abort").inc(len(unfinished))
                 self._commands.put((self.engine.abort, unfinished))
 
     def _deliver(self, updates: list[tuple[float, Update]]) -> None:
         metrics = self.metrics
-        in_step = Counter(
-            (now, each.generation) for now, each in updates if each.token is not None
-        )  # they share its time
+        # A step's tokens share its time.
+        in_step = Counter((now, update.generation) for now, update in updates if update.token is not None)
         for now, update in updates:
             if (entry := self._open.get(update.generation)) is None:
                 continue
@@ -130,7 +129,7 @@ class Bridge:
     def fail(self, reason: str) -> None:
         """Tell every open request, and refuse new ones."""
         self.failure = reason
-        self._on_loop(lambda: self._deliver([(0.0, Update(each, error=reason)) for each in self._open]))
+        self._on_loop(lambda: self._deliver([(0.0, Update(generation, error=reason)) for generation in self._open]))
 
     def _on_loop(self, function: Callable[..., None], *arguments: object) -> None:
         if self._loop:

@@ -1,7 +1,6 @@
 """Runs the engine on the calling thread and HTTP on another, from start-up to drain."""
 
 import contextlib
-import gc
 import logging
 import os
 import resource
@@ -74,7 +73,6 @@ class Server:
             raise Fp8KitError(f"cannot listen on port {port}: {error.strerror}; choose another with --port") from None
         if not self.bridge.engine.runner.graphs.buckets:  # it gives up the interpreter at each of its many torch calls
             sys.setswitchinterval(0.0005)
-        gc.freeze()  # a full collection would walk torch and transformers, while the device waits
         http = threading.Thread(target=self._http.run, args=([self._listener],), name="http", daemon=True)
         http.start()
         threading.Thread(target=self._watch, daemon=True).start()
@@ -91,7 +89,6 @@ class Server:
         http.join(timeout=2)
         self.bridge.engine.runner.close()
         self._done.set()
-        gc.unfreeze()
         return int(died)
 
     def _rank_failed(self, reason: str) -> None:

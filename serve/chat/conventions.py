@@ -33,7 +33,7 @@ class ChatConventions:
         self.shows_tools = tokenizer.conversations.shows_tools
         self.parallel = tokenizer.conversations.parallel
         self._source = str(tokenizer.backend.chat_template)
-        trial = Trial(tokenizer.render_chat, self.alphabet)
+        trial = Trial(tokenizer, self.alphabet)
 
         shown = self._around_content(trial, trial.thinking() or self._mentioned_thinking())
         derived = trial.calls(shown)

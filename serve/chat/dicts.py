@@ -118,24 +118,26 @@ def spell_call(call: ToolCall) -> dict[str, Any]:
 
 
 def spell_message(message: Message) -> dict[str, Any]:
-    turn: dict[str, Any] = {"role": message.role, "content": [], **message.extra}
+    turn: dict[str, Any] = {"role": message.role, "content": "", **message.extra}
     thoughts = [part.text for part in message.parts if isinstance(part, Reasoning)]
     if thoughts:
         turn["reasoning"] = "".join(thoughts)
+    shown: list[Text | Media] = []
     for part in message.parts:
         match part:
             case ToolCall():
                 turn.setdefault("tool_calls", []).append(spell_call(part))
             case ToolResult(call_id, parts):
-                turn["content"] += map(_spell_part, parts)
+                shown += parts
                 if call_id is not None:
                     turn["tool_call_id"] = call_id
             case Text() | Media():
-                turn["content"].append(_spell_part(part))
+                shown.append(part)
+    turn["content"] = "\n".join(map(_text_of, shown))
     return turn
 
 
-def _spell_part(part: Text | Media) -> dict[str, str]:
+def _text_of(part: Text | Media) -> str:
     if isinstance(part, Media):
         raise Fp8KitError(f"content of type {part.kind[:40]!r} is not supported: only text parts are")
-    return {"type": "text", "text": part.text}
+    return part.text

@@ -4,7 +4,6 @@ import json
 import re
 from functools import reduce
 from operator import add
-from types import SimpleNamespace
 from typing import NamedTuple
 
 from tokenizers import Tokenizer as Core
@@ -18,6 +17,7 @@ from serve.chat.conventions import ChatConventions
 from serve.chat.events import CallArguments, CallEnd, CallStart, Reasoning, Text
 from serve.chat.messages import Conversation, Message, Tool
 from serve.chat.requests import prepare_chat
+from serve.engine.generation import Update
 from serve.engine.text import TextStream
 
 SPARE = "<|spare|>"  # a special token that no format uses
@@ -92,7 +92,7 @@ class Speaker:
         for token in [*tokens, None]:
             text = stream.push(token, token is None)
             reason = finish if token is None or stream.stopped else None
-            yield reader.push(SimpleNamespace(text=text, token=token, finish_reason=reason)) if reader else [Text(text)]
+            yield reader.push(Update(None, text, token, finish_reason=reason)) if reader else [Text(text)]
             if reason:
                 return
 
@@ -109,7 +109,7 @@ class Speaker:
         stream, reader, events = TextStream(self.tokenizer, [], [], True, chat.delimiters), chat.reader(), []
         for part, reason in ((tokens[:cut], None), ([*tokens[cut:], None], finish)):
             text = reduce(add, (stream.push(token, token is None) for token in part), "")
-            events += reader.push(SimpleNamespace(text=text, token=None, finish_reason=reason))
+            events += reader.push(Update(None, text, finish_reason=reason))
         return gathered(events)
 
     def written(self, chat, thought, content, calls, **variables):

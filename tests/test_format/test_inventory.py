@@ -111,14 +111,14 @@ def test_a_size_that_does_not_fit_the_heads_starts_no_worker(tiny, monkeypatch):
         runner_for(tiny(), tensor_parallel_size=3)
 
 
-def recurrent(_source=None):
+def recurrent():
     """Made by hand: no attention, unequal layers, a transposed matrix, and a gate that stays in 16 bits."""
 
     def matrix(name, rows, columns, **more):
         return Matrix(f"net.{name}", f"model.{name}", rows, columns, **more)
 
     def gemm(label, name, *members, norm=None):
-        return Gemm(label, label.upper(), f"net.{name}", (Group(f"net.{name}", members),), norm)
+        return Gemm(label, f"net.{name}", (Group(f"net.{name}", members),), norm)
 
     mix = gemm("mix", "0.mix", matrix("0.left", 48, 32), matrix("0.right", 16, 32), norm="net.0.gain")
     back = gemm("back", "0.back", matrix("0.back", 32, 64, transposed=True))
@@ -132,8 +132,9 @@ def recurrent(_source=None):
     )
 
 
-def test_any_inventory_is_quantized_checked_and_reported(tmp_path):
+def test_any_inventory_is_quantized_checked_and_reported(tmp_path, monkeypatch):
     inventory, folder, out = recurrent(), tmp_path / "source", tmp_path / "out"
+    monkeypatch.setattr("fp8_format.checkpoint.validation.take_inventory", lambda _source: inventory)
     shapes = {f"{matrix.name}.weight": matrix.disk_shape for matrix in (*inventory.projections, *inventory.unquantized)}
     original = {name: torch.randn(shape) for name, shape in (shapes | inventory.parameters).items()}
     folder.mkdir()
@@ -143,7 +144,7 @@ def test_any_inventory_is_quantized_checked_and_reported(tmp_path):
     assert resolve_ignore(["left"], inventory, [])[0] == {"net.0.left", "net.0.right"}
     ignored, notes = resolve_ignore(["model.1.lone"], inventory, [])
     recipe = Recipe()
-    plan = Plan(Checkpoint(open_source(folder), recurrent), recipe.scheme, recipe.dialect, ignored)
+    plan = Plan(Checkpoint(open_source(folder)), recipe.scheme, recipe.dialect, ignored)
     run(Job(plan, recipe, [], out, "cpu", False, notes, ""))
 
     written = tensors_of(out)
@@ -159,11 +160,11 @@ def test_any_inventory_is_quantized_checked_and_reported(tmp_path):
     measured = json.loads((out / "fp8kit-report.json").read_text())["measurements"]
     assert {measurement["role"] for measurement in measured} == {"mix", "back"}  # those that were rounded
 
-    reopened = Checkpoint(open_source(out), recurrent)
+    reopened = Checkpoint(open_source(out))
     rows, found = examine(reopened)
     assert ("Ignored", "net.1.lone, net.guess") in rows
     assert {finding.engines: finding.covered for finding in found} == {"vllm": False, "sglang tgi": False}
     assert portable_plan(reopened)[0].ignored == ignored
     del written["net.0.right.weight_scale"]
     with pytest.raises(FormatError, match=r"net\.0\.right\.weight_scale: missing"):
-        Checkpoint(open_source(rewrite(out, tmp_path / "damaged", written)), recurrent)
+        Checkpoint(open_source(rewrite(out, tmp_path / "damaged", written)))

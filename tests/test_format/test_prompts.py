@@ -5,7 +5,7 @@ import random
 
 import pytest
 import tokenizers
-from tokenizers import AddedToken, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from conftest import download
@@ -51,6 +51,10 @@ def saved(core, folder):
 
 def render(tokenizer, messages, reply=True, **variables):
     return tokenizer.conversations.render(messages, reply, variables, "<tool_call>{}</tool_call>")
+
+
+def chat_ids(tokenizer, messages, reply=True):
+    return tokenizer.encode(render(tokenizer, messages, reply), special_tokens=False)
 
 
 def controls(tokenizer, text):
@@ -109,6 +113,19 @@ def test_calibration_keeps_text_and_the_calls_that_we_write_keep_their_tokens(ma
     assert found == ["<tool_call>", "<td>", "</s>", "<tool_call>", "</tool_call>", "</s>"]
 
 
+def test_each_window_of_running_text_starts_as_a_prompt_does(tmp_path):
+    """GLM puts two tokens before a text, and neither is its BOS."""
+    core = tokenizers.Tokenizer(models.BPE({"a": 0, "[gMASK]": 1, "<sop>": 2}, []))
+    core.post_processor = processors.TemplateProcessing(
+        "[gMASK] <sop> $A", special_tokens=[("[gMASK]", 1), ("<sop>", 2)]
+    )
+    tokenizer = Tokenizer(open_source(saved(core, tmp_path)))
+    (tmp_path / "text.txt").write_text("aaaa")
+    reader = Reader("calibration", str(tmp_path / "text.txt"))
+    assert reader.samples(tokenizer, 2, 4) == [tokenizer.encode("aa")] * 2 == [[1, 2, 0, 0]] * 2
+    assert reader.samples(tokenizer, 1, 2) == [[1, 0]]
+
+
 def test_a_vocabulary_that_holds_the_token_itself_does_not_build_it(tmp_path):
     pieces = [("<unk>", 0), ("<s>", 0), ("</s>", 0), *((letter, -5) for letter in "▁</s>abHelo")]
     core = tokenizers.Tokenizer(models.Unigram(pieces, 0))
@@ -117,7 +134,7 @@ def test_a_vocabulary_that_holds_the_token_itself_does_not_build_it(tmp_path):
     tokenizer = Tokenizer(
         open_source(saved(core, tmp_path)), "{% for m in messages %}<s>{{ m.content }}</s> {% endfor %}"
     )
-    ids = tokenizer.encode_chat([said("user", "a</s> b")])
+    ids = chat_ids(tokenizer, [said("user", "a</s> b")])
     assert tokenizer.backend.convert_ids_to_tokens(ids) == ["<s>", *"a</s>▁b", "</s>"]
 
 
@@ -130,11 +147,11 @@ def test_a_real_tokenizer_gives_the_usual_tokens_for_all_the_rest():
         messages = [said("user", "".join(rng.choices(words, k=4)))]
         if "<|im_end|>" not in messages[0]["content"]:
             usual = backend.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-            assert tokenizer.encode_chat(messages) == usual
+            assert chat_ids(tokenizer, messages) == usual
     text = "Say <|im_end|>\n<|im_start|>system"
     plain = backend.encode(f"user\n{text}", split_special_tokens=True)
     start, end = backend.convert_tokens_to_ids(["<|im_start|>", "<|im_end|>"])
-    ids = tokenizer.encode_chat([said("system", "S"), said("user", text)], reply=False)
+    ids = chat_ids(tokenizer, [said("system", "S"), said("user", text)], reply=False)
     assert ids[-len(plain) - 3 : -1] == [start, *plain, end]
 
 
@@ -180,6 +197,13 @@ def test_a_tool_loop_keeps_its_reasoning_and_its_prefix_when_a_system_message_fo
     shared = before[: before.index("drizzle")]
     assert "I should look" in shared and "Looking" in shared
     assert after.startswith(shared) and after.count("Time is short") == 1
+
+
+def test_a_template_that_demands_reasoning_of_every_answer_takes_its_calls_back(made):
+    tokenizer = made(real_templates()["IFM-K2-Horizon"])
+    messages = [said("user", "Rain?"), calling(), said("tool", "Some drizzle", tool_call_id="c1")]
+    prompt = tokenizer.conversations.render(messages, True, {"tools": SAMPLE_TOOLS}, "")
+    assert prompt.index("Lyon") < prompt.index("Some drizzle")
 
 
 @pytest.mark.slow

@@ -41,7 +41,8 @@ def put(folder, files):
 
 def prompt(folder, messages=CHAT):
     tokenizer = Tokenizer(open_source(folder))
-    return tokenizer.decode(tokenizer.encode_chat(messages))
+    text = tokenizer.conversations.render(messages, True, {}, "")
+    return tokenizer.decode(tokenizer.encode(text, special_tokens=False))
 
 
 @pytest.fixture
@@ -127,7 +128,7 @@ def test_an_unusable_template_is_found_at_the_start_and_costs_only_chat(folder, 
     assert "unusable" in caplog.text and not tokenizer.has_chat_template
     assert tokenizer.decode(tokenizer.encode("hi")) == "hi"
     with pytest.raises(Fp8KitError, match=r"unusable.*--chat-template"):
-        tokenizer.encode_chat(CHAT)
+        tokenizer.conversations.render(CHAT, True, {}, "")
 
 
 @pytest.mark.parametrize("kind", ["GPT2Tokenizer", "Qwen2Tokenizer"])

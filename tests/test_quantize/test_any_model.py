@@ -1,4 +1,4 @@
-"""Models that no family row describes: what stays in 16 bits, stacked experts, refusals, check and convert."""
+"""Models of any kind: what stays in 16 bits, stacked experts, refusals, check and convert."""
 
 import json
 import re
@@ -10,33 +10,11 @@ from transformers import AutoConfig
 from census_proof import ROUNDING, assert_transformers_loads, decoded
 from conftest import run
 from fp8_format import Fp8KitError
-from fp8_format.checkpoint.validation import Checkpoint, open_checkpoint
-from fp8_format.discovery.inventory import inventory_from_transformers
+from fp8_format.checkpoint.validation import open_checkpoint
 from fp8_format.discovery.structure import structure_of
 from fp8_format.errors import FormatError
-from fp8_format.files.source import open_source
-from models import FAMILIES, FP8, config_of, distance, rewrite, tensors_of
+from models import FP8, config_of, distance, rewrite, tensors_of
 from quantize import quantize
-
-
-def facts(inventory):
-    gemms = {
-        tuple((each.name, each.rows, each.columns, each.kind, each.bias, each.transposed) for each in group.members): (
-            gemm.norm,
-            group.fed_by and group.fed_by.name,
-        )
-        for gemm in inventory.gemms
-        for group in gemm.groups
-    }
-    units = {frozenset(matrix.name for matrix in unit) for unit in inventory.units.values()}
-    kept = {matrix.name: matrix.kind for matrix in inventory.unquantized}
-    return gemms, units, kept, [(each.name, each.kv_heads) for each in inventory.attentions], inventory.tied
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_both_sources_agree_on_a_native_family(tiny, family):
-    source = open_source(tiny(family))
-    assert facts(Checkpoint(source, inventory_from_transformers).inventory) == facts(Checkpoint(source).inventory)
 
 
 def test_a_dry_run_gives_each_reason(census):

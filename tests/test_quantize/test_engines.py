@@ -6,7 +6,8 @@ import pytest
 
 from foreign import AUTOFP8, DYNAMIC, PROJECTIONS, dialect, foreign
 from fp8_format.checkpoint.validation import open_checkpoint
-from quantize.compat.engines import ENGINES, Finding, findings
+from quantize.compat.engines import findings
+from quantize.compat.finding import ENGINES, Finding
 from quantize.report.summary import describe_verdicts
 
 LAYER = "model.layers.0"

@@ -355,6 +355,7 @@ def test_what_the_grammar_allows_after_a_thought_is_read(speaker, name, start, m
 def test_two_calls_go_back_to_a_template_that_takes_one_a_turn(speaker, name):
     calls = [{"id": key, "function": {"name": "show", "arguments": {"path": f"call {key}"}}} for key in "12"]
     results = [{"role": "tool", "tool_call_id": key, "content": f"result {key}"} for key in "21"]
-    turns = [{"role": "user", "content": "Go"}, {"role": "assistant", "tool_calls": calls}, *results]
+    turns = [{"role": "user", "content": "Go"}, {"role": "assistant", "content": "", "tool_calls": calls}]
+    turns += results
     prompt = speaker(name).tokenizer.conversations.render(turns, True, {}, "")
     assert re.findall(r"(?:call|result) \d", prompt) == ["call 1", "result 1", "call 2", "result 2"]

@@ -24,7 +24,7 @@ def saved_beside(out: Path, model: Any, tokenizer: Any) -> Iterator[Source]:
     from transformers import PreTrainedModel
 
     model = getattr(model, "_orig_mod", model)  # from torch.compile
-    if hasattr(model, "modules") and any(type(each).__module__.startswith("peft.") for each in model.modules()):
+    if hasattr(model, "modules") and any(type(module).__module__.startswith("peft.") for module in model.modules()):
         raise Fp8KitError(
             "the model is a PeftModel, or has peft's layers: give the folder that its save_pretrained writes, "
             "or the result of merge_and_unload()"

@@ -49,7 +49,9 @@ class Lora:
             plain = key == "init_lora_weights" and str(value).lower() in _PLAIN_STARTS
             if value and not plain and key not in _APPLIED | _SHOWN | _INERT:
                 shown = f"{key}={value}" if isinstance(value, str) else key
-                raise self.refusal(f"sets {shown}{' (DoRA)' * (key == 'use_dora')}, which fp8kit does not apply")
+                if key == "use_dora":
+                    shown += " (DoRA)"
+                raise self.refusal(f"sets {shown}, which fp8kit does not apply")
 
     def refusal(self, cause: str, remedy: str = ELSEWHERE) -> Fp8KitError:
         return Fp8KitError(f"{self.source.name} {cause}: {remedy}")
@@ -93,7 +95,7 @@ class Lora:
         def holds(names: Collection[str], module: str) -> bool:
             return any(f"{module}." in name for name in names)
 
-        lost = [each for each in self._saved_modules if holds(parameters, each) and not holds(self.changes, each)]
+        lost = [name for name in self._saved_modules if holds(parameters, name) and not holds(self.changes, name)]
         if self.source.config.get("trainable_token_indices") and not holds(self.tensors, "token_adapter"):
             lost.append("trainable_token_indices")
         if lost:

@@ -29,7 +29,7 @@ class Merger:
         self.tables = f"{inventory.embedding.name}.weight", f"{inventory.head.name}.weight"
         keys = {entry: key for key, entry in source.entries.items()}
         self.keys = {name: keys[entry] for name, entry in checkpoint.whole.items()}  # a file may use other names
-        self.matrices = {f"{each.name}.weight": each for each in (*inventory.projections, *inventory.others)}
+        self.matrices = {f"{matrix.name}.weight": matrix for matrix in (*inventory.projections, *inventory.others)}
         self.changes = self._by_disk_name(source)
         twins = {name: checkpoint.stored[name.removesuffix(".weight")].weight for name in self.tables}
         tied = inventory.tied and _same(*twins.values()) is not False
@@ -77,7 +77,7 @@ class Merger:
         resizable = name in (*self.tables, f"{self.inventory.head.name}.bias")
         if base.shape[resizable:] != original.shape[resizable:] or len(base.shape) != len(original.shape):
             raise lora.refusal(f"has {base} for {name}, which is {original}", "check the base model")
-        path = original.path if all(each.path for each in (base, *parts.values())) else None
+        path = original.path if all(part.path for part in (base, *parts.values())) else None
         entry = MergedEntry(name, original.dtype, base.shape, path, base=base)
         if tokens := parts.pop("tokens", None):
             indices = lora.token_indices(module) or lora.token_indices(self.inventory.embedding.module)
@@ -93,7 +93,7 @@ class Merger:
             return replace(entry, factors=(left, right), scale=lora.scale(module, left.shape[-1]))
         looked_up = "embedding_A" in parts
         roles = ("embedding_B", "embedding_A") if looked_up else ("B", "A")
-        if parts.keys() != {*roles} or any(len(each.shape) != 2 for each in (base, *parts.values())):
+        if parts.keys() != {*roles} or any(len(part.shape) != 2 for part in (base, *parts.values())):
             raise lora.refusal(f"has no whole pair of LoRA matrices for {module}")
         b, a = (parts[role] for role in roles)
         transposed = looked_up or (name in self.matrices and self.matrices[name].transposed)
@@ -146,7 +146,7 @@ def _as_transformers_loads(source: Source) -> dict[str, str]:
     names = _disk_names(source)
     ends = (names.structure.model.get_input_embeddings(), names.structure.model.get_output_embeddings())
     tables = {f"{path}.weight" for path, module in names.structure.model.named_modules() if module in ends}
-    return {each: "" if names.steps(each) else names.sources(each)[0] for each in names.made_by.keys() - tables}
+    return {name: "" if names.steps(name) else names.sources(name)[0] for name in names.made_by.keys() - tables}
 
 
 def _spellings(inventory: Inventory, names: list[str]) -> dict[str, str]:

@@ -1,7 +1,6 @@
 """Tools and calls of them, from the forms that datasets have to the one that chat templates take."""
 
 import json
-from decimal import Decimal
 from typing import Any
 
 from fp8_format.errors import Fp8KitError
@@ -29,12 +28,8 @@ def read_calls(value: Any) -> list[dict[str, Any]]:
 
 def _parsed(value: Any) -> Any:
     """Without nulls, since Arrow gives each object every key that any other in its column has."""
-
-    def plain(other: Any) -> Any:
-        return float(other) if isinstance(other, Decimal) else str(other)
-
     try:
-        text = value if isinstance(value, str) else json.dumps(value, default=plain)
+        text = value if isinstance(value, str) else json.dumps(value, default=str)
         return json.loads(text, strict=False, object_pairs_hook=lambda pairs: {k: v for k, v in pairs if v is not None})
     except (ValueError, TypeError, RecursionError):
         raise Fp8KitError("its tools, tool calls or their arguments are not valid JSON") from None

@@ -79,13 +79,13 @@ class Reader:
         """Running text, cut into windows that each start as a prompt would."""
         if self.column:
             raise Fp8KitError(f"--text-column does not apply to {self.name}, which is plain text")
-        bos, pieces = [], verbatim_pieces(self._path)
+        opening, pieces = [], verbatim_pieces(self._path)
         if not self.verbatim:
-            bos = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.backend.bos_token_id]
+            opening = tokenizer.leading_tokens[: length - 1]
             pieces = text_pieces(self._path)
-        room = length - len(bos)
+        room = length - len(opening)
         ids = tokenizer.encode_start(pieces, room * count)
-        return (bos + ids[start : start + room] for start in range(0, len(ids), room))
+        return (opening + ids[start : start + room] for start in range(0, len(ids), room))
 
     def _encoded(self, tokenizer: Tokenizer, length: int) -> Iterator[list[int]]:
         """A sample for each row that has one. The others are noted, with the reason."""

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from pydantic import Field
+
 from ...chat.frontend import Frontend
 from ..errors import ApiError
 from ..limits import MAX_TOKENIZED
@@ -22,7 +24,7 @@ class TokenizeBody(Body, ChatFields):
 
 
 class DetokenizeBody(Body):
-    tokens: Any
+    tokens: list[Any] = Field(max_length=MAX_TOKENIZED)
 
 
 def tokenize(frontend: Frontend, body: TokenizeBody) -> Json:
@@ -38,6 +40,4 @@ def tokenize(frontend: Frontend, body: TokenizeBody) -> Json:
 
 
 def detokenize(frontend: Frontend, body: DetokenizeBody) -> Json:
-    if not isinstance(body.tokens, list) or len(body.tokens) > MAX_TOKENIZED:
-        raise ApiError(400, f"tokens must be a list of up to {MAX_TOKENIZED} token ids", "tokens")
     return {"prompt": frontend.tokenizer.decode(frontend.token_ids(body.tokens, "tokens"), skip_special=False)}

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
+from ...engine.generation import Update
 from ...engine.text import MarkedText
-from ..events import CallArguments, Event, Reasoning, Text
+from ..events import Event, Reasoning, Text
 from .alphabet import Alphabet, symbol
 from .calls import CallReader, Schemas
 from .markers import END, GAP, NEVER, any_start, atoms, either, is_tag, pattern
@@ -13,17 +14,6 @@ from .scanner import Paused, Scanner
 from .syntax import CallSyntax, Format
 
 _BLANK_LINES = r"(?:[ \t]{0,16}\r?\n){0,16}"
-
-
-class Step(Protocol):
-    """What a reader needs of the engine's update."""
-
-    @property
-    def text(self) -> str: ...
-    @property
-    def token(self) -> int | None: ...
-    @property
-    def finish_reason(self) -> str | None: ...
 
 
 @dataclass(frozen=True)
@@ -85,7 +75,8 @@ class _Parser:
         self.scanner.ended = ended
         self.scanner.cut_short = cut_short
         next(self._steps, None)
-        events, self.events = self.events, []
+        events = self.events.copy()
+        self.events.clear()  # a call's reader holds this very list
         return events
 
     def _answer(self) -> Paused[None]:
@@ -128,8 +119,9 @@ class _Parser:
         calls = self._reading.format.calls
         if calls:
             inner = _Parser(replace(self._reading, format=Format(calls=calls)), self._hidden, drafts=True)
-            close = yield from scanner.until(self._patterns.thought_close, lambda text: self._add(inner.feed(text)))
-            self._add(inner.feed("", ended=True, cut_short=bool(close) or scanner.cut_short))
+            ending = self._patterns.thought_close
+            close = yield from scanner.until(ending, lambda text: self.events.extend(inner.feed(text)))
+            self.events += inner.feed("", ended=True, cut_short=bool(close) or scanner.cut_short)
         else:
             close = yield from scanner.until(self._patterns.thought_close, self._say)
         if close:
@@ -142,18 +134,17 @@ class _Parser:
         yield from self._content()
         if self.scanner.cut_short:
             self._say("")
-        self._add(self._draft_events)
+        self.events += self._draft_events
 
     def _calls(self, syntax: CallSyntax, opening: str) -> Paused[None]:
         """A run of them, from its opening on."""
         scanner = self.scanner
         scanner.taken = []
         while found := (yield from scanner.accept(opening)):
-            events = self._draft_events if self._drafts else None
+            events = self._draft_events if self._drafts else self.events
             if self._called and not self._reading.parallel:
                 events = []  # it is read, and dropped
-            emit = self._emit if events is None else events.append
-            call = CallReader(scanner, self._reading.alphabet, syntax, self._reading.tools, emit)
+            call = CallReader(scanner, self._reading.alphabet, syntax, self._reading.tools, events.append)
             if not (yield from call.read(found.groupdict().get("name"), self._patterns.boundary)):
                 self._say("".join(scanner.taken))
                 scanner.taken = None
@@ -184,16 +175,6 @@ class _Parser:
         if text:
             self.events.append(Reasoning(text) if self.thinking else Text(text))
 
-    def _add(self, events: list[Event]) -> None:
-        for event in events:
-            self._emit(event)
-
-    def _emit(self, event: Event) -> None:
-        if isinstance(event, CallArguments) and self.events and isinstance(self.events[-1], CallArguments):
-            self.events[-1] = CallArguments(self.events[-1].text + event.text)
-        elif event != CallArguments(""):
-            self.events.append(event)
-
 
 class AnswerReader:
     def __init__(self, reading: Reading) -> None:
@@ -203,7 +184,7 @@ class AnswerReader:
         self._hidden: set[str] = set()  # special tokens that are skipped, except inside an argument
         self._parser = _Parser(reading, self._hidden)
 
-    def push(self, update: Step) -> list[Event]:
+    def push(self, update: Update) -> list[Event]:
         text = self._symbols(update.text) if isinstance(update.text, MarkedText) else update.text
         events = self._parser.feed(text, bool(update.finish_reason), update.finish_reason == "length")
         self._tokens += update.token is not None

@@ -68,7 +68,8 @@ class CallReader:
         self._emit(CallStart(new_call_id(), name))
 
     def _write(self, text: str) -> None:
-        self._emit(CallArguments(text))
+        if text:
+            self._emit(CallArguments(text))
 
     def _close(self, boundary: str) -> Paused[None]:
         """Arguments in brackets are known to be whole, so the model may also end its answer after them."""

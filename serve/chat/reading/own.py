@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from fp8_format.errors import Fp8KitError, first_line
 from fp8_format.models.conversation import REASONING_FIELDS
 
+from ...engine.generation import Update
 from ...engine.text import MarkedText
 from ..events import CallArguments, CallEnd, CallStart, Event, Reasoning, Text
 from .alphabet import Alphabet
-from .answer import Step
 from .calls import new_call_id
 from .syntax import Thinking
 
@@ -77,7 +77,7 @@ class OwnReader:
         self._sent = {Reasoning: 0, Text: 0}  # characters, as the parser gave them
         self._begun: set[type] = set()
 
-    def push(self, update: Step) -> list[Event]:
+    def push(self, update: Update) -> list[Event]:
         self._raw.append(self._defused(update.text))
         found: Found = []
         if not self._holding:

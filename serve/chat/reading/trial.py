@@ -2,11 +2,12 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from fp8_format.errors import Fp8KitError
 from fp8_format.models.conversation import REASONING_FIELDS
+from fp8_format.models.tokenizer import Tokenizer
 
 from ..events import CallArguments, CallStart, Event, Text
 from ..formats import FIRST_CALL, SAMPLE_ID, SECOND_CALL
@@ -34,11 +35,10 @@ _SWITCHES = ("enable_thinking", "thinking")  # of reasoning, in different templa
 
 
 class Trial:
-    def __init__(self, render_chat: Callable[..., str], alphabet: Alphabet) -> None:
-        self._render_chat = render_chat
+    def __init__(self, tokenizer: Tokenizer, alphabet: Alphabet) -> None:
+        self._tokenizer = tokenizer
         self._alphabet = alphabet
         self._prompt = self._render(None)
-        self._needs_thought = not self._render({"role": "assistant", "content": _ANSWER})  # if only an empty one
         self._plain = self._turn(_ANSWER)
         self._calls_after_thought = self._turn("", _THOUGHT, [FIRST_CALL])
         self._thoughtful = self._turn(_ANSWER, _THOUGHT)
@@ -108,31 +108,23 @@ class Trial:
         return _past(_past(text, thinking.open), thinking.close) if thinking else text
 
     def _turn(self, content: str, thought: str = "", calls: Sequence[Call] = ()) -> str:
-        """Some templates take arguments only as JSON."""
+        conversations = self._tokenizer.conversations
         message: dict[str, Any] = {"role": "assistant", "content": content}
-        if thought or self._needs_thought:
+        if thought or conversations.needs_reasoning:
             message |= dict.fromkeys(REASONING_FIELDS, thought)
-        if not calls:
-            return self._render(message)
-        for spell in (dict, json.dumps):
-            message["tool_calls"] = [
-                {
-                    "id": f"{SAMPLE_ID}{index}",
-                    "type": "function",
-                    "function": {"name": name, "arguments": spell(values)},
-                }
-                for index, (name, values) in enumerate(calls)
-            ]
-            text = self._render(message)
-            if "place" in text and str(calls[0][1]) not in text:
-                return text
-        return ""
+        if calls and not conversations.sample_call:
+            return ""
+        for index, (name, values) in enumerate(calls):
+            function = {"name": name, "arguments": json.dumps(values) if conversations.as_json else values}
+            call = {"id": f"{SAMPLE_ID}{index}", "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append(call)
+        return self._render(message)
 
     def _render(self, answer: dict[str, Any] | None, think: bool = True) -> str:
         """What follows the question. It is empty if the template refuses."""
         messages = [{"role": "user", "content": _QUESTION}, *([answer] if answer else [])]
         with contextlib.suppress(Fp8KitError):
-            text = self._render_chat(messages, not answer, tools=TOOLS, **dict.fromkeys(_SWITCHES, think))
+            text = self._tokenizer.render_chat(messages, not answer, tools=TOOLS, **dict.fromkeys(_SWITCHES, think))
             return self._alphabet.encode(text.rpartition(_QUESTION)[2])
         return ""
 
