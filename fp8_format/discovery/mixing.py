@@ -66,10 +66,15 @@ class AttentionCall(NamedTuple):
     expansion: Expansion | None
 
 
+class StateCall(NamedTuple):
+    shape: tuple[int, ...]  # of one sequence's state. A recurrence's first axis is its heads
+    key_heads: int = 0  # 0 for a convolution
+
+
 class Mixing(NamedTuple):
     calls: tuple[AttentionCall, ...] = ()  # in the order that they run
     mixers: tuple[str, ...] = ()  # the recurrent modules
-    states: tuple[tuple[int, ...], ...] = ()  # the shape of a sequence's, for each of their ops in turn
+    states: tuple[StateCall, ...] = ()  # their ops, in the order that they run
     counters: tuple[str, ...] = ()  # attention modules that take their tokens' positions from the cache's length
     unpackable: str | None = None  # why paged attention cannot serve it. The others are then empty
 
@@ -133,11 +138,11 @@ class _MixingWatcher:
         if mixers:
             with recurring(model, mixers, states):
                 self._forward(use_cache=False)
-            if not states.shapes:
+            if not states.calls:
                 raise Unpackable(f"{mixers[0]} keeps a state in its own way")
         elif not self._calls:
             raise Unpackable("it attends in its own way")
-        return Mixing(tuple(self._calls), mixers, tuple(states.shapes), counters)
+        return Mixing(tuple(self._calls), mixers, tuple(states.calls), counters)
 
     def _forward(self, **options: Any) -> None:
         self._calls, self._cached = [], []
@@ -217,16 +222,16 @@ class _MixingWatcher:
 
 class _StateWatcher:
     def __init__(self) -> None:
-        self.shapes: list[tuple[int, ...]] = []
+        self.calls: list[StateCall] = []
 
     def convolve(self, x: Tensor, taps: Tensor, bias: Tensor | None, silu: bool) -> Tensor:
-        self.shapes.append((len(taps) - 1, x.shape[1]))
+        self.calls.append(StateCall((len(taps) - 1, x.shape[1])))
         return x.clone()
 
     def recur(
         self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, delta: bool, normalise: bool = False
     ) -> Tensor:
-        self.shapes.append((v.shape[1], k.shape[2], v.shape[2]))
+        self.calls.append(StateCall((v.shape[1], k.shape[2], v.shape[2]), k.shape[1]))
         return v.contiguous()
 
 

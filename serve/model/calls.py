@@ -19,7 +19,7 @@ from fp8_kernels.interface import Backend
 from fp8_kernels.operands import Activations, Batch, Norm, Quantizer, Recurrence, Router, Routing, Weight
 
 from .caches import Caches
-from .layers import AttentionLayer, Linear, columns_of
+from .layers import AttentionLayer, Linear, StateLayer, columns_of
 from .split import Split
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -158,9 +158,9 @@ class Calls:
 
     @traced
     def convolve(
-        self, x: Tensor, taps: Tensor, bias: Tensor | None, silu: bool, state: int, batch: Batch, caches: Caches
+        self, x: Tensor, taps: Tensor, bias: Tensor | None, silu: bool, layer: StateLayer, batch: Batch, caches: Caches
     ) -> Tensor:
-        return self.ops.convolve(_dense_rows(x), taps, bias, silu, caches.states[state], batch)
+        return self.ops.convolve(_dense_rows(x), taps, bias, silu, caches.states[layer.index], batch)
 
     @traced
     def recur(
@@ -171,13 +171,22 @@ class Calls:
         log_decay: Tensor,
         beta: Tensor,
         spec: Recurrence,
-        state: int,
+        layer: StateLayer,
         batch: Batch,
         caches: Caches,
+        reach: Reach = Reach.WHOLE,
     ) -> Tensor:
         """These have an axis for the heads, as the op's."""
+        all_heads = v.shape[1]
+        if layer.heads and layer.key_heads:
+            q, k = (x[:, layer.key_heads.start : layer.key_heads.stop] for x in (q, k))
+            v, log_decay, beta = (x[:, layer.heads.start : layer.heads.stop] for x in (v, log_decay, beta))
         q, k, v, log_decay, beta = map(_dense_rows, (q, k, v, log_decay, beta))
-        return self.ops.recur(q, k, v, log_decay, beta, spec, caches.states[state], batch)
+        y = self.ops.recur(q, k, v, log_decay, beta, spec, caches.states[layer.index], batch)
+        if layer.heads is None:
+            return y
+        padded = F.pad(y, (0, 0, layer.heads.start, all_heads - layer.heads.stop))
+        return self.split.sum(padded) if reach is Reach.WHOLE else padded
 
     @traced
     def route(self, logits: Tensor, router: Router) -> Routing:

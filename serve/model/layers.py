@@ -1,4 +1,4 @@
-"""A model's matrices and attention layers, and the share of each that this rank holds."""
+"""A model's matrices, attention layers and recurrent states, and the share of each that this rank holds."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fp8_format.discovery.mixing import StateCall
 from fp8_kernels.operands import Attention, Quantizer, Weight
 
-from .split import Split
+from .split import Split, fits
 
 Read = Callable[[Tensor | None, range | None], tuple[Weight, Quantizer | None]]  # of these rows and columns, or of all
 
@@ -90,6 +91,23 @@ class AttentionLayer:
     def outputs(self) -> range:
         """This rank's columns of the result."""
         return columns_of(self.heads, self.result_width)
+
+
+@dataclass(frozen=True, eq=False)
+class StateLayer:
+    """A convolution's state is small, and every rank has all of it."""
+
+    index: int  # among the model's states
+    shape: tuple[int, ...]  # of this rank's
+    heads: range | None = None  # of a recurrence that is split: this rank's,
+    key_heads: range | None = None  # and those that they read
+
+    @classmethod
+    def of(cls, call: StateCall, index: int, split: Split) -> "StateLayer":
+        if split.size == 1 or not call.key_heads or not fits(call.shape[0], call.key_heads, split.size):
+            return cls(index, call.shape)
+        heads, key_heads = split.heads(call.shape[0], call.key_heads)
+        return cls(index, (len(heads), *call.shape[1:]), heads, key_heads)
 
 
 def indices(run: range) -> Tensor:

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from fp8_format.discovery.products import as_product, base, expert_of
-from fp8_kernels.operands import Weight
+from fp8_kernels.operands import Routing, Weight
 
 from .calls import Calls
 from .layers import Linear
@@ -82,10 +82,19 @@ class Intercepted(TorchFunctionMode):
         # By the id of the parameter that stands for each.
         self.tables: dict[int, tuple[Weight, int]] = {}  # with the first row that this rank holds
         self.stacks: dict[int, tuple[Linear, int]] = {}  # with the number of experts
+        self._routing: Routing | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with self:
             return self._forward(*args, **kwargs)
+
+    def routed(self, routing: Routing, pairs: Tensor) -> Any:
+        """The forward, on a row for each pair of this routing."""
+        self._routing = routing
+        try:
+            return self(pairs)
+        finally:
+            self._routing = None
 
     def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -101,6 +110,9 @@ class Intercepted(TorchFunctionMode):
     def _through_experts(self, x: Tensor, weight: Tensor, stack: Linear, experts: int) -> Tensor:
         """A model that sends every token to every expert zeroes those that it did not choose, so they are left out."""
         calls, rows = self._calls, x.reshape(-1, x.shape[-1])
+        if self._routing:
+            pairs: Any = calls.linear(rows.to(calls.ops.dtype), stack, self._routing)
+            return pairs.to(x.dtype).view(*x.shape[:-1], stack.rows)
         live = rows.any(dim=1).nonzero()
         chosen = live // x.shape[1] if weight.dim() == 3 else torch.full_like(live, expert_of(weight))
         y = rows.new_zeros(len(rows), stack.rows)

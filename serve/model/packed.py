@@ -1,7 +1,6 @@
 """Puts all of a step's tokens through transformers' model in one row. Whatever looks along that row is ours."""
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,7 +17,7 @@ from .caches import Caches, CacheSpec, grouped
 from .calls import Calls
 from .forwards import selecting
 from .latent import absorb
-from .layers import AttentionLayer
+from .layers import AttentionLayer, StateLayer
 from .states import States
 
 
@@ -37,10 +36,13 @@ class Packed:
         self._layers = _attention_layers(model, mixing, calls, kv_scales, length)
         self._latent = [model.get_submodule(call.module) for call in mixing.calls if call.expansion]
         self.linears = [linear for layer in self._layers for linear in layer.absorbed or ()]  # not yet loaded
-        self.caches = CacheSpec(tuple(layer.own for layer in self._layers if layer.writes), mixing.states)
+        self._states = [StateLayer.of(call, index, calls.split) for index, call in enumerate(mixing.states)]
+        attentions = tuple(layer.own for layer in self._layers if layer.writes)
+        self.caches = CacheSpec(attentions, tuple(layer.shape for layer in self._states))
 
     def __call__(self, batch: Batch, caches: Caches, wanted: Tensor | None, out: Tensor | None = None) -> Tensor:
-        model, step = self._model, _Step(self._calls, iter(self._layers), batch, caches)
+        model = self._model
+        step = _Step(self._calls, self._layers, self._states, batch, caches)
         ids, positions = batch.tokens[None].long(), batch.positions[None].long()
         with contextlib.ExitStack() as changes:
             changes.enter_context(attending(model, step.attend))
@@ -55,10 +57,12 @@ class Packed:
 class _Step:
     """What the model calls in one pass. Its n-th attention has the n-th layer, and likewise for the states."""
 
-    def __init__(self, calls: Calls, layers: Iterator[AttentionLayer], batch: Batch, caches: Caches) -> None:
+    def __init__(
+        self, calls: Calls, layers: list[AttentionLayer], states: list[StateLayer], batch: Batch, caches: Caches
+    ) -> None:
         self._calls = calls
-        self._layers = layers
-        self._states = iter(range(len(caches.states)))
+        self._layers = iter(layers)
+        self._states = iter(states)
         self._batch = batch
         self._caches = caches
 
@@ -136,7 +140,7 @@ def _attention(model: Any, call: AttentionCall, kv_scales: tuple[float, float]) 
         window=call.window,
         chunked=call.chunked,
         k_scale=kv_scales[0],
-        v_scale=kv_scales[1],
+        v_scale=kv_scales[0] if call.expansion else kv_scales[1],  # vLLM has one scale for a latent and its key
         softcap=call.softcap,
         sinks=model.get_parameter(call.sinks).float().reshape(call.heads) if call.sinks else None,
         value_dim=call.value_dim if call.value_dim != call.head_dim else 0,

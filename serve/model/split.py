@@ -38,12 +38,13 @@ class Split(NamedTuple):
         return own, range(own.start // per_kv_head, (own.stop - 1) // per_kv_head + 1)
 
 
+def fits(heads: int, kv_heads: int, ranks: int) -> bool:
+    return heads % ranks == 0 and (kv_heads % ranks == 0 or ranks % kv_heads == 0)
+
+
 def check_split(layers: Iterable[tuple[int, int]], size: int) -> None:
     """`layers` gives each attention's heads and KV heads."""
     shapes = sorted(set(layers))
-
-    def fits(heads: int, kv_heads: int, ranks: int) -> bool:
-        return heads % ranks == 0 and (kv_heads % ranks == 0 or ranks % kv_heads == 0)
 
     for heads, kv_heads in shapes:
         if not fits(heads, kv_heads, size):

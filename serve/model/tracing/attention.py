@@ -27,6 +27,7 @@ class _Reading(NamedTuple):
     norm: Norm | None
     angles: Any  # the node that looks them up, or None
     interleaved: bool
+    parted: bool  # the model then moves each pair's first to the front, which no product of queries and keys notices
 
 
 def swap_rotations(graph: Graph) -> None:
@@ -39,7 +40,8 @@ def swap_rotations(graph: Graph) -> None:
             changes = {"rotary": table, "interleaved": queries.interleaved, "q_norm": queries.norm, "k_norm": keys.norm}
             attend.update_arg(2, replace(layer, own=replace(layer.own, **changes)))
             parts[:2] = (
-                reshaped(reading.source, part.meta["shape"]) for reading, part in zip(pair, parts, strict=False)
+                reshaped(_by_token(reading.source), part.meta["shape"])
+                for reading, part in zip(pair, parts, strict=False)
             )
         parts = [_uncopied(part) for part in parts]
         attend.update_arg(1, _uncopied(add_after(joined, aten.cat.default, parts, 1, like=joined)))
@@ -54,7 +56,8 @@ def _readings(parts: list[Node], width: int) -> tuple[_Reading, _Reading] | None
     """The pair that leaves least glue, of those that the op can take."""
     for queries, keys in itertools.product(_read(parts[0], width), _read(parts[1], width)):
         same_norms = (queries.norm and queries.norm.eps) == (keys.norm and keys.norm.eps)
-        if same_norms and queries.angles is keys.angles and queries.interleaved == keys.interleaved:
+        same_order = (queries.interleaved, queries.parted) == (keys.interleaved, keys.parted)
+        if same_norms and same_order and queries.angles is keys.angles:
             return queries, keys
     return None
 
@@ -63,9 +66,10 @@ def _read(part: Node, width: int) -> Iterator[_Reading]:
     tried = set()
     for source in _alike(part):
         probe = Probe(_TOKENS)
-        drawn = probe.random(source)
-        x = drawn.view(_TOKENS, -1) * torch.tensor(_SIZES)[:, None]
-        probe.feed(source, x.view_as(drawn))
+        axis = _token_axis(source)
+        drawn = probe.random(source).movedim(axis, 0)
+        x = drawn.reshape(_TOKENS, -1) * torch.tensor(_SIZES)[:, None]
+        probe.feed(source, x.view(drawn.shape).movedim(0, axis).contiguous())
         expected = probe(part)
         glue: list[Any] = [node for node in probe.values if node is not source]
         norms = [node.args[2] for node in glue if node.target is Calls.norm]
@@ -80,11 +84,27 @@ def _read(part: Node, width: int) -> Iterator[_Reading]:
             angles and probe(angles).shape[1] > width
         ):
             continue
-        for interleaved in (False, True):
-            if agree(_rotated(x, width, norm, angles and probe(angles), interleaved), expected):
+        for interleaved, parted in ((False, False), (True, False), (True, True)):
+            ours = _rotated(x, width, norm, angles and probe(angles), interleaved)
+            if parted and not width % 2:
+                ours = ours.unflatten(1, (-1, width // 2, 2)).mT.flatten(1)
+            if agree(ours, expected):
                 tried.add((len(norms), len(tables)))
-                yield _Reading(source, norm, angles, interleaved)
+                yield _Reading(source, norm, angles, interleaved, parted)
                 break
+
+
+def _token_axis(node: Node) -> int:
+    return next(axis for axis, size in enumerate(node.meta["shape"]) if size < 0)
+
+
+def _by_token(node: Node) -> Node:
+    """With the tokens as its outermost axis."""
+    shape, axis = node.meta["shape"], _token_axis(node)
+    if elements(shape[:axis]) == 1:
+        return node
+    order = [axis, *(other for other in range(len(shape)) if other != axis)]
+    return add_after(node, aten.permute.default, node, order, like=node, shape=tuple(shape[other] for other in order))
 
 
 def _rotated(x: Tensor, width: int, norm: Norm | None, angles: Tensor | None, interleaved: bool) -> Tensor:

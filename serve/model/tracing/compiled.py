@@ -18,6 +18,8 @@ from ..rotary import Rotaries
 from ..states import States
 from . import fusion
 from .attention import swap_rotations
+from .copies import drop_copies
+from .experts import expert_forwards
 from .graph import Trace, aten, is_torch, is_view, merge, tidy
 from .norms import Norms
 from .program import Program
@@ -30,6 +32,7 @@ _RUNS = (((0, 3), (1, 2)), ((0, 3), (1, 4)))  # of the two recordings, as (seque
 _EXACT = {
     *(aten._to_copy, aten.clone, aten.copy, aten.cat, aten.stack, aten.index, aten.index_select, aten.gather),
     *(aten.embedding, aten.scatter, aten.where, aten.masked_fill, aten.repeat, aten.constant_pad_nd, aten.flip),
+    *(aten.abs, aten.amax, aten.new_zeros, aten.full_like),
     *(aten.new_empty, aten.empty, aten.empty_like, aten.zeros, aten.zeros_like, aten.ones, aten.arange),
     *(aten.add, aten.sub, aten.mul, aten.div, aten.neg, aten.floor, aten.clamp, aten.eq, aten.ne, aten.lt, aten.gt),
 }
@@ -42,6 +45,7 @@ class Compiled:
         self.caches = packed.caches
 
         graph = _trace(model, calls, packed, rotaries)
+        drop_copies(graph)
         swap_activations(graph, calls)
         swap_rotations(graph)
         swap_routers(graph, calls)
@@ -71,7 +75,7 @@ def _trace(model: Any, calls: Calls, packed: Packed, rotaries: Rotaries) -> Grap
     recordings = []
     for runs in _RUNS:
         batch = trial_batch(runs, [0, 0], len(packed.caches.groups), calls.ops.device)
-        forwards = {**norms.forwards, **rotaries.forwards(calls, batch)}
+        forwards = norms.forwards | rotaries.forwards(calls, batch) | expert_forwards(model, calls, len(batch.tokens))
         recorder = Recorder([batch.tokens, batch.positions, batch, caches])
         with torch.no_grad(), _replaced(forwards), calls.switched(tracer=recorder), recorder:
             logits = packed(batch, caches, None)
@@ -82,10 +86,13 @@ def _trace(model: Any, calls: Calls, packed: Packed, rotaries: Rotaries) -> Grap
 @contextlib.contextmanager
 def _replaced(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
     """Gives modules another forward for a while."""
+    own = {module: vars(module).get("forward") for module in forwards}
     for module, forward in forwards.items():
         module.forward = forward
     try:
         yield
     finally:
-        for module in forwards:
+        for module, before in own.items():
             del module.forward
+            if before:
+                module.forward = before

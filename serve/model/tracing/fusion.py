@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from ..calls import Calls
 from ..layers import Linear
 from .graph import RESHAPE, add_after, aten, calls_to, inputs_of, is_torch, reshaped, result_of, tidy
-from .regions import may_overwrite
+from .regions import SMALL_PRODUCTS, may_overwrite
 
 
 def fold_factors(graph: Graph) -> None:
@@ -91,7 +91,7 @@ def use_backend_kernels(graph: Graph, calls: Calls) -> None:
 def pack_constants(graph: Graph, calls: Calls) -> None:
     """Likewise for products with a router, or with another matrix that stays in 16 bits."""
     if calls.ops.torch_kernels:
-        for node in calls_to(graph, aten.mm.default, aten.addmm.default):
+        for node in calls_to(graph, *SMALL_PRODUCTS):
             _multiply_by_constant(node, calls)
         tidy(graph)
 

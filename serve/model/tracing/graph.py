@@ -168,7 +168,7 @@ class _Builder:
             return self._size(self._factor(leaf, twin))
         if isinstance(leaf, float) and leaf != twin:
             raise Unpackable("it computes with the number of tokens")
-        if isinstance(leaf, Tensor) and leaf is not twin and not torch.equal(leaf, twin):
+        if isinstance(leaf, Tensor) and leaf is not twin and not leaf.is_meta and not torch.equal(leaf, twin):
             raise Unpackable("it makes a tensor from values on the host")
         return leaf
 

@@ -14,9 +14,10 @@ from fp8_kernels.operands import Norm
 from fp8_kernels.reference import Reference
 
 from ..calls import Calls
-from .graph import is_torch, is_view, times
+from .graph import aten, is_torch, is_view, times
 
 REFERENCE = Reference(torch.device("cpu"))
+SMALL_PRODUCTS = aten.mm.default, aten.addmm.default  # with a matrix that stays in 16 bits, whole on every rank
 _FARTHEST = 120  # nodes of glue. More than that is the residual stream, which runs through the whole model
 
 
@@ -25,6 +26,11 @@ def is_glue(node: Any) -> bool:
     if node.target is operator.getitem:
         return is_glue(node.args[0])
     return is_torch(node) or node.target in (Calls.norm, Calls.activate)
+
+
+def _passes_columns(node: Node) -> bool:
+    """Glue, as splitting sees it: a convolution keeps to its columns, and a product with a small matrix does not."""
+    return node.target is Calls.convolve or (is_glue(node) and node.target not in SMALL_PRODUCTS)
 
 
 def _varying_inputs(node: Node) -> list[Node]:
@@ -53,7 +59,9 @@ def sources(result: Node) -> Iterator[Node]:
     while frontier:
         latest = max(frontier)
         frontier.remove(latest)
-        if is_glue(latest):
+        if latest.target is Calls.convolve:
+            frontier.add(latest.all_input_nodes[0])
+        elif _passes_columns(latest):
             frontier.update(_varying_inputs(latest))
         else:
             yield latest
@@ -65,7 +73,7 @@ def consumers(source: Node) -> Iterator[Node]:
     while frontier:
         earliest = min(frontier)
         frontier.remove(earliest)
-        if is_glue(earliest):
+        if _passes_columns(earliest):
             frontier.update(earliest.users)
         else:
             yield earliest
@@ -113,6 +121,8 @@ class Probe:
             table = node.args[1]
             rows = table[:: max(len(table) // self.tokens, 1)].cpu()
             return rows[torch.arange(self.tokens) % len(rows)]
+        if node.target is Calls.convolve:  # only splitting looks through it, for the columns that it reads
+            return self(node.args[1])
         arguments: Any = map_aggregate((node.args, node.kwargs), self._plain)
         args, kwargs = arguments
         if node.target is Calls.norm:

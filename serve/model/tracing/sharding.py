@@ -1,6 +1,6 @@
 """Splits a graph's GEMMs over the ranks so that they talk as seldom as they can. It needs no plan from the model.
 
-Attention takes this rank's heads, and the GEMM that ends a block takes this rank's columns and sums. Whatever feeds
+A mixer takes this rank's heads, and the GEMM that ends a block takes this rank's columns and sums. Whatever feeds
 only those computes just the rows that they read, which a gradient shows. Any other GEMM gathers its rows.
 """
 
@@ -14,21 +14,22 @@ from ..calls import Calls, Reach
 from ..layers import columns_of, indices
 from ..split import Split
 from .graph import calls_to
-from .regions import Probe, consumers, sources
+from .regions import SMALL_PRODUCTS, Probe, consumers, sources
 
 _TOKENS = 64  # a ReLU hides a column from each token with even odds
+_MIXERS = Calls.attend, Calls.recur
 
 Needs = dict[Node, Tensor]  # for each source, a mask of the columns that are read
 
 
 def shard(graph: Graph, split: Split) -> None:
+    nodes = calls_to(graph, *_MIXERS, Calls.linear)
     needs: dict[Node, Needs] = {}  # by each call that takes only a share of its input
-    for node in calls_to(graph, Calls.attend, Calls.linear):
-        if node.target is Calls.attend:
-            needs[node] = _attention_needs(node)
-        elif found := _split_columns(node, needs, split):
+    for node in nodes:
+        found = _split_columns(node, needs, split) if node.target is Calls.linear else _mixer_needs(node)
+        if found:
             needs[node] = found
-    for node in calls_to(graph, Calls.attend, Calls.linear):
+    for node in nodes:
         if node.target is Calls.linear and node.args[2].own_columns:
             _sum_late(node)
         elif _may_be_local(node, needs) and all(consumer in needs for consumer in consumers(node)):
@@ -36,12 +37,22 @@ def shard(graph: Graph, split: Split) -> None:
             _keep_local(node, read, split)
 
 
-def _attention_needs(attend: Any) -> Needs:
-    _, qkv, layer, _, _, *latent = attend.args
-    needs = _needs(qkv, layer.inputs.cpu())
-    if layer.absorbed:
-        unrotated = indices(columns_of(layer.heads, layer.absorbed.to_latent.columns))
-        for source, read in _needs(latent[0], unrotated).items():
+def _mixer_needs(mixer: Any) -> Needs:
+    """For this rank's heads."""
+    shares = []  # each input, with what is read of its second axis
+    if mixer.target is Calls.attend:
+        _, qkv, layer, _, _, *latent = mixer.args
+        shares.append((qkv, layer.inputs.cpu()))
+        if layer.absorbed:
+            shares.append((latent[0], indices(columns_of(layer.heads, layer.absorbed.to_latent.columns))))
+    else:
+        _, q, k, v, log_decay, beta, _, layer, *_ = mixer.args
+        if layer.heads:
+            shares += [(x, indices(layer.key_heads)) for x in (q, k)]
+            shares += [(x, indices(layer.heads)) for x in (v, log_decay, beta)]
+    needs: Needs = {}
+    for x, columns in shares:
+        for source, read in _needs(x, columns).items():
             needs[source] = needs.get(source, read) | read
     return needs
 
@@ -49,18 +60,21 @@ def _attention_needs(attend: Any) -> Needs:
 def _may_be_local(node: Any, needs: dict[Node, Needs]) -> bool:
     if node.target is Calls.linear:
         return node.args[2].weight is None and node not in needs
-    return node.target is Calls.attend
+    return node.target in _MIXERS and node in needs
 
 
 def _split_columns(gemm: Any, needs: dict[Node, Needs], split: Split) -> Needs | None:
-    """If a share of its input needs only a share of each source."""
+    """If a share of its input needs only a share of each source, but for those that every rank has anyway."""
     _, x, linear, *_ = gemm.args
-    if linear.weight is not None or not all(_may_be_local(source, needs) for source in sources(x)):
+    if linear.weight is not None:
         return None
-    attends = any(source.target is Calls.attend for source in sources(x))
-    columns = split.share(linear.columns) if attends else split.aligned_share(linear.columns)
+    if not all(_may_be_local(source, needs) or source.target in SMALL_PRODUCTS for source in sources(x)):
+        return None
+    shared = [source for source in sources(x) if source.target not in SMALL_PRODUCTS]
+    by_head = any(source.target in _MIXERS for source in shared)
+    columns = split.share(linear.columns) if by_head else split.aligned_share(linear.columns)
     own, everything = _needs(x, indices(columns)), _needs(x, torch.arange(linear.columns))
-    narrower = all(own[source].sum() < everything[source].sum() for source in own)
+    narrower = bool(shared) and all(own[source].sum() < everything[source].sum() for source in shared)
     if not split.least(bool(columns) and columns.start % 2 == 0 and narrower):
         return None
     linear.own_columns = columns
@@ -73,7 +87,7 @@ def _needs(x: Node, columns: Tensor) -> Needs:
     fed = {source: probe.feed(source).requires_grad_() for source in sources(x) if source.op != "placeholder"}
     total = (probe(x) * probe.random(x))[:, columns].sum()
     slopes = torch.autograd.grad(total, list(fed.values()), materialize_grads=True)
-    return {source: (slope != 0).flatten(0, -2).any(dim=0) for source, slope in zip(fed, slopes, strict=True)}
+    return {source: (slope != 0).flatten(1).any(dim=0) for source, slope in zip(fed, slopes, strict=True)}
 
 
 def _keep_local(node: Any, read: Tensor, split: Split) -> None:
@@ -82,6 +96,8 @@ def _keep_local(node: Any, read: Tensor, split: Split) -> None:
     held = node.args[2]
     if node.target is Calls.attend:
         local = torch.equal(rows, indices(held.outputs))
+    elif node.target is Calls.recur:
+        local = torch.equal(rows, indices(columns_of(node.args[7].heads, node.meta["shape"][2])))
     else:  # a norm over all heads would have every rank hold nearly all
         local = 0 < len(rows) <= held.rows * (1 + 1 / split.size) / 2
     if not split.least(local):
@@ -97,7 +113,7 @@ def _mark_direct(node: Node) -> bool:
     between = None
     if user and user.target is Calls.activate:
         between, user = user, _only_user(user)
-    if not user or user.target not in (Calls.attend, Calls.linear):
+    if not user or user.target not in (Calls.attend, Calls.linear) or user.args[1] is not (between or node):
         return False
     if between:
         between.meta["own"] = True
