@@ -24,7 +24,7 @@ def make_scheduler(
     if costs.lazy_memory and settings.kv_cache_memory_bytes is None:
         keep = runner.blocks // 16  # old prefixes may not take memory that would otherwise stay free
     share = settings.enable_prefix_caching and not spec.stateful  # no block holds a state
-    cache = CacheManager(runner.blocks, PAGE, keep, share, runner.groups)
+    cache = CacheManager(runner.blocks // runner.groups, PAGE, keep, share, runner.groups)
 
     if not costs.slow_prefill:
         return Scheduler(cache, runner.max_sequences, runner.step_tokens)

@@ -1,21 +1,69 @@
-"""How many KV cache blocks to allocate, and the longest context that they hold."""
+"""What a sequence needs of the cache, and how a budget is shared out. Nothing here needs a loaded model."""
 
+import bisect
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 from fp8_format.errors import Fp8KitError
+from fp8_kernels.interface import Backend
 from fp8_kernels.operands import PAGE, ceil_div
 
-from ..model.model import Model
+from ..model.caches import CacheSpec, Group
 from ..settings import Settings
-from .resources import available_memory
 
 _CPU_DEFAULT_BYTES = 4 << 30  # unless one context needs more
+_FEW_SNAPSHOTS = 32  # are worth having however few sequences run at once, since users take turns
 
 logger = logging.getLogger(__name__)
+
+
+def peak_blocks(groups: list[Group], length: int, step_tokens: int, page: int = PAGE) -> int:
+    """The most blocks that a sequence holds at once on its way to `length` tokens.
+
+    A local group holds the pages that a step writes, and the window before the first of them.
+    """
+    whole = ceil_div(length, page)
+    written = ceil_div(page - 1 + step_tokens, page)
+    blocks = 0
+    for group in groups:
+        if group.window:
+            blocks += min(ceil_div(group.window - 1, page) + written, whole)
+        else:
+            blocks += whole
+    return blocks
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What sequences cost one rank."""
+
+    groups: list[Group]
+    block_bytes: int
+    state_bytes: int  # of one sequence, whatever its length
+    step_tokens: int
+    snapshots: bool  # whether copies of states are kept, so that prefixes can be reused
+
+    @classmethod
+    def of(cls, spec: CacheSpec, ops: Backend, settings: Settings, dtype: torch.dtype) -> "Footprint":
+        """`dtype` is that of the pages. A purely recurrent model's blocks only count tokens, at next to no cost."""
+        return cls(
+            groups=spec.groups,
+            block_bytes=max(ops.block_bytes(spec.attentions, dtype), PAGE),
+            state_bytes=spec.state_bytes,
+            step_tokens=step_tokens(ops, settings),
+            snapshots=bool(spec.states) and settings.enable_prefix_caching,
+        )
+
+    def blocks(self, length: int) -> int:
+        return peak_blocks(self.groups, length, self.step_tokens)
+
+    def sequence_bytes(self, length: int) -> int:
+        """At its peak, with its states."""
+        return self.blocks(length) * self.block_bytes + self.state_bytes
 
 
 class Budget(NamedTuple):
@@ -23,79 +71,97 @@ class Budget(NamedTuple):
 
     free: int
     default: int  # what the cache takes unless the user names a size
-    per_block: int
 
 
 class CacheSize(NamedTuple):
-    sequences: int  # that may run at once
+    sequences: int  # that may run at once, each with a row of states
+    snapshots: int  # further rows
     blocks: int
     length: int  # the most tokens in a sequence
 
 
+def step_tokens(ops: Backend, settings: Settings) -> int:
+    return settings.max_num_batched_tokens or ops.costs.step_tokens
+
+
+def cpu_budget(footprint: Footprint, length: int, free: int) -> Budget:
+    context = footprint.sequence_bytes(length)
+    if footprint.state_bytes:  # states may take half
+        context *= 2
+    return Budget(free, min(free // 2, max(_CPU_DEFAULT_BYTES, context)))
+
+
+def gpu_budget(free: int, total: int, working: int, settings: Settings) -> Budget:
+    """`free` is what the weights leave of the card's `total`, and a step takes `working` of that."""
+    return Budget(free, int(free - total * (1 - settings.gpu_memory_utilization)) - working)
+
+
 def size_cache(
-    budget: Budget, state_bytes: int, sequences: int, length: int, settings: Settings, least: Callable[[int], int]
+    footprint: Footprint, budget: Budget, length: int, settings: Settings, least: Callable[[int], int] = int
 ) -> CacheSize:
     """`least` is over the ranks, which must all come to the same sizes."""
-    room = _chosen_budget(budget.free, budget.default, settings)
-    sequences = least(_affordable_states(room, state_bytes, sequences))
-    room -= sequences * state_bytes
-    blocks = least(_affordable_blocks(room, budget.per_block, length, settings))
-    return CacheSize(sequences, blocks, _fitting_length(blocks, budget.per_block, length, settings))
+    room = _chosen_budget(budget, settings)
+    sequences = least(_affordable_sequences(footprint, room, settings))
+    snapshots = least(_affordable_snapshots(footprint, room, sequences, settings))
+    room -= (sequences + snapshots) * footprint.state_bytes
+    blocks = least(_affordable_blocks(footprint, room, length, settings))
+    return CacheSize(sequences, snapshots, blocks, _fitting_length(footprint, blocks, length, settings))
 
 
-def block_bytes(model: Model, dtype: torch.dtype) -> int:
-    """Blocks also count what transformers' own cache grows by. A purely recurrent model's cost next to nothing."""
-    return max(model.ops.block_bytes(model.spec.caches.attentions, dtype) + PAGE * model.spec.token_bytes, PAGE)
+def _chosen_budget(budget: Budget, settings: Settings) -> int:
+    if (settings.kv_cache_memory_bytes or 0) > budget.free:
+        raise Fp8KitError(f"--kv-cache-memory-bytes asks for more than the {budget.free:,} bytes that are free")
+    return settings.kv_cache_memory_bytes or max(budget.default, 0)
 
 
-def cpu_budget(per_block: int, length: int, sharers: int) -> Budget:
-    """`sharers` are the ranks on this machine."""
-    free = available_memory() // sharers
-    context_bytes = ceil_div(length, PAGE) * per_block
-    return Budget(free, min(free // 2, max(_CPU_DEFAULT_BYTES, context_bytes)), per_block)
-
-
-def gpu_budget(per_block: int, device: torch.device, settings: Settings, working: int) -> Budget:
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(device)
-    return Budget(free, int(free - total * (1 - settings.gpu_memory_utilization)) - working, per_block)
-
-
-def _chosen_budget(free: int, default: int, settings: Settings) -> int:
-    if (settings.kv_cache_memory_bytes or 0) > free:
-        raise Fp8KitError(f"--kv-cache-memory-bytes asks for more than the {free:,} bytes that are free")
-    return settings.kv_cache_memory_bytes or max(default, 0)
-
-
-def _affordable_states(budget: int, state_bytes: int, sequences: int) -> int:
-    """How many sequences may run at once. Their own states get half of the budget at most."""
-    if state_bytes > budget // 2:
+def _affordable_sequences(footprint: Footprint, room: int, settings: Settings) -> int:
+    """States get half of the room at most, and a third of that is left for snapshots."""
+    asked = min(settings.max_num_seqs, footprint.step_tokens)
+    state_bytes = footprint.state_bytes
+    if not state_bytes:
+        return asked
+    rows = room // 2 // state_bytes
+    if not rows:
         remedy = "raise --kv-cache-memory-bytes or --gpu-memory-utilization"
         raise Fp8KitError(
-            f"a sequence's state needs {state_bytes:,} bytes, over half of the cache's {budget:,}: {remedy}"
+            f"a sequence's state needs {state_bytes:,} bytes, over half of the cache's {room:,}: {remedy}"
         )
-    if sequences * state_bytes <= budget // 2:
-        return sequences
-    sequences = budget // 2 // state_bytes
-    logger.warning("each sequence keeps %s bytes of state, so %d run at once", f"{state_bytes:,}", sequences)
-    return sequences
+    if footprint.snapshots:
+        rows -= rows // 3
+    if rows < asked:
+        logger.warning("each sequence keeps %s bytes of state, so %d run at once", f"{state_bytes:,}", rows)
+    return min(rows, asked)
 
 
-def _affordable_blocks(budget: int, bytes_per_block: int, length: int, settings: Settings) -> int:
-    useful = settings.max_num_seqs * ceil_div(length, PAGE) * 2
-    return budget // bytes_per_block if settings.kv_cache_memory_bytes else min(budget // bytes_per_block, useful)
+def _affordable_snapshots(footprint: Footprint, room: int, sequences: int, settings: Settings) -> int:
+    """They give way to a length that the user chose."""
+    if not footprint.snapshots:
+        return 0
+    for_states = room // 2
+    if settings.max_model_len:
+        for_states = min(for_states, room - footprint.blocks(settings.max_model_len) * footprint.block_bytes)
+    spare = max(for_states // footprint.state_bytes - sequences, 0)
+    return min(spare, max(2 * sequences, _FEW_SNAPSHOTS))
 
 
-def _fitting_length(blocks: int, bytes_per_block: int, length: int, settings: Settings) -> int:
+def _affordable_blocks(footprint: Footprint, room: int, length: int, settings: Settings) -> int:
+    affordable = room // footprint.block_bytes
+    if settings.kv_cache_memory_bytes:
+        return affordable
+    return min(affordable, 2 * settings.max_num_seqs * footprint.blocks(length))
+
+
+def _fitting_length(footprint: Footprint, blocks: int, length: int, settings: Settings) -> int:
     """A length that the user chose is kept or refused; the model's own is cut to fit."""
-    if blocks * PAGE >= length:
+    fitting = bisect.bisect_right(range(1, length + 1), blocks, key=footprint.blocks)
+    if fitting == length:
         return length
+    needed = footprint.blocks(length) * footprint.block_bytes
     reason = (
-        f"a context of {length:,} tokens needs {ceil_div(length, PAGE) * bytes_per_block:,} bytes of KV cache, "
-        f"and there is room for {blocks * PAGE:,} tokens"
+        f"a context of {length:,} tokens needs {needed:,} bytes of KV cache, and there is room for {fitting:,} tokens"
     )
     remedy = "raise --kv-cache-memory-bytes or --gpu-memory-utilization, or use --kv-cache-dtype fp8"
-    if settings.max_model_len or not blocks:
+    if settings.max_model_len or not fitting:
         raise Fp8KitError(f"{reason}: lower --max-model-len, {remedy}")
     logger.warning("%s, so that is the limit. For more, %s", reason, remedy)
-    return blocks * PAGE
+    return fitting

@@ -3,6 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -19,10 +20,11 @@ from ..parallel.ranks import Ranks
 from ..parallel.step import StepInput
 from ..settings import Settings
 from .batches import SequenceTable
-from .cache_size import Budget, block_bytes, cpu_budget, gpu_budget, size_cache
+from .cache_size import Budget, Footprint, cpu_budget, gpu_budget, size_cache, step_tokens
 from .graphs import Bucket, Forward, Graphs, bucket_for, plan_buckets
 from .kernel_check import check_kernels
 from .loading import asked_length, cache_dtype, choose_backend, load_model
+from .resources import available_memory
 from .sequence import PENDING, Chunk
 from .working_memory import plain_attention_bytes, working_bytes
 
@@ -49,7 +51,7 @@ class ModelRunner:
 
             # The limits of a step, and the kernels that it can launch.
             length = min(length, spec.longest)
-            self.step_tokens = settings.max_num_batched_tokens or self.costs.step_tokens
+            self.step_tokens = step_tokens(self.ops, settings)
             sequences = min(settings.max_num_seqs, self.step_tokens)
             buckets = [] if settings.enforce_eager else self._plan_buckets(sequences)
             retired = []
@@ -65,12 +67,13 @@ class ModelRunner:
             logits = torch.empty(rows, spec.vocabulary, dtype=torch.float32, device=device)
 
             # The cache.
-            budget = self._budget(settings, length, sequences, len(buckets), retired)
-            size = size_cache(budget, spec.state_bytes, sequences, length, settings, self._least)
+            footprint, budget = self._budget(settings, length, sequences, len(buckets), retired)
+            size = size_cache(footprint, budget, length, settings, self._least)
+            self.snapshots = size.snapshots
             self.max_sequences = size.sequences
             self.blocks = size.blocks
             self.max_length = size.length
-            self.caches = spec.caches.allocate(self.ops, self.blocks * self.groups, size.sequences, self.cache_dtype)
+            self.caches = spec.caches.allocate(self.ops, self.blocks, size.sequences + size.snapshots, self.cache_dtype)
 
             # Recorded steps.
             self.graphs = self._make_graphs(buckets, logits, retired)
@@ -131,17 +134,25 @@ class ModelRunner:
             return []
         return plan_buckets(self.costs, sequences, self.step_tokens)
 
-    def _budget(self, settings: Settings, length: int, sequences: int, graphs: int, retired: list[str]) -> Budget:
+    def _budget(
+        self, settings: Settings, length: int, sequences: int, graphs: int, retired: list[str]
+    ) -> tuple[Footprint, Budget]:
         model, dtype = self.model, self.cache_dtype
-        bytes_per_block = block_bytes(model, dtype) * self.groups
+        footprint = Footprint.of(model.spec.caches, self.ops, settings, dtype)
+        if not model.spec.packed:  # its blocks count what transformers' own cache grows by
+            block_bytes = PAGE * max(model.spec.token_bytes, 1)
+            footprint = replace(footprint, block_bytes=block_bytes, state_bytes=model.spec.state_bytes)
         if not self._on_card:
-            return cpu_budget(bytes_per_block, length, self._sharers)
+            return footprint, cpu_budget(footprint, length, available_memory() // self._sharers)
         working = working_bytes(model, self.table, dtype, sequences, self.step_tokens, graphs)
         if model.spec.token_bytes or not self._compiles or not self._least("attention" not in retired):
             at_once, per_token = plain_attention_bytes(model, dtype, length)
             working += at_once
-            bytes_per_block += PAGE * per_token  # so the longest context that fits has room for it
-        return gpu_budget(bytes_per_block, self.ops.device, settings, working)
+            # So that the longest context that fits has room for it.
+            footprint = replace(footprint, block_bytes=footprint.block_bytes + PAGE * per_token)
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(self.ops.device)
+        return footprint, gpu_budget(free, total, working, settings)
 
     def _make_graphs(self, buckets: list[Bucket], logits: Tensor, retired: list[str]) -> Graphs:
         forward = _bound_forward(self.model, self.caches)
