@@ -2,6 +2,7 @@
  *
  * One head's page of keys is [padded_dim][PAGE] and its page of values is [PAGE][padded_value_dim],
  * so that in both products a lane sums one output in a fixed order. */
+#include "cache.h"
 #include "calls.h"
 
 #define QUERIES 6 /* (token, head) rows that share one pass over the cache */
@@ -16,11 +17,11 @@ INLINE int vectors_for(int rows) { return rows * VECTORS <= REGISTERS * 3 / 4 ? 
     if (R < V) {                                                                  \
         UNROLL for (int v = 0; v < V; v++) {                                      \
             const vf one = cached;                                                \
-            UNROLL for (int r = 0; r < R; r++) accumulate(&sums[r][v], one, splat(factor)); \
+            UNROLL for (int r = 0; r < R; r++) accumulate(&sums[r][v], one, factor); \
         }                                                                         \
     } else {                                                                      \
         UNROLL for (int r = 0; r < R; r++)                                        \
-            UNROLL for (int v = 0; v < V; v++) accumulate(&sums[r][v], cached, splat(factor)); \
+            UNROLL for (int v = 0; v < V; v++) accumulate(&sums[r][v], cached, factor); \
     }
 
 /* A token's queries, then its keys. Its values start where one more head would. */
@@ -32,17 +33,6 @@ INLINE float *head_of(const Layer *l, i64 token, i64 head) {
 INLINE i64 key_page(const Layer *l, i64 block, i64 kv_head) { return block * l->block_stride + kv_head * PAGE * l->padded_dim; }
 INLINE i64 value_page(const Layer *l, i64 block, i64 kv_head) {
     return block * l->block_stride + kv_head * PAGE * l->padded_value_dim;
-}
-
-static void write_head(const Layer *l, char *cache, i64 at, i64 stride, const float *x, i64 dim, float scale) {
-    if (!l->fp8) {
-        for (i64 d = 0; d < dim; d++) ((float *)cache)[at + d * stride] = x[d];
-        return;
-    }
-    for (i64 d = 0; d < dim; d += LANES) {
-        vu8 codes = encode_fp8(load_n(x + d, dim - d) / scale);
-        for (i64 i = 0; i < MIN(LANES, dim - d); i++) cache[at + (d + i) * stride] = codes[i];
-    }
 }
 
 static void rotate_halves(float *x, const float *angles, i64 half) {
@@ -75,8 +65,8 @@ void rope_and_cache(const Rope *r, Team team) {
         if (head < l->heads || slot < 0) continue;
         const i64 kv_head = head - l->heads, block = slot / PAGE, offset = slot % PAGE;
         const float *value = head_of(l, token, rotated) + kv_head * l->value_dim;
-        write_head(l, l->keys, key_page(l, block, kv_head) + offset, PAGE, x, l->dim, l->k_scale);
-        write_head(l, l->values, value_page(l, block, kv_head) + offset * l->padded_value_dim, 1, value, l->value_dim, l->v_scale);
+        store_cache(l->type, l->keys, key_page(l, block, kv_head) + offset, PAGE, x, l->dim, l->k_scale);
+        store_cache(l->type, l->values, value_page(l, block, kv_head) + offset * l->padded_value_dim, 1, value, l->value_dim, l->v_scale);
     }
 }
 
@@ -86,23 +76,16 @@ typedef struct {
     i64 kv_head, first, last;
     i64 origin, stride; /* scores[r * stride + position - origin] */
     float *scores;
-    const float *query[QUERIES];
+    const float *query[QUERIES], *absorbed[QUERIES];
     float *out[QUERIES], gain[QUERIES];
 } Rows;
 
-INLINE vf load_cache(int fp8, const char *cache, i64 at) {
-    return fp8 ? load_fp8((const uint8_t *)cache + at, LANES) : load((const float *)cache + at);
-}
-
-/* Pages lie anywhere, so the processor cannot see the next one coming. */
-INLINE void prefetch_cache(int fp8, const char *cache, i64 at) { PREFETCH(cache + at * (fp8 ? 1 : 4)); }
-
 INLINE i64 key_at(const Layer *l, const Rows *rows, i64 position) {
-    position = MIN(position, rows->last / LANES * LANES); /* past the end: masked later */
+    position = MIN(MAX(position, rows->first), rows->last) / LANES * LANES; /* beyond either end: masked later */
     return key_page(l, rows->table[position / PAGE], rows->kv_head) + position % PAGE;
 }
 
-INLINE void score(int fp8, int R, const Layer *l, const Rows *rows) {
+INLINE void score(int type, int R, const Layer *l, const Rows *rows) {
     const int V = vectors_for(R);
     for (i64 from = rows->origin; from < rows->origin + rows->stride; from += V * LANES) {
         i64 at[VECTORS], next[VECTORS];
@@ -112,12 +95,60 @@ INLINE void score(int fp8, int R, const Layer *l, const Rows *rows) {
             UNROLL for (int r = 0; r < R; r++) acc[r][v] = splat(0);
         }
         for (i64 d = 0; d < l->dim; d++) {
-            UNROLL for (int v = 0; v < V; v += PAGE / LANES) prefetch_cache(fp8, l->keys, next[v] + d * PAGE);
-            OUTER_PRODUCT(acc, R, V, load_cache(fp8, l->keys, at[v] + d * PAGE), rows->query[r][d])
+            UNROLL for (int v = 0; v < V; v += PAGE / LANES) prefetch_cache(type, l->keys, next[v] + d * PAGE);
+            OUTER_PRODUCT(acc, R, V, load_cache(type, l->keys, at[v] + d * PAGE), splat(rows->query[r][d]))
         }
         UNROLL for (int r = 0; r < R; r++)
             UNROLL for (int v = 0; v < V; v++)
                 store(rows->scores + r * rows->stride + from - rows->origin + v * LANES, acc[r][v]);
+    }
+}
+
+/* The sum of the lanes, by halves: quicker than one by one. */
+INLINE float fold_lanes(vf v) {
+    typedef float quarter __attribute__((vector_size(16)));
+    quarter parts[LANES / 4];
+    memcpy(parts, &v, sizeof v);
+    UNROLL for (int half = LANES / 8; half; half /= 2)
+        UNROLL for (int i = 0; i < half; i++) parts[i] += parts[i + half];
+    const quarter pairs = parts[0] + (quarter){parts[0][2], parts[0][3], parts[0][0], parts[0][1]};
+    return pairs[0] + pairs[1];
+}
+
+INLINE i64 value_at(const Layer *l, const Rows *rows, i64 position) {
+    position = MIN(position, rows->last); /* past the end: masked later */
+    return value_page(l, rows->table[position / PAGE], rows->kv_head) + position % PAGE * l->padded_value_dim;
+}
+
+/* Adds absorbed . value to each score, in units of the keys' scale. A value lies along the lanes, so each lane sums
+ * a share of one product. Folding them costs little beside a latent's width, and the cache needs no second copy. */
+INLINE void score_values(int type, int R, const Layer *l, const Rows *rows) {
+    const int V = vectors_for(R); /* positions at a time */
+    const i64 whole = l->value_dim / LANES * LANES, rest = l->value_dim - whole;
+    const float gain = l->v_scale / l->k_scale;
+    for (i64 from = rows->first; from <= rows->last; from += V) {
+        i64 at[VECTORS];
+        vf acc[QUERIES][VECTORS];
+        UNROLL for (int v = 0; v < V; v++) {
+            at[v] = value_at(l, rows, from + v);
+            UNROLL for (int r = 0; r < R; r++) acc[r][v] = splat(0);
+        }
+        const i64 next = value_at(l, rows, from + PAGE);
+        for (i64 d = 0; d < whole; d += LANES) {
+            UNROLL for (int v = 0; v < V * LANES; v += 64 / element_bytes(type)) prefetch_cache(type, l->values, next + d * V + v);
+            OUTER_PRODUCT(acc, R, V, load_cache(type, l->values, at[v] + d), load(rows->absorbed[r] + d))
+        }
+        if (rest) { /* a page's padding may hold anything */
+            const vi real = lane_index() < (int32_t)rest;
+            vf tails[QUERIES];
+            UNROLL for (int r = 0; r < R; r++) tails[r] = load_n(rows->absorbed[r] + whole, rest);
+            OUTER_PRODUCT(acc, R, V, choose(real, load_cache(type, l->values, at[v] + whole), splat(0)), tails[r])
+        }
+        UNROLL for (int v = 0; v < V; v++) {
+            if (from + v > rows->last) break;
+            float *scores = rows->scores + from + v - rows->origin;
+            UNROLL for (int r = 0; r < R; r++) scores[r * rows->stride] += gain * fold_lanes(acc[r][v]);
+        }
     }
 }
 
@@ -150,18 +181,18 @@ static float exponentiate(float *scores, i64 count, int32_t first, int32_t last,
 }
 
 /* Dimensions d..d + V * LANES of the weighted sum of values. */
-INLINE void mix(int fp8, int R, int V, const Layer *l, const Rows *rows, i64 d) {
+INLINE void mix(int type, int R, int V, const Layer *l, const Rows *rows, i64 d) {
     vf acc[QUERIES][VECTORS];
     UNROLL for (int r = 0; r < R; r++)
         UNROLL for (int v = 0; v < V; v++) acc[r][v] = splat(0);
     for (i64 position = rows->first; position <= rows->last;) {
-        i64 at = value_page(l, rows->table[position / PAGE], rows->kv_head) + position % PAGE * l->padded_value_dim + d;
+        i64 at = value_at(l, rows, position) + d;
         const i64 next = value_page(l, rows->table[MIN(position + PAGE, rows->last) / PAGE], rows->kv_head);
         const i64 ahead = next - value_page(l, rows->table[position / PAGE], rows->kv_head);
         for (const i64 end = MIN(position | (PAGE - 1), rows->last); position <= end; position++, at += l->padded_value_dim) {
-            UNROLL for (int v = 0; v < V; v += 16 / LANES) prefetch_cache(fp8, l->values, at + ahead + v * LANES);
+            UNROLL for (int v = 0; v < V; v += 16 / LANES) prefetch_cache(type, l->values, at + ahead + v * LANES);
             const float *weights = rows->scores + position - rows->origin;
-            OUTER_PRODUCT(acc, R, V, load_cache(fp8, l->values, at + v * LANES), weights[r * rows->stride])
+            OUTER_PRODUCT(acc, R, V, load_cache(type, l->values, at + v * LANES), splat(weights[r * rows->stride]))
         }
     }
     UNROLL for (int r = 0; r < R; r++)
@@ -175,7 +206,7 @@ INLINE i64 first_visible(const Attend *a, i64 position) {
 }
 
 /* Row i of a sequence is its token i / group and head i % group of this KV head's queries. */
-INLINE void attend(int fp8, int R, const Attend *a, i64 sequence, i64 kv_head, i64 first_row) {
+INLINE void attend(int type, int R, const Attend *a, i64 sequence, i64 kv_head, i64 first_row) {
     const Layer *l = &a->layer;
     const i64 group = l->heads / l->kv_heads;
     Rows rows = {.table = a->tables + a->table_rows[sequence] * a->table_stride, .kv_head = kv_head};
@@ -187,11 +218,13 @@ INLINE void attend(int fp8, int R, const Attend *a, i64 sequence, i64 kv_head, i
         sink[r] = a->sinks ? a->sinks + head : NULL;
         rows.query[r] = head_of(l, token, head);
         rows.out[r] = a->out + (token * l->heads + head) * l->value_dim;
+        rows.absorbed[r] = a->absorbed ? a->absorbed + (token * l->heads + head) * l->value_dim : NULL;
     }
     rows.first = first_visible(a, position[0]), rows.last = position[R - 1];
     rows.origin = rows.first / SPAN * SPAN, rows.stride = (rows.last / SPAN + 1) * SPAN - rows.origin;
     if (!(rows.scores = scratch(4 * QUERIES * rows.stride))) return;
-    score(fp8, R, l, &rows);
+    score(type, R, l, &rows);
+    if (a->absorbed) score_values(type, R, l, &rows);
     if (a->softcap) squash(rows.scores, R * rows.stride, a->scale * l->k_scale / a->softcap);
     const float scale = a->softcap ? a->softcap : a->scale * l->k_scale;
     for (int r = 0; r < R; r++) {
@@ -199,9 +232,18 @@ INLINE void attend(int fp8, int R, const Attend *a, i64 sequence, i64 kv_head, i
         rows.gain[r] = l->v_scale / exponentiate(rows.scores + r * rows.stride, rows.stride, first, last, scale, sink[r]);
     }
     i64 d = 0;
-    for (const int V = vectors_for(R); d + V * LANES <= l->value_dim; d += V * LANES) mix(fp8, R, V, l, &rows, d);
-    for (; d < l->value_dim; d += LANES) mix(fp8, R, 1, l, &rows, d);
+    for (const int V = vectors_for(R); d + V * LANES <= l->value_dim; d += V * LANES) mix(type, R, V, l, &rows, d);
+    for (; d < l->value_dim; d += LANES) mix(type, R, 1, l, &rows, d);
 }
+
+/* A function for each type and number of rows. One that held them all would compile far more slowly. */
+#define EACH_SIZE(DO, type) DO(type, 1) DO(type, 2) DO(type, 3) DO(type, 4) DO(type, 5) DO(type, 6)
+#define EACH_CASE(DO) EACH_SIZE(DO, F32) EACH_SIZE(DO, BF16) EACH_SIZE(DO, F16) EACH_SIZE(DO, FP8)
+#define DEFINE(type, R) \
+    static void attend_##type##_##R(const Attend *a, i64 sequence, i64 kv_head, i64 row) { attend(type, R, a, sequence, kv_head, row); }
+#define LIST(type, R) [type][R - 1] = attend_##type##_##R,
+EACH_CASE(DEFINE)
+static void (*const attenders[][QUERIES])(const Attend *, i64, i64, i64) = {EACH_CASE(LIST)};
 
 void attention(const Attend *a, Team team) {
     const Layer *l = &a->layer;
@@ -211,8 +253,7 @@ void attention(const Attend *a, Team team) {
         for (i64 kv_head = 0; kv_head < l->kv_heads; kv_head++)
             for (i64 row = 0; row < count; row += QUERIES) {
                 if (task++ != mine) continue;
-#define ROWS(R) case R: l->fp8 ? attend(1, R, a, sequence, kv_head, row) : attend(0, R, a, sequence, kv_head, row); break;
-                switch (MIN(count - row, QUERIES)) { ROWS(1) ROWS(2) ROWS(3) ROWS(4) ROWS(5) ROWS(6) }
+                attenders[l->type][MIN(count - row, QUERIES) - 1](a, sequence, kv_head, row);
                 mine = claim_task(team);
             }
     }
