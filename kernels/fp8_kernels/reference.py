@@ -91,6 +91,8 @@ class Reference(Backend):
         for store, new, scale in ((cache.keys, k, spec.k_scale), (cache.values, v, spec.v_scale)):
             if store.dtype == self.fp8:
                 new, store = self._encode(new, new.new_tensor([scale])).view(torch.uint8), store.view(torch.uint8)
+            elif store.dtype == torch.float16:  # one infinity would spoil every later token
+                new = new.clamp(torch.finfo(store.dtype).min, torch.finfo(store.dtype).max)
             store[slots // PAGE, :, slots % PAGE] = new[real].to(store.dtype)
 
     def attention(

@@ -48,20 +48,27 @@ def tune_model(settings: Settings, timer: "Timer", most_rows: int = 2048) -> Non
         )
     for name, outcome in _tune_gemms(ops, _in_turn(plan.linears, split), checkpoint.inventory.top_k, timer, most_rows):
         _report(name, outcome)
-    attentions = plan.packed.caches.attentions if plan.packed else ()
-    dtype = cache_dtype(checkpoint, settings, ops, len(attentions))
-    for spec in {(spec.qkv_widths, spec.window): replace(spec, group=0) for spec in attentions}.values():
+    dtype = cache_dtype(checkpoint, settings, ops, len(plan.packed.caches.attentions) if plan.packed else 0)
+    distinct = {
+        (spec.qkv_widths, spec.window, bool(spec.softcap), latent): (replace(spec, group=0), latent)
+        for spec, latent in (plan.packed.attentions if plan.packed else ())
+    }
+    for spec, latent in distinct.values():
         for kind, shapes in _STEPS.items():
             steps = [_random_step(ops, spec, dtype, runs, most_rows) for runs in shapes]
-            name = f"{kind} attention"
+            name = f"{kind} latent attention" if latent else f"{kind} attention"
             if spec.window:
                 name += f", window {spec.window}"
-            _report(name, tuning.tune_attention(ops, spec, steps, timer))
+            _report(name, tuning.tune_attention(ops, spec, steps, timer, latent))
     print(f"Saved in {tuning.save(ops)}")
 
 
 def _in_turn(linears: list[Linear], split: Split) -> Iterator[Linear]:
-    """One is loaded at a time, since layers of one shape may still be quantized differently."""
+    """One is loaded at a time, since layers of one shape may still be quantized differently.
+
+    A matrix `by_head` is read off its layer's expansion. That is unloaded by then, and gives stand-in values of the
+    right shape, which is all that a timing needs.
+    """
     for linear in linears:
         linear.load(split)
         yield linear
@@ -87,7 +94,10 @@ def _tune_gemms(
         assert weight is not None
         for rows in (min(most, most_rows) for most, _ in tiles.TABLE):
             tokens, routing = rows, None
-            if weight.experts > 1:
+            if linear.by_head:  # a row for each head of each token
+                heads = torch.arange(weight.experts, dtype=torch.int32, device=ops.device).repeat(rows, 1)
+                tokens, routing = heads.numel(), ops.sort_pairs(heads, heads.float(), weight.experts)
+            elif weight.experts > 1:
                 tokens = max(rows * weight.experts // top_k, 1)
                 routing = ops.route(torch.randn(tokens, weight.experts, device=ops.device), Router(top_k, True))
             x = ops.quantize(torch.randn(tokens, weight.columns, device=ops.device, dtype=ops.dtype), linear.quantizer)

@@ -22,49 +22,61 @@ class AttentionCompiler(Compiler):
         print(json.dumps(launch | {"buffers": list(map(int, rings))} | facts_of(compiled)), flush=True)
 
 
-def step(ops, spec, fp8, tokens, sequences, longest_run, pages=512):
+def step(ops, spec, cached, tokens, sequences, longest_run, pages=512):
+    """`cached` is the cache's type; None is that of the activations."""
+
     def ints(*shape):
         return torch.zeros(shape, dtype=torch.int32)
 
     # Views at odd offsets, as an engine's packed upload may give.
     per_token, starts = ints(2 * tokens)[tokens:], ints(2 * sequences + 1)[sequences:]
-    batch = Batch(*[per_token] * 4, starts, starts[1:], ints(sequences, pages), longest_run)
-    return ops.empty(tokens, sum(spec.qkv_widths)), spec, ops.new_cache(1, spec, fp8), batch
+    batch = Batch(*[per_token] * 3, per_token[None], starts, *[starts[1:]] * 2, ints(1, sequences, pages), longest_run)
+    return ops.empty(tokens, sum(spec.qkv_widths)), spec, ops.new_cache(2, spec, cached), batch
 
 
 def compile_llama(ops):
     spec = Attention(32, 8, 128, 0.1)
-    for fp8, shape in itertools.product((False, True), [(1, 1, 1), (7, 7, 1, 33), (256, 256, 1), (4096, 256, 4096)]):
-        ops.case = f"{'fp8' if fp8 else '16-bit'} cache, {shape[0]} tokens"
-        ops.attention(*step(ops, spec, fp8, *shape))
+    for cached, shape in itertools.product(
+        (None, ops.fp8), [(1, 1, 1), (7, 7, 1, 33), (256, 256, 1), (4096, 256, 4096)]
+    ):
+        ops.case = f"{'fp8' if cached else '16-bit'} cache, {shape[0]} tokens"
+        ops.attention(*step(ops, spec, cached, *shape))
     ops.case = "one KV head"
-    ops.attention(*step(ops, Attention(4, 1, 128, 0.1), False, 1, 1, 1))
+    ops.attention(*step(ops, Attention(4, 1, 128, 0.1), None, 1, 1, 1))
 
 
 def compile_heads(ops, dtypes, shapes):
-    for ops.dtype, (heads, kv_heads, size, window), fp8 in itertools.product(dtypes, shapes, (False, True)):
-        ops.case = f"{ops.dtype} {heads}x{kv_heads}x{size} window {window} fp8 {fp8}"
+    caches = (None, ops.fp8)
+    for ops.dtype, (heads, kv_heads, size, window), cached in itertools.product(dtypes, shapes, caches):
+        ops.case = f"{ops.dtype} {heads}x{kv_heads}x{size} window {window} cache {cached}"
         norm = Norm(torch.ones(size), None, 1e-6)
         spec = Attention(heads, kv_heads, size, 0.1, window, torch.ones(8, size), norm, norm)
         for interleaved in (False, True):
-            ops.rope_and_cache(*step(ops, replace(spec, interleaved=interleaved), fp8, 16, 16, 1))
+            ops.rope_and_cache(*step(ops, replace(spec, interleaved=interleaved), cached, 16, 16, 1))
         for longest_run in (1, 16):
-            ops.attention(*step(ops, spec, fp8, 16, 16, longest_run))
+            ops.attention(*step(ops, spec, cached, 16, 16, longest_run))
 
 
-def compile_features(ops, dtypes, names):
+def compile_features(ops, dtypes, names, caches=None):
     """As for a model that rotates its own queries and keys."""
-    for ops.dtype, name, fp8 in itertools.product(dtypes, names, (False, True)):
-        ops.case = f"{ops.dtype} {name} fp8 {fp8}"
-        ops.rope_and_cache(*step(ops, FEATURES[name], fp8, 16, 16, 1))
+    caches = caches or (None, ops.fp8)
+    for ops.dtype, name, cached in itertools.product(dtypes, names, caches):
+        ops.case, spec = f"{ops.dtype} {name} cache {cached}", (FEATURES | LATENTS)[name]
+        absorbed = ops.empty(16, spec.heads * spec.value_width) if name in LATENTS else None
+        ops.rope_and_cache(*step(ops, spec, cached, 16, 16, 1))
         for longest_run in (1, 16):
-            ops.attention(*step(ops, FEATURES[name], fp8, 16, 16, longest_run))
+            ops.attention(*step(ops, spec, cached, 16, 16, longest_run), absorbed)
+
+
+def compile_cache_types(ops):
+    for dtype, cached in itertools.permutations((torch.bfloat16, torch.float16, torch.float32), 2):
+        compile_features(ops, [dtype], ["chunked", "cap", "512", "latent of 128 heads"], [cached])
 
 
 def compile_candidates(ops):
     ops.dtype = torch.bfloat16
-    for fp8, longest_run in itertools.product((False, True), (1, 16)):
-        operands = step(ops, Attention(32, 8, 128, 0.1), fp8, 16, 16, longest_run)
+    for cached, longest_run in itertools.product((None, ops.fp8), (1, 16)):
+        operands = step(ops, Attention(32, 8, 128, 0.1), cached, 16, 16, longest_run)
         problem = attention_tiles.problem(*operands)
         for tile in attention_tiles.candidates(problem, ops.target):
             ops.case, ops.tuned = f"{problem.key} {tile}", {problem.key: tile}
@@ -88,6 +100,12 @@ FEATURES = {
     "wide values": Attention(8, 2, 80, 0.1, value_dim=256),
     "512": Attention(32, 4, 512, 0.1),
     "all": Attention(4, 2, 24, 0.1, 8, softcap=50.0, sinks=torch.ones(4), value_dim=16),
+    "chunked": Attention(40, 8, 128, 0.1, 8192, chunked=True),
+}
+LATENTS = {
+    "latent of 16 heads": Attention(16, 1, 64, 0.1, value_dim=512),
+    "latent of 128 heads": Attention(128, 1, 64, 0.1, value_dim=512),
+    "narrow latent": Attention(40, 1, 32, 0.1, value_dim=256),
 }
 PARTS = {
     "llama": compile_llama,
@@ -97,6 +115,9 @@ PARTS = {
     "float16": lambda ops: compile_heads(ops, [torch.float16], USUAL),
     "all features": lambda ops: compile_features(ops, [torch.bfloat16], ["all"]),
     "features": lambda ops: compile_features(ops, [torch.bfloat16, torch.float32], FEATURES),
+    "deepseek": lambda ops: compile_features(ops, [torch.bfloat16], ["latent of 128 heads"], [None]),
+    "latents": lambda ops: compile_features(ops, [torch.bfloat16, torch.float32], LATENTS),
+    "cache types": compile_cache_types,
     "candidates": compile_candidates,
     "sampling": compile_sampling,
 }

@@ -131,7 +131,7 @@ class TritonBackend(Launcher):
     def attention(
         self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch, absorbed: Tensor | None = None
     ) -> Tensor:
-        return attention_launch.attention(self, qkv, spec, cache, batch)
+        return attention_launch.attention(self, qkv, spec, cache, batch, absorbed)
 
     def route(self, logits: Tensor, router: Router) -> Routing:
         tokens, experts = logits.shape

@@ -93,16 +93,20 @@ def tune_gemm(ops: Launcher, x: Activations, weight: Weight, routing: Routing | 
 
 
 def tune_attention(
-    ops: Launcher, spec: Attention, steps: Sequence[tuple[Tensor, KVCache, Batch]], timer: Timer
+    ops: Launcher, spec: Attention, steps: Sequence[tuple[Tensor, KVCache, Batch]], timer: Timer, latent: bool = False
 ) -> Outcome:
     """One tile serves all `steps` (qkv, cache, batch), which must all be decode steps or all be mixed."""
-    trials = []
+    trials, problems = [], set()
     for qkv, cache, batch in steps:
+        absorbed = qkv.new_empty(len(qkv), spec.heads * spec.value_width).normal_() if latent else None
         spares = range(_spare_copies(cache.keys.nbytes + cache.values.nbytes))
         caches = [cache, *(KVCache(cache.keys.clone(), cache.values.clone()) for _ in spares)]
-        calls: list[Callable[[], Tensor]] = [partial(ops.attention, qkv, spec, copy, batch) for copy in caches]
-        trials.append(_Trial(calls, Reference.attention(ops, qkv, spec, cache, batch)))
-    (problem,) = {attention_tiles.problem(qkv, spec, cache, batch) for qkv, cache, batch in steps}
+        calls: list[Callable[[], Tensor]] = [
+            partial(ops.attention, qkv, spec, copy, batch, absorbed) for copy in caches
+        ]
+        trials.append(_Trial(calls, Reference.attention(ops, qkv, spec, cache, batch, absorbed)))
+        problems.add(attention_tiles.problem(qkv, spec, cache, batch, absorbed))
+    (problem,) = problems
     return _adopt_fastest(ops, problem.key, attention_tiles.candidates(problem, ops.target), trials, timer)
 
 

@@ -9,6 +9,7 @@ from ..codes import encode, widen
 from .splits import JOBS, PARTS, SPLITS, owner, planned
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
+_FLOAT16_MAX = tl.constexpr(65504.0)
 
 
 @triton.jit
@@ -24,6 +25,8 @@ def _store_cache(cache: tl.tensor, at: tl.tensor, x: tl.tensor, scale: float, ma
     if cache.dtype.element_ty.primitive_bitwidth == 8:
         tl.store(cache + at, encode(tl.div_rn(x, scale), cache.dtype.element_ty), mask=mask)
     else:
+        if cache.dtype.element_ty == tl.float16:  # one infinity would spoil every later token
+            x = tl.clamp(x, -_FLOAT16_MAX, _FLOAT16_MAX, propagate_nan=tl.PropagateNan.ALL)
         tl.store(cache + at, x.to(cache.dtype.element_ty), mask=mask)
 
 
@@ -97,6 +100,11 @@ def _as_float16(q: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def _oldest_seen(position: tl.tensor, WINDOW: tl.constexpr, CHUNKED: tl.constexpr) -> tl.tensor:
+    return position // WINDOW * WINDOW if CHUNKED else position - WINDOW + 1
+
+
+@triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
     """Near zero the quotient cancels, so a series takes over."""
     square = x * x
@@ -118,6 +126,7 @@ def attention_kernel(
     tables: tl.tensor,
     plan: tl.tensor,
     sinks: tl.tensor,  # [HEADS] or None
+    absorbed: tl.tensor,  # [tokens, HEADS, V_DIM] or None: second queries, which score the values
     out: tl.tensor,  # [tokens, HEADS, V_DIM]
     parts: tl.tensor,  # [parts, HEADS, V_DIM] float32: takes the place of `out` where the context is split
     log_sums: tl.tensor,  # [parts, HEADS]
@@ -126,9 +135,11 @@ def attention_kernel(
     key_stride: int,
     value_stride: int,
     scale: float,  # of q . k, with the keys' scale. It gives the scores in base 2, or under a cap tanh's argument
+    absorbed_scale: float,  # likewise of absorbed . v, with the values' scale
     softcap: float | None,  # in base 2
     v_scale: float,
     WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -154,11 +165,18 @@ def attention_kernel(
     dim, v_dim = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_V)[None, :]
     query = qkv + token * ((HEADS + KV_HEADS) * DIM + KV_HEADS * V_DIM) + head * DIM
     q = tl.load(query[:, None] + dim, mask=dim < DIM, other=0.0)
-    if q.dtype == tl.bfloat16 and keys.dtype.element_ty.primitive_bitwidth == 8:
-        q, unit = _as_float16(q)  # two codes become float16 in one instruction, and bfloat16 in four
+    if absorbed is not None:
+        wide_q = tl.load(absorbed + ((token * HEADS + head) * V_DIM)[:, None] + v_dim, mask=v_dim < V_DIM, other=0.0)
+    # Two codes become float16 in one instruction, and bfloat16 in four. A float16 cache needs none.
+    CACHED: tl.constexpr = keys.dtype.element_ty
+    if q.dtype == tl.bfloat16 and (CACHED.primitive_bitwidth == 8 or CACHED.is_fp16()):
+        q, unit = _as_float16(q)
         scale = scale * unit[:, None]
+        if absorbed is not None:
+            wide_q, unit = _as_float16(wide_q)
+            absorbed_scale = absorbed_scale * unit[:, None]
     position = tl.load(positions + token)
-    oldest = tl.maximum(tl.min(position) - WINDOW + 1, 0) if WINDOW else job * 0
+    oldest = tl.maximum(_oldest_seen(tl.min(position), WINDOW, CHUNKED), 0) if WINDOW else job * 0
     end = tl.max(position) + 1
     steps = tl.cdiv(end - oldest, BLOCK_N)
     low = oldest + split * steps // splits * BLOCK_N
@@ -175,11 +193,18 @@ def attention_kernel(
         key_rows, value_rows = (block * key_stride + at * DIM)[:, None], (block * value_stride + at * V_DIM)[:, None]
         written = (seen < high)[:, None]  # other slots may hold anything, NaN included
         k = widen(tl.load(keys + (key_rows + dim), mask=written & (dim < DIM), other=0.0), q.dtype)
-        v = widen(tl.load(values + (value_rows + v_dim), mask=written & (v_dim < V_DIM), other=0.0), q.dtype)
+        value_at, value_mask = values + (value_rows + v_dim), written & (v_dim < V_DIM)
+        v = widen(tl.load(value_at, mask=value_mask, other=0.0), q.dtype)
         visible = seen[None, :] <= position[:, None]
         if WINDOW:
-            visible &= seen[None, :] > (position - WINDOW)[:, None]
+            visible &= seen[None, :] >= _oldest_seen(position, WINDOW, CHUNKED)[:, None]
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        if absorbed is not None:
+            scored = v
+            if CACHED.primitive_bitwidth == 8:
+                # Triton prefetches no codes that two dots lay out differently. The hint keeps this a load of its own.
+                scored = widen(tl.load(value_at, mask=value_mask, other=0.0, eviction_policy="evict_last"), q.dtype)
+            scores += tl.dot(wide_q, tl.trans(scored), input_precision="ieee") * absorbed_scale
         if softcap is not None:
             scores = softcap * _tanh(scores)
         scores = tl.where(visible, scores, float("-inf"))

@@ -33,10 +33,12 @@ def rope_and_cache(ops: Launcher, qkv: Tensor, spec: Attention, cache: KVCache, 
     )
 
 
-def attention(ops: Launcher, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Tensor:
+def attention(
+    ops: Launcher, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch, absorbed: Tensor | None
+) -> Tensor:
     tokens, sequences, group = len(qkv), len(batch.table_rows), spec.heads // spec.kv_heads
     tables = batch.tables[spec.group]
-    problem = tiles.problem(qkv, spec, cache, batch)
+    problem = tiles.problem(qkv, spec, cache, batch, absorbed)
     tile = ops.tuned.get(problem.key) or tiles.default(problem, ops.target)
     # The most that the plan can ask for. Each run may end in a part-filled tile, and a split is at least one step.
     row_tiles = min((tokens * group + sequences * (tile.m - 1)) // tile.m, tokens * ceil_div(group, tile.m))
@@ -52,18 +54,20 @@ def attention(ops: Launcher, qkv: Tensor, spec: Attention, cache: KVCache, batch
     k_scale, v_scale = (
         scale * ops.fp8_gain if cache.keys.itemsize == 1 else 1.0 for scale in (spec.k_scale, spec.v_scale)
     )
-    scale, base_2 = spec.scale * k_scale, math.log2(math.e)
-    scoring = (scale / spec.softcap, spec.softcap * base_2) if spec.softcap else (scale * base_2, None)
-    planning = (sequences, split_jobs, spec.window, group, tile.m, tile.n)
+    base_2 = math.log2(math.e)
+    scale, softcap = (spec.scale / spec.softcap, spec.softcap * base_2) if spec.softcap else (spec.scale * base_2, None)
+    scoring = (scale * k_scale, scale * v_scale, softcap)
+    planning = (sequences, split_jobs, spec.window, int(spec.chunked), group, tile.m, tile.n)
     ops.launch(plan_splits_kernel, (1,), batch.positions, batch.starts, plan, *planning)
     ops.launch(
         attention_kernel,
         (jobs * spec.kv_heads,),
         *(qkv, *map(ops.readable, cache), batch.positions, batch.starts, batch.table_rows, tables),
-        *(plan, spec.sinks, out, parts, log_sums),
+        *(plan, spec.sinks, absorbed, out, parts, log_sums),
         *(sequences, tables.stride(0), cache.keys.stride(0), cache.values.stride(0), *scoring, v_scale),
         **_head_sizes(spec),
         WINDOW=spec.window,
+        CHUNKED=spec.chunked,
         BLOCK_M=tile.m,
         BLOCK_N=tile.n,
         BLOCK_D=_block(spec.head_dim),

@@ -36,6 +36,7 @@ def _measure(
     sequences: int,
     jobs: int,
     window: int,
+    chunked: int,
     group: int,
     block_m: int,
     block_n: int,
@@ -45,6 +46,7 @@ def _measure(
     run = tl.load(starts + sequence + 1, mask=sequence < sequences, other=0) - start
     tiles = tl.cdiv(run * group, block_m)
     context = tl.load(positions + start + run // 2, mask=run > 0, other=-1) + 1
+    context -= chunked * (tl.maximum(context - 1, 0) // tl.maximum(window, 1) * window)
     context = tl.where(window > 0, tl.minimum(context, window), context)
     # A split writes each row in float32 for the merge to read: that must be small beside its keys and values.
     most = context // tl.maximum(block_n, 8 * tl.minimum(run * group, block_m))
@@ -58,7 +60,7 @@ def _accumulate(totals: tl.tensor, counts: tl.tensor, before: tl.tensor, real: t
 
 
 @triton.jit(
-    do_not_specialize=["sequences", "jobs", "window", "group", "block_m", "block_n"],
+    do_not_specialize=["sequences", "jobs", "window", "chunked", "group", "block_m", "block_n"],
     do_not_specialize_on_alignment=["positions", "starts"],
 )
 def plan_splits_kernel(
@@ -68,6 +70,7 @@ def plan_splits_kernel(
     sequences: int,
     jobs: int,  # that fill the card. The runs that are split share at most so many, by their work
     window: int,
+    chunked: int,
     group: int,
     block_m: int,
     block_n: int,
@@ -75,7 +78,9 @@ def plan_splits_kernel(
     work = tl.zeros((), tl.int64)
     for first in range(0, sequences, _RUNS):
         sequence = first + tl.arange(0, _RUNS)
-        _, tiles, context, _ = _measure(positions, starts, sequence, sequences, jobs, window, group, block_m, block_n)
+        _, tiles, context, _ = _measure(
+            positions, starts, sequence, sequences, jobs, window, chunked, group, block_m, block_n
+        )
         work += tl.sum(tiles * context)
 
     stride = sequences + 1
@@ -84,7 +89,7 @@ def plan_splits_kernel(
     for first in range(0, sequences, _RUNS):
         sequence = first + tl.arange(0, _RUNS)
         run, tiles, context, most = _measure(
-            positions, starts, sequence, sequences, jobs, window, group, block_m, block_n
+            positions, starts, sequence, sequences, jobs, window, chunked, group, block_m, block_n
         )
         splits = tl.maximum(tl.minimum((context * jobs // tl.maximum(work, 1)).to(tl.int32), most), 1)
         split_tokens, real = tl.where(splits > 1, run, 0), sequence < sequences

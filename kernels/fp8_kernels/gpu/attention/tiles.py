@@ -28,6 +28,7 @@ class Problem(NamedTuple):
     value_width: int
     window: int
     capped: bool
+    latent: bool
     query_bytes: int
     cache_bytes: int
 
@@ -36,12 +37,14 @@ class Problem(NamedTuple):
         """Among tuned tiles."""
         shape = f"{self.heads}x{self.kv_heads}x{self.head_dim} window {self.window}"
         shape += f" values {self.value_width}" * (self.value_width != self.head_dim) + " capped" * self.capped
+        if self.latent:
+            shape += " latent"
         return f"{KEY_PREFIX}{'decode' if self.decode else 'mixed'} {shape} bytes {self.query_bytes} {self.cache_bytes}"
 
 
-def problem(qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Problem:
+def problem(qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch, absorbed: Tensor | None = None) -> Problem:
     sizes = spec.heads, spec.kv_heads, spec.head_dim, spec.value_width, spec.window, bool(spec.softcap)
-    return Problem(batch.longest_run == 1, *sizes, qkv.itemsize, cache.keys.itemsize)
+    return Problem(batch.longest_run == 1, *sizes, absorbed is not None, qkv.itemsize, cache.keys.itemsize)
 
 
 def default(problem: Problem, target: Target) -> AttentionTile:
@@ -53,12 +56,19 @@ def default(problem: Problem, target: Target) -> AttentionTile:
             return AttentionTile(16, 16, 8 if target.capability else 4, 1)
         fp8 = problem.cache_bytes == 1
         return AttentionTile(16, 16 if fp8 or width > 64 else 32, 8, 1 if fp8 else stages)
+    few_rows = problem.decode and problem.heads <= 16 * problem.kv_heads
     if width > 256:  # wgmma needs 64 rows, which spill at this width
+        if problem.cache_bytes == 4:
+            return AttentionTile(16, 16, 8, 1)
+        if problem.latent and not target.operands_in_registers:  # its keys are narrow, which leaves room
+            return AttentionTile(16 if few_rows else 32, 32, 8, stages)
         return AttentionTile(16, 16, 8, stages)
     # Unaligned rows are copied in small pieces, each with its own address.
     unaligned = problem.head_dim % 16 or problem.value_width % 16
     n = 32 if wide or unaligned or target.operands_in_registers else 64
-    if problem.decode and problem.heads <= 16 * problem.kv_heads:
+    if problem.cache_bytes == 4:
+        n //= 2
+    if few_rows:
         return AttentionTile(16, n, 4, stages)
     return AttentionTile(32 if wide and target.operands_in_registers else 64, n, 8 if wide else 4, stages)
 
@@ -68,8 +78,11 @@ def candidates(problem: Problem, target: Target) -> list[AttentionTile]:
     tile = default(problem, target)
     others = [replace(tile, programs=programs) for programs in (128, 512, 1024)]
     if problem.query_bytes == 2:  # larger float32 tiles spill, and take minutes to compile
-        others += [replace(tile, n=n) for n in (tile.n // 2, tile.n * 2)]
+        others += [replace(tile, n=n) for n in (max(tile.n // 2, 16), tile.n * 2)]
         others += [replace(tile, stages=stages) for stages in ((3, 7) if target.capability else (1,))]
         others += [replace(tile, warps=8 if tile.warps == 4 else 4)]
-        others += [] if problem.decode else [replace(tile, m=128, n=n, warps=8) for n in (tile.n, tile.n * 2)]
+        if problem.latent:  # in decode too, all of a token's heads could share one pass over the cache
+            others += [replace(tile, m=m) for m in (16, 32, 64)]
+        elif not problem.decode:
+            others += [replace(tile, m=128, n=n, warps=8) for n in (tile.n, tile.n * 2)]
     return [tile, *others]
