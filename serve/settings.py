@@ -81,7 +81,7 @@ class Settings:
     kv_cache_dtype: Annotated[
         str,
         Flag(
-            "auto is FP8 only if the checkpoint asks for it; a float type switches that off",
+            "auto is FP8 if the checkpoint asks for it, and otherwise as the activations",
             choices=("auto", "fp8", *_FLOATS),
         ),
     ] = "auto"

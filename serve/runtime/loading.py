@@ -13,7 +13,7 @@ from fp8_format.process.heap import release_heap
 from fp8_kernels.backends import create_backend
 from fp8_kernels.interface import Backend
 
-from ..model.model import Model
+from ..model.model import Model, ModelSpec
 from ..model.split import Split
 from ..parallel.ranks import Ranks
 from ..settings import Settings
@@ -56,14 +56,19 @@ def load_model(checkpoint: Checkpoint, settings: Settings, length: int, ops: Bac
         model = Model(checkpoint, ops, split, length, weight_only, swaps=settings.model_impl != "transformers")
     except torch.OutOfMemoryError:
         raise Fp8KitError("the weights do not fit in this GPU: raise --tensor-parallel-size") from None
-    if settings.model_impl == "native" and not (model.spec.traced and model.spec.replayable):
-        raise Fp8KitError(f"this model runs as {model.spec.description}: drop --model-impl native")
-    if settings.max_model_len:
-        _check_length(length, model.spec.longest)
+    check_model(model.spec, settings, length)
     if ranks:
         ranks.least(0)  # every rank has loaded, so free memory means something
     release_heap()
     return model
+
+
+def check_model(spec: ModelSpec, settings: Settings, length: int) -> None:
+    """Refuses what only the way that it runs rules out."""
+    if settings.model_impl == "native" and not (spec.traced and spec.replayable):
+        raise Fp8KitError(f"this model runs as {spec.description}: drop --model-impl native")
+    if settings.max_model_len:
+        _check_length(length, spec.longest)
 
 
 def _collect_earlier_models(ops: Backend) -> None:
@@ -76,7 +81,7 @@ def _collect_earlier_models(ops: Backend) -> None:
 def choose_backend(checkpoint: Checkpoint, settings: Settings, sharers: int = 1) -> Backend:
     on_gpu = settings.backend != "cpu" and torch.cuda.is_available()
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-    dtype = _activation_dtype(checkpoint, settings, on_gpu)
+    dtype = activation_dtype(checkpoint, settings, on_gpu)
     if not on_gpu and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(min(torch.get_num_threads(), max(usable_cpus() // sharers, 1)))
     try:
@@ -90,7 +95,7 @@ def choose_backend(checkpoint: Checkpoint, settings: Settings, sharers: int = 1)
     return ops
 
 
-def _activation_dtype(checkpoint: Checkpoint, settings: Settings, on_gpu: bool) -> torch.dtype:
+def activation_dtype(checkpoint: Checkpoint, settings: Settings, on_gpu: bool) -> torch.dtype:
     if settings.dtype != "auto":
         return getattr(torch, settings.dtype)
     if not on_gpu:
@@ -101,6 +106,12 @@ def _activation_dtype(checkpoint: Checkpoint, settings: Settings, on_gpu: bool) 
 
 
 def cache_dtype(checkpoint: Checkpoint, settings: Settings, ops: Backend, paged_caches: int) -> torch.dtype:
+    if settings.kv_cache_dtype not in ("auto", "fp8"):
+        named: torch.dtype = getattr(torch, settings.kv_cache_dtype)
+        if named != ops.dtype and not paged_caches:
+            logger.warning("--kv-cache-dtype is not used, since this model does not use our paged attention")
+            return ops.dtype
+        return named
     asked = bool(checkpoint.quant and checkpoint.quant.kv_cache)
     fp8 = settings.kv_cache_dtype == "fp8" or (asked and settings.kv_cache_dtype == "auto")
     if fp8 and not paged_caches:
