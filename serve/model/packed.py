@@ -36,6 +36,7 @@ class Packed:
         self._layers = _attention_layers(model, mixing, calls, kv_scales, length)
         self._latent = [model.get_submodule(call.module) for call in mixing.calls if call.expansion]
         self.linears = [linear for layer in self._layers for linear in layer.absorbed or ()]  # not yet loaded
+        self.attentions = [(layer.own, layer.absorbed is not None) for layer in self._layers]  # and whether latent
         self._states = [StateLayer.of(call, index, calls.split) for index, call in enumerate(mixing.states)]
         attentions = tuple(layer.own for layer in self._layers if layer.writes)
         self.caches = CacheSpec(attentions, tuple(layer.shape for layer in self._states))
