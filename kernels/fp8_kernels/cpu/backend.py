@@ -23,6 +23,7 @@ from ..operands import (
     KVCache,
     Norm,
     Quantizer,
+    Recurrence,
     Router,
     Routing,
     Weight,
@@ -188,6 +189,32 @@ class CpuBackend(Reference):
         )
         return out
 
+    def convolve(self, x: Tensor, taps: Tensor, bias: Tensor | None, silu: bool, state: Tensor, batch: Batch) -> Tensor:
+        out = self._empty(x.shape)
+        inputs = dict(x=x, x_stride=x.stride(0), columns=x.shape[1], width=len(taps), taps=taps, bias=bias)
+        self._call("convolve", **_runs(state, batch), **inputs, silu=silu, out=out)
+        return out
+
+    def recur(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        log_decay: Tensor,
+        beta: Tensor,
+        spec: Recurrence,
+        state: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        out = self._empty(v.shape)
+        inputs = dict(q=q, k=k, v=v, log_decay=log_decay, beta=beta)
+        strides = dict(q_stride=q.stride(0), k_stride=k.stride(0), v_stride=v.stride(0))
+        strides |= dict(decay_stride=log_decay.stride(0), beta_stride=beta.stride(0))
+        sizes = dict(heads=v.shape[1], key_heads=k.shape[1], key_dim=k.shape[2], value_dim=v.shape[2])
+        rule = dict(per_key=log_decay.dim() == 3, delta=spec.delta, normalise=spec.normalise, scale=float(spec.scale))
+        self._call("recur", **_runs(state, batch), **inputs, **strides, **sizes, **rule, out=out)
+        return out
+
     def route(self, logits: Tensor, router: Router) -> Routing:
         rows, experts = logits.shape
         router.check(experts)
@@ -248,7 +275,7 @@ def _layer(qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Argume
         qkv=qkv,
         keys=cache.keys,
         values=cache.values,
-        fp8=fp8,
+        type=_TYPES[cache.keys.dtype],
         heads=spec.heads,
         kv_heads=spec.kv_heads,
         dim=spec.head_dim,
@@ -259,4 +286,16 @@ def _layer(qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Argume
         k_scale=float(spec.k_scale) if fp8 else 1.0,
         v_scale=float(spec.v_scale) if fp8 else 1.0,
         positions=batch.positions,
+    )
+
+
+def _runs(state: Tensor, batch: Batch) -> Arguments:
+    return dict(
+        sequences=batch.table_rows.shape[0],
+        starts=batch.starts,
+        positions=batch.positions,
+        table_rows=batch.table_rows,
+        state_rows=batch.state_rows,
+        state=state,
+        state_stride=state.stride(0),
     )

@@ -88,7 +88,7 @@ void combine(const Combine *, Team);
 typedef struct {
     float *qkv; /* [tokens, (heads + kv_heads) * dim + kv_heads * value_dim] */
     char *keys, *values;
-    i64 fp8, heads, kv_heads, dim, value_dim, padded_dim, padded_value_dim;
+    i64 type, heads, kv_heads, dim, value_dim, padded_dim, padded_value_dim;
     i64 block_stride; /* in elements, for keys and values alike */
     double k_scale, v_scale;
     const int32_t *positions;
@@ -116,6 +116,34 @@ typedef struct {
     float *out;            /* [tokens, heads, value_dim] */
 } Attend;
 void attention(const Attend *, Team);
+
+/* A batch's runs of tokens, and a state for each. Strides are in elements. */
+typedef struct {
+    i64 sequences;
+    const int32_t *starts, *positions, *table_rows, *state_rows;
+    float *state;
+    i64 state_stride;
+} Runs;
+
+typedef struct {
+    Runs runs; /* a state is [width - 1, columns] */
+    const float *x;
+    i64 x_stride, columns, width;
+    const float *taps, *bias; /* [width, columns], and [columns] or NULL */
+    i64 silu;
+    float *out;
+} Convolve;
+void convolve(const Convolve *, Team);
+
+typedef struct {
+    Runs runs; /* a state is [heads, key_dim, value_dim] */
+    const float *q, *k, *v, *log_decay, *beta;
+    i64 q_stride, k_stride, v_stride, decay_stride, beta_stride;
+    i64 heads, key_heads, key_dim, value_dim, per_key, delta, normalise;
+    double scale;
+    float *out;
+} Recur;
+void recur(const Recur *, Team);
 
 typedef struct {
     i64 function;
