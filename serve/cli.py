@@ -1,4 +1,4 @@
-"""Serve a model over the OpenAI API, or answer one prompt."""
+"""Serve a model over the OpenAI API, answer one prompt, or tell whether it will fit."""
 
 import argparse
 import errno
@@ -14,6 +14,7 @@ from fp8_format.process.heap import starting_up
 
 from .flags import add_engine_flags, read_settings
 from .params import SamplingParams
+from .sizes import parse_size
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -22,6 +23,15 @@ def parse_arguments() -> argparse.Namespace:
     add_engine_flags(parser)
     add("--prompt", metavar="TEXT", help="print one greedy answer instead of serving")
     add("--max-tokens", type=int, metavar="N", help="of that answer (default: 256)")
+    add = parser.add_argument_group("will it fit?").add_argument
+    add("--dry-run", action="store_true", help="count the memory from config.json, and load nothing")
+    add(
+        "--device-memory",
+        type=parse_size,
+        metavar="SIZE",
+        help="plan for GPUs of this size, such as 80G, or with --backend cpu for so much RAM (default: this machine)",
+    )
+    add("--json", action="store_true", help="print the figures as JSON")
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="default: 127.0.0.1")
     add("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
@@ -46,11 +56,21 @@ def parse_arguments() -> argparse.Namespace:
     args.served_model_name = args.served_model_name[-1] if args.served_model_name else [args.model]
     if args.max_tokens is not None and args.prompt is None:
         parser.error("--max-tokens goes with --prompt; a request to the server gives its own")
+    _check_dry_run_flags(parser, args)
     if args.max_queued < 0 or not 0 <= args.port <= 65535:
         parser.error("--max-queued cannot be negative, and --port must be from 0 to 65535")
     if not all(key.strip() for key in args.api_key):
         parser.error("the API key is empty, which would leave the API unguarded")
     return args
+
+
+def _check_dry_run_flags(parser: Parser, args: argparse.Namespace) -> None:
+    if not args.dry_run and (args.json or args.device_memory is not None):
+        parser.error("--json and --device-memory go with --dry-run")
+    if args.dry_run and args.prompt is not None:
+        parser.error("--dry-run loads no weights, so it cannot answer a --prompt")
+    if args.device_memory is not None and args.device_memory < 1024:  # gigabytes were meant
+        parser.error(f"--device-memory is in bytes, and cannot be {args.device_memory}: give a unit, as in 80G")
 
 
 def _take_model(parser: Parser, lists: list[list[str]]) -> str:
@@ -93,6 +113,13 @@ def main() -> int:
     if world > 1 and args.tensor_parallel_size not in (None, world):
         raise Fp8KitError(f"torchrun started {world} ranks, and --tensor-parallel-size is {args.tensor_parallel_size}")
     settings = read_settings(args, tensor_parallel_size=world)
+    if args.dry_run:
+        with starting_up():
+            from .tools.dry_run import dry_run
+
+            report = dry_run(settings, args.device_memory)
+        print(report.as_json() if args.json else report)
+        return 0
     params = SamplingParams(temperature=0, max_tokens=256 if args.max_tokens is None else args.max_tokens)
     ranks = None
     if world > 1:  # before anything that can fail, so that the other ranks notice if it does

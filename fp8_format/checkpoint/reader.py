@@ -47,9 +47,16 @@ def read_matrix(checkpoint: Checkpoint, matrix: Matrix, rows: range | None = Non
 
 
 def read_linear(
-    checkpoint: Checkpoint, stack: Stack, rows: Sequence[range] | None = None, columns: range | None = None
+    checkpoint: Checkpoint,
+    stack: Stack,
+    rows: Sequence[range] | None = None,
+    columns: range | None = None,
+    scales_only: bool = False,
 ) -> GemmWeights:
-    """Fuse each group and stack the experts. `rows` index the fused matrix; only the slices are read."""
+    """Fuse each group and stack the experts. `rows` index the fused matrix; only the slices are read.
+
+    With `scales_only`, the weight is left on the meta device, and there is no bias.
+    """
     rows, columns = rows or [range(stack[0].rows)], columns or range(stack[0].columns)
     stored = [checkpoint.stored[member.name] for member in members(stack)]
     schemes = [held.scheme for held in stored if held.scheme]
@@ -63,15 +70,17 @@ def read_linear(
     dtype = torch_dtype(dtypes.pop()) if len(dtypes) == 1 else torch.float32
 
     height = sum(map(len, rows))
-    weight = torch.empty(len(stack), height, len(columns), dtype=dtype)
+    weight = torch.empty(len(stack), height, len(columns), dtype=dtype, device="meta" if scales_only else None)
     scale = torch.ones(len(stack), height, len(group_starts), dtype=torch.float32)
-    bias = scale.new_empty(height) if stack[0].members[0].bias else None
+    bias = scale.new_empty(height) if stack[0].members[0].bias and not scales_only else None
     for expert, fused in enumerate(stack):
         for member, taken, into in _pieces(fused, rows):
             held = checkpoint.stored[member.name]
             if quantized:
                 scales, width = row_scales(held, member)
                 scale[expert, into] = scales[taken.start : taken.stop, group_starts // width]
+            if scales_only:
+                continue
             if held.scheme and not quantized:
                 weight[expert, into] = read_matrix(checkpoint, member, taken)[:, columns.start : columns.stop]
             else:

@@ -120,7 +120,7 @@ class Checkpoint:
     def _take_gemm(self, gemm: Gemm) -> None:
         for group in gemm.groups:
             for member in group.members:
-                declared = self._declared(member.name, group.name)
+                declared = self.declared(member.name, group.name)
                 stored = self._take_matrix(member, declared)
                 if stored and declared and not stored.scheme:
                     self.disagreements["not in the ignore list, but stored and run unquantized"].append(member.name)
@@ -128,7 +128,8 @@ class Checkpoint:
                     self.disagreements["in the ignore list, but stored and run in FP8"].append(member.name)
         self._check_agreement(gemm)
 
-    def _declared(self, *names: str) -> Scheme | None:
+    def declared(self, *names: str) -> Scheme | None:
+        """What the config says of a matrix, given its name and its group's."""
         if self._rules is None:
             return None
         spellings = [spelling for name in names for spelling in self.inventory.spellings(name)]

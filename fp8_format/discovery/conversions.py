@@ -10,7 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 
@@ -54,6 +60,12 @@ def dtypes_in_memory(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
         parameter: next((precise[pattern] for pattern in precise if re.search(pattern, parameter)), tensor.dtype)
         for parameter, tensor in model.state_dict().items()
     }
+
+
+def as_saved(model: Any) -> dict[str, Tensor]:
+    """The tensors that `save_pretrained` would write, by their names on disk."""
+    state = {name: tensor for name, tensor in model.state_dict().items() if name not in model.all_tied_weights_keys}
+    return revert_weight_conversion(model, state)
 
 
 class Conversions:

@@ -11,6 +11,7 @@ from ..models.inventory import Gemm, Inventory, Stacked
 from .conversions import Conversions, dtypes_in_memory
 
 Read = Callable[[str], Tensor]  # a tensor by its name on disk, in its shape there
+Cast = Callable[[Tensor, torch.device, torch.dtype], Tensor]
 
 
 class Maker(NamedTuple):
@@ -35,12 +36,12 @@ class Parameters:
         for target, conversion in self._conversions.by_target.items():
             self.makers.append(Maker(self._twins(target), [*conversion.sources], partial(conversion.run, model)))
 
-    def load(self, makers: Iterable[Maker], read: Read, device: torch.device) -> list[str]:
+    def load(self, makers: Iterable[Maker], read: Read, device: torch.device, cast: Cast = Tensor.to) -> list[str]:
         """Returns the parameters that it filled."""
         filled = []
         for maker in makers:
             for parameter, tensor in maker.make(read).items():
-                tensor = tensor.to(device, self._dtypes[parameter])
+                tensor = cast(tensor, device, self._dtypes[parameter])
                 for twin in self._twins(parameter):
                     self.put(twin, tensor)
                     filled.append(twin)

@@ -1,6 +1,6 @@
 """Fills transformers' blank model from a checkpoint. Its matrices are read later, straight into the backend's form."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -13,7 +13,7 @@ from fp8_format.checkpoint.validation import Checkpoint
 from fp8_format.discovery.blank import blank_model
 from fp8_format.discovery.parameters import Maker, Parameters
 from fp8_format.discovery.structure import structure_of
-from fp8_format.models.inventory import Gemm, Layer, Stacked
+from fp8_format.models.inventory import Gemm, Layer, Stack, Stacked
 from fp8_kernels.operands import Quantizer, Weight
 
 from .calls import Calls
@@ -21,19 +21,55 @@ from .layers import Linear, Read
 from .modules import EXPERTS, Experts, Fused, Intercepted
 
 
+class TensorReader:
+    """Every value that the loader takes from a checkpoint comes through here, so that a dry run can do without."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self._matrices = {f"{matrix.name}.weight": matrix for matrix in checkpoint.inventory.unquantized}
+
+    def tensor(self, name: str) -> Tensor:
+        """Another tool may have quantized a matrix that we never would."""
+        matrix = self._matrices.get(name)
+        if matrix and self.checkpoint.stored[matrix.name].scheme:
+            return read_matrix(self.checkpoint, matrix)
+        return read_finite(self.checkpoint.entries[name])
+
+    def fill(self, parameters: Parameters, maker: Maker, device: torch.device) -> None:
+        parameters.load([maker], lambda name: self.tensor(name).clone(), device)
+
+    def linear(self, stack: Stack, rows: Sequence[range], columns: range | None) -> GemmWeights:
+        return read_linear(self.checkpoint, stack, rows, columns)
+
+    def distinct_names(self) -> list[str]:
+        """Without a tied head that is only a second copy of the embedding."""
+        inventory, entries = self.checkpoint.inventory, self.checkpoint.entries
+        embedding, head = f"{inventory.embedding.name}.weight", f"{inventory.head.name}.weight"
+        if inventory.tied and embedding in entries and head in entries and self._same(embedding, head):
+            return [name for name in entries if name != head]
+        return list(entries)
+
+    def _same(self, first: str, second: str) -> bool:
+        return torch.equal(self.tensor(first), self.tensor(second))
+
+
 class Loader:
     def __init__(
-        self, checkpoint: Checkpoint, calls: Calls, spared: Container[str], attention: str | None = "eager"
+        self,
+        checkpoint: Checkpoint,
+        calls: Calls,
+        spared: Container[str],
+        attention: str | None = "eager",
+        reader: TensorReader | None = None,
     ) -> None:
         """The `spared` projections' activations are not quantized."""
-        self._checkpoint = checkpoint
+        self._reader = reader or TensorReader(checkpoint)
         self._inventory = inventory = checkpoint.inventory
         self._calls = calls
         self._ops = calls.ops
         self._spared = spared
         self.model = blank_model(inventory.config, self._ops.dtype, attention)
-        self._parameters = Parameters(self.model, inventory, _distinct_tensors(checkpoint), self._ops.dtype)
-        self._matrices = {f"{matrix.name}.weight": matrix for matrix in inventory.unquantized}
+        self._parameters = Parameters(self.model, inventory, self._reader.distinct_names(), self._ops.dtype)
         self._direct = structure_of({**inventory.config}).seen.read_directly
         self._makers = {name: maker for maker in self._parameters.makers for name in maker.sources}
 
@@ -56,7 +92,7 @@ class Loader:
             if all(map(self._is_table_or_head, maker.targets)):
                 tables.append(maker)
             else:
-                self._parameters.load([maker], lambda name: self._read(name).clone(), device)
+                self._reader.fill(self._parameters, maker, device)
         for maker in tables:  # after the head's bias
             self._load_table_and_head(maker)
 
@@ -68,7 +104,7 @@ class Loader:
 
     def _load_table_and_head(self, maker: Maker) -> None:
         """It keeps the dtype that it is stored in, and is held once if it is tied."""
-        matrix = next(iter(maker.make(self._read).values()))
+        matrix = next(iter(maker.make(self._reader.tensor).values()))
         count, width = matrix.shape
         rows = self._calls.split.share(count)
         modules = [self._module(target) for target in maker.targets]
@@ -143,15 +179,8 @@ class Loader:
     def _linear(self, gemm: Gemm, order: Tensor, bias: Tensor | None) -> Linear:
         """`order` has the rows of the fused matrix on disk, as the model wants them."""
         spared = gemm.matrices[0].name in self._spared
-        read: Read = partial(_read_share, self._checkpoint, self._calls, gemm, order, bias, spared)
+        read: Read = partial(_read_share, self._reader, self._calls, gemm, order, bias, spared)
         return Linear(len(order), gemm.groups[0].columns, read)
-
-    def _read(self, name: str) -> Tensor:
-        """Another tool may have quantized a matrix that we never would."""
-        matrix = self._matrices.get(name)
-        if matrix and self._checkpoint.stored[matrix.name].scheme:
-            return read_matrix(self._checkpoint, matrix)
-        return read_finite(self._checkpoint.entries[name])
 
     def _path(self, held: Stacked) -> str:
         return held.name.rpartition(".")[0]
@@ -161,7 +190,7 @@ class Loader:
 
 
 def _read_share(
-    checkpoint: Checkpoint,
+    reader: TensorReader,
     calls: Calls,
     gemm: Gemm,
     order: Tensor,
@@ -178,7 +207,7 @@ def _read_share(
         bias = None if bias is None else bias[..., own_rows]
     rows, places = order.unique(return_inverse=True)
     runs = rows.tensor_split((rows.diff() > 1).nonzero()[:, 0] + 1)
-    stored = read_linear(checkpoint, gemm.groups, [range(int(run[0]), int(run[-1]) + 1) for run in runs], own_columns)
+    stored = reader.linear(gemm.groups, [range(int(run[0]), int(run[-1]) + 1) for run in runs], own_columns)
     weight, scale = stored.weight, stored.scale
     if not torch.equal(rows, order):
         weight = weight.view(torch.uint8)[:, places].view(weight.dtype)
@@ -213,14 +242,3 @@ def _expert_order(gemm: Gemm, held: Stacked) -> Tensor:
     """The rows of an expert's fused matrix, as this parameter has them."""
     numbers = _row_numbers(gemm)[held.members.start : held.members.stop]
     return torch.stack(numbers, dim=int(held.interleaved)).flatten()
-
-
-def _distinct_tensors(checkpoint: Checkpoint) -> list[str]:
-    """Without a tied head that is only a second copy of the embedding."""
-    inventory = checkpoint.inventory
-    tables = (inventory.embedding, inventory.head)
-    embedding, head = (f"{table.name}.weight" for table in tables)
-    twice = inventory.tied and embedding in checkpoint.entries and head in checkpoint.entries
-    if twice and torch.equal(*(read_matrix(checkpoint, table) for table in tables)):
-        return [name for name in checkpoint.entries if name != head]
-    return list(checkpoint.entries)

@@ -22,7 +22,7 @@ from fp8_kernels.operands import Batch
 from .caches import Caches, CacheSpec
 from .calls import Calls
 from .forwards import BySequence, Forward
-from .loader import Loader
+from .loader import Loader, TensorReader
 from .modules import Intercepted
 from .packed import Packed
 from .proof import PROVED_LENGTH, Proof
@@ -71,17 +71,27 @@ def check_ranks(checkpoint: Checkpoint, size: int) -> None:
 class ModelPlan:
     """How a model will run and be split. None of its projections is loaded yet."""
 
-    def __init__(self, checkpoint: Checkpoint, calls: Calls, length: int, weight_only: bool, swaps: bool) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        calls: Calls,
+        length: int,
+        weight_only: bool,
+        swaps: bool,
+        reader: TensorReader | None = None,
+        rotaries: Callable[[Any, torch.device, int], Rotaries] = Rotaries,
+    ) -> None:
+        """A dry run gives its own `reader` and `rotaries`, which take no memory."""
         inventory = checkpoint.inventory
         check_ranks(checkpoint, calls.split.size)
         self._split = calls.split
         self.faults: list[str] = []
         spared = {matrix.name for matrix in inventory.projections} if weight_only else set()
-        loader = Loader(checkpoint, calls, spared)
+        loader = Loader(checkpoint, calls, spared, reader=reader)
         self.module = loader.model
         self.linears = [linear for linears in loader.linears.values() for linear in linears]
         length = max(length, PROVED_LENGTH)
-        self.rotaries = Rotaries(self.module, calls.ops.device, length)
+        self.rotaries = rotaries(self.module, calls.ops.device, length)
         mixing = structure_of(inventory.config).mixing
         self.packed = self.attempt(partial(Packed, self.module, mixing, calls, _kv_scales(checkpoint), length))
         if self.packed:
@@ -115,14 +125,7 @@ class Model:
         self.ops = ops
         calls = Calls(ops, split)
         model_type = checkpoint.inventory.model_type
-        with (
-            refusing(model_type, "cannot run it"),
-            torch.inference_mode(False),
-            torch.no_grad(),
-            _float32_by_default(),
-            warnings.catch_warnings(action="ignore"),
-            ops.as_reference(),
-        ):
+        with trying(model_type, ops):
             plan = ModelPlan(checkpoint, calls, length, weight_only, swaps)
             for linear in plan.linears:
                 linear.load(split)
@@ -132,7 +135,7 @@ class Model:
             raise Fp8KitError(f"the architecture {model_type!r} cannot be served: {plan.faults[-1]}")
         self._forward = forward
         self.states = forward.states  # what each running sequence keeps outside our caches
-        self.spec = _describe(plan, forward, proof, ops, split)
+        self.spec = describe(plan, forward, proof, ops, split)
 
     @torch.inference_mode()
     def forward(self, batch: Batch, caches: Caches, wanted: Tensor | None = None, out: Tensor | None = None) -> Tensor:
@@ -141,6 +144,20 @@ class Model:
         if out is None or logits is out:
             return logits.float()
         return out.copy_(logits)
+
+
+@contextlib.contextmanager
+def trying(model_type: str, ops: Backend) -> Iterator[None]:
+    """Around the trials that plan and prove a model."""
+    with (
+        refusing(model_type, "cannot run it"),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        _float32_by_default(),
+        warnings.catch_warnings(action="ignore"),
+        ops.as_reference(),
+    ):
+        yield
 
 
 @contextlib.contextmanager
@@ -161,7 +178,7 @@ def _fastest_proved(plan: ModelPlan, proof: Proof) -> Forward | None:
     return plan.attempt(lambda: proof.check(BySequence(plan.module)))
 
 
-def _describe(plan: ModelPlan, forward: Forward, proof: Proof, ops: Backend, split: Split) -> ModelSpec:
+def describe(plan: ModelPlan, forward: Forward, proof: Proof, ops: Backend, split: Split) -> ModelSpec:
     compiled = forward if isinstance(forward, Compiled) else None
     longest, switch = plan.rotaries.longest, plan.rotaries.switch
     if switch and not compiled:  # transformers would give a whole batch the other angles

@@ -68,6 +68,7 @@ class Rotaries:
     """
 
     def __init__(self, model: Any, device: torch.device, length: int) -> None:
+        self._device = device
         self._found = _find(model, device)
         rotaries = list(self._found.values())
         switches = {rotary.switch(length) for rotary in rotaries} - {None}
@@ -95,12 +96,15 @@ class Rotaries:
         fold, repeat = next(layout for layout in _LAYOUTS if torch.equal(layout[1](layout[0](samples)), samples))
         key = samples.cpu().numpy().tobytes()
         if key not in self._tables:
-            table = samples.new_empty(sum(lengths), 2 * fold(samples).shape[-1])
-            for length, rows in zip(lengths, table.split(lengths), strict=True):
-                for positions, chunk in zip(torch.arange(length).split(_CHUNK), rows.split(_CHUNK), strict=True):
-                    chunk.copy_(fold(rotary.within(length, positions)).transpose(0, 1).flatten(1))
-            self._tables[key] = table
+            self._tables[key] = self._table(rotary, fold, lengths, 2 * fold(samples).shape[-1])
         return self._tables[key], repeat
+
+    def _table(self, rotary: Rotary, fold: Callable[[Tensor], Tensor], lengths: list[int], width: int) -> Tensor:
+        table = torch.empty(sum(lengths), width, dtype=torch.float32, device=self._device)
+        for length, rows in zip(lengths, table.split(lengths), strict=True):
+            for positions, chunk in zip(torch.arange(length).split(_CHUNK), rows.split(_CHUNK), strict=True):
+                chunk.copy_(fold(rotary.within(length, positions)).transpose(0, 1).flatten(1))
+        return table
 
 
 def _stays(rotary: Rotary, first: int, last: int) -> bool:

@@ -42,6 +42,8 @@ class Arena:
 
     def store(self, tensor: Tensor) -> Tensor:
         """A contiguous copy, aligned to a cache line."""
+        if tensor.is_meta:
+            return tensor.contiguous()
         if tensor.nbytes > len(self._free):
             self._free = lazy_zeros((max(tensor.nbytes, _CHUNK_BYTES),), torch.uint8, huge_pages=True)
         copy = self._free[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
