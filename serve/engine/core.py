@@ -16,7 +16,6 @@ from fp8_format.errors import first_line
 
 from ..parallel.ranks import RankError, Ranks
 from ..runtime.runner import start_runner
-from ..runtime.sequence import Chunk
 from ..settings import Settings
 from .draft import Draft
 from .generation import NOT_FINITE, Generation, Update, Work
@@ -86,7 +85,7 @@ class Engine:
 
     def step(self) -> list[Update]:
         work, draft = self._schedule()
-        launched = self._run(work, draft)
+        launched = self._run_apart(work) if self.spec.stateful else self._run(work, draft)
         if self.overlap:
             launched, self._in_flight = self._in_flight, launched
         updates = self._postprocess(launched)
@@ -97,13 +96,24 @@ class Engine:
     def _schedule(self) -> tuple[Work, Draft | None]:
         work = self.scheduler.schedule()
         self._free_states()
+        if snapshots := self.scheduler.cache.snapshots:
+            self.runner.copy_states(snapshots.take_copies())
         if work and self.speculator and (guesses := self.speculator.guess(work)):
             return work, Draft(self.speculator, work, guesses)
         return work, None
 
     def _free_states(self) -> None:
-        if self.spec.stateful:
+        if not self.spec.packed:
             self.runner.retain_states(generation.row for generation in self.scheduler.running)
+
+    def _run_apart(self, work: Work) -> Launched:
+        """Each sequence that was in a failed step has a pass of its own, where only the culprit can fail."""
+        trusted = [(generation, chunk) for generation, chunk in work if chunk.start >= generation.suspect_until]
+        suspects = [(generation, chunk) for generation, chunk in work if chunk.start < generation.suspect_until]
+        launched = self._run(trusted)
+        for suspect in suspects:
+            launched += self._run([suspect])
+        return launched
 
     def _run(self, work: Work, draft: Draft | None = None) -> Launched:
         """Queues the forward pass and the draws. Until both are queued, nothing changes that a retry would not redo."""
@@ -133,21 +143,24 @@ class Engine:
             draft.give_up()
             if draft.depth:  # each has had its token for this step
                 return []
-            return self._run([self._afresh(generation, chunk) for generation, chunk in work])
+            return self._run([(generation, chunk._replace(sent=0)) for generation, chunk in work])
         if len(work) == 1:
             generation, _ = work[0]
             self.scheduler.remove(generation)
             return [_Failure(generation, error)]
+        if self.spec.stateful:
+            self._restart(work)
+            return []
         launched: Launched = []
         for generation, chunk in work:
-            launched += self._run([self._afresh(generation, chunk)])
+            launched += self._run([(generation, chunk._replace(sent=0))])
         return launched
 
-    def _afresh(self, generation: Generation, chunk: Chunk) -> tuple[Generation, Chunk]:
-        if self.spec.stateful:  # the failed step may have moved its state on
-            chunk = chunk._replace(tokens=generation.tokens[: chunk.start] + chunk.tokens, start=0)
-            generation.computed = 0
-        return generation, chunk._replace(sent=0)
+    def _restart(self, work: Work) -> None:
+        """The failed step may have moved their states on, so each is admitted again: at a snapshot, or at 0."""
+        for generation, chunk in reversed(work):
+            generation.suspect_until = chunk.start + len(chunk.tokens)
+            self.scheduler.preempt(generation)
 
     def _advance(self, work: Work, readout: Readout) -> None:
         """All that follows from a step whatever tokens it draws."""

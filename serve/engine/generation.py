@@ -49,6 +49,7 @@ class Generation(Sequence):
         # What has come of it.
         self.text = text
         self.prompt_logprobs: list[TokenLogprobs | None] = [None]
+        self.suspect_until = 0  # a step failed on its way to this position, so until then it runs alone
         self.ended = False  # then whatever the device still returns for it is dropped
 
     @property

@@ -8,7 +8,9 @@ from fp8_kernels.operands import PAGE
 from ..model.model import ModelSpec
 from ..runtime.model_runner import ModelRunner
 from ..settings import Settings
-from .cache_manager import CacheManager
+from .cache.manager import KEPT_CONVERSATIONS, CacheManager
+from .cache.pool import Pool
+from .cache.snapshots import Snapshots
 from .generation import Generation
 from .scheduler import Scheduler
 from .speculation import Speculator
@@ -20,18 +22,29 @@ def make_scheduler(
     runner: ModelRunner, inventory: Inventory, settings: Settings, streaming: bool
 ) -> Scheduler[Generation]:
     spec, costs = runner.model.spec, runner.costs
-    keep = None
-    if costs.lazy_memory and settings.kv_cache_memory_bytes is None:
-        keep = runner.blocks // 16  # old prefixes may not take memory that would otherwise stay free
-    share = settings.enable_prefix_caching and not spec.stateful  # no block holds a state
-    cache = CacheManager(runner.blocks // runner.groups, PAGE, keep, share, runner.groups)
-
+    cache = _make_cache(runner, settings)
     if not costs.slow_prefill:
         return Scheduler(cache, runner.max_sequences, runner.step_tokens)
     # A whole step's tokens deep in a context would hold the other sequences up for many seconds.
     depth = _attention_depth(inventory, spec)
     paced = streaming and settings.max_num_batched_tokens is None
     return Scheduler(cache, runner.max_sequences, runner.step_tokens, depth, paced)
+
+
+def _make_cache(runner: ModelRunner, settings: Settings) -> CacheManager:
+    spec = runner.model.spec
+    kept_blocks = kept_snapshots = None
+    if runner.costs.lazy_memory and settings.kv_cache_memory_bytes is None:
+        # Old prefixes take little of the memory that would otherwise stay free, until somebody misses one.
+        kept_blocks = runner.blocks // 32
+        kept_snapshots = 3 * KEPT_CONVERSATIONS  # a turn leaves up to three
+    snapshots = None
+    if runner.snapshots:
+        snapshots = Snapshots(runner.max_sequences, runner.snapshots, kept_snapshots)
+    share = settings.enable_prefix_caching and (snapshots is not None or not spec.stateful)
+    return CacheManager(
+        Pool(runner.blocks, kept_blocks), PAGE, spec.caches.groups, runner.step_tokens, share, snapshots
+    )
 
 
 def make_speculator(

@@ -2,18 +2,16 @@
 
 Every running sequence gets a token. Of what is left, the oldest prompt gets half and the rest goes to
 the shortest first, so a short request passes a long prefill and cannot starve it. Only the youngest
-sequence is ever preempted, and the cache holds at least one whole context, so the oldest always advances.
+sequence is ever preempted, and the cache holds the longest at its peak, so the oldest always advances.
 """
 
 import itertools
 import sys
 from collections import deque
-from collections.abc import Iterator
 from typing import Generic, TypeVar
 
-from ..model.caches import spread
 from ..runtime.sequence import PENDING, SCORED_ROWS, Chunk, Sequence
-from .cache_manager import CacheManager
+from .cache.manager import CacheManager
 
 _MOST_WEIGHT = 16  # or chunks would be too short to multiply well
 _LEAST_PACE = 1  # tokens beyond the first: two take about as long to multiply as the weights take to read
@@ -39,6 +37,7 @@ class Scheduler(Generic[S]):
         self._paced = paced
         self.waiting: deque[S] = deque()
         self.running: list[S] = []  # the oldest first
+        self._rows: dict[int, S] = {}  # the same, by their rows
         self._steps_alone = _LINGER
         self.preemptions = 0
         self.admitted_tokens = self.reused_tokens = 0
@@ -48,7 +47,8 @@ class Scheduler(Generic[S]):
 
     def remove(self, sequence: S) -> None:
         """Whether it has finished, failed or been abandoned; harmless if it is already gone."""
-        if sequence in self.running:
+        if self._rows.get(sequence.row) is sequence:
+            del self._rows[sequence.row]
             self.running.remove(sequence)
             self.cache.release(sequence)
         elif sequence in self.waiting:
@@ -64,45 +64,51 @@ class Scheduler(Generic[S]):
         self._grow_running()
         prompts = [sequence for sequence in self.running if sequence.computed < len(sequence.tokens) - 1]
         self._admit_waiting(prompts)
-        extra = self._share(prompts)
+        ends = self._grow_prompts(self._share(prompts))
         step = []
         for sequence in self.running:
             start = sequence.computed
-            if sequence in extra:
-                tokens = sequence.tokens[start : start + 1 + extra[sequence]]
+            if sequence in ends:
+                tokens = sequence.tokens[start : ends[sequence]]
                 first_wanted = sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1
                 logits = max(start + len(tokens) - first_wanted, 0)
             else:
                 tokens = sequence.tokens[start:] or [PENDING]
                 logits = 1
-            groups = self.cache.groups
-            blocks = sequence.blocks if groups == 1 else spread(sequence.blocks, groups)
-            place = sequence.long_context, sequence.row, sequence.sent * groups, sequence.rewound
-            step.append((sequence, Chunk(tokens, start, blocks, logits, *place)))
+            place = sequence.long_context, sequence.row, sequence.sent, sequence.rewound
+            step.append((sequence, Chunk(tokens, start, sequence.blocks, logits, *place)))
         return step
 
     def _grow_running(self) -> None:
-        """Each that has filled its blocks gets another, at the cost of the youngest if need be."""
-        block_tokens = self.cache.block_tokens
-        full = [sequence for sequence in self.running if sequence.computed == len(sequence.blocks) * block_tokens]
-        for sequence in full:
-            while sequence.blocks and not self.cache.grow(sequence):  # with none, it was itself preempted
-                self.preempt(self.running[-1])
+        for sequence in self.cache.filled(self.running):
+            self._grow(sequence, sequence.computed + 1)
+
+    def _grow_prompts(self, extra: dict[S, int]) -> dict[S, int]:
+        """Where each prompt's chunk ends."""
+        ends = {}
+        for sequence, more in extra.items():
+            ends[sequence] = self.cache.chunk_end(sequence, sequence.computed + 1 + more)
+            self._grow(sequence, ends[sequence])
+        return ends
+
+    def _grow(self, sequence: S, end: int) -> None:
+        """At the cost of the youngest if need be, which may be itself."""
+        while self._rows.get(sequence.row) is sequence and not self.cache.grow(sequence, end):
+            self.preempt(self.running[-1])
 
     def _admit_waiting(self, prompts: list[S]) -> None:
         """Only those that this step has tokens for: one that waits may find its prefix cached. They join `prompts`."""
-        rows = self._free_rows()
         demand = sum(map(self._cost, prompts))
         while self.waiting and demand < self._spare:
             sequence = self.waiting[0]
-            if not self._admit(sequence, rows):
+            if not self._admit(sequence):
                 return  # nobody passes one that is waiting for room
             prompts.append(sequence)
             demand += self._cost(sequence)
         if prompts and self.waiting and len(self.running) < self.max_sequences:
-            self._admit_short(prompts, rows)
+            self._admit_short(prompts)
 
-    def _admit_short(self, prompts: list[S], rows: Iterator[int]) -> None:
+    def _admit_short(self, prompts: list[S]) -> None:
         """Those that may pass a long prompt, while the shorter ones ahead leave them some of the step."""
         short = max(map(_remaining, prompts)) // 2
         near = itertools.islice(self.waiting, _LOOKAHEAD)
@@ -111,7 +117,7 @@ class Scheduler(Generic[S]):
             ahead = [prompt for prompt in prompts[1:] if _remaining(prompt) <= _remaining(sequence)]
             if sum(self._cost(prompt) + 1 for prompt in ahead) >= self._spare // 2:
                 return
-            if not self._admit(sequence, rows):
+            if not self._admit(sequence):
                 return
             prompts.append(sequence)
 
@@ -169,11 +175,14 @@ class Scheduler(Generic[S]):
     def _cost(self, sequence: S) -> int:
         return _remaining(sequence) * self._weight(sequence)
 
-    def _admit(self, sequence: S, rows: Iterator[int]) -> bool:
+    def _admit(self, sequence: S) -> bool:
         """A preempted sequence waits for its pending token, which stayed behind in its old row."""
-        if sequence.pending or len(self.running) == self.max_sequences or not self.cache.admit(sequence):
+        if sequence.pending or len(self.running) == self.max_sequences:
             return False
-        sequence.row = next(rows)
+        row = next(itertools.filterfalse(self._rows.__contains__, itertools.count()))
+        if not self.cache.admit(sequence, row):
+            return False
+        self._rows[row] = sequence
         self.waiting.remove(sequence)
         self.running.append(sequence)
         self.admitted_tokens += len(sequence.tokens)
@@ -181,10 +190,6 @@ class Scheduler(Generic[S]):
         if sequence.cached_tokens is None:  # after a preemption it finds its own blocks
             sequence.cached_tokens = sequence.computed
         return True
-
-    def _free_rows(self) -> Iterator[int]:
-        """Worked out only when one is needed."""
-        yield from sorted(set(range(self.max_sequences)) - {sequence.row for sequence in self.running})
 
 
 def _remaining(sequence: Sequence) -> int:

@@ -96,7 +96,8 @@ class Speculator:
         for chance, generation, token in sorted(candidates, key=lambda guess: -guess.chance):
             if rows == self._scheduler.max_tokens or chance <= self._least_chance(expected, rows):
                 break
-            if not self._scheduler.cache.grow(generation, ahead=len(guesses.get(generation, ())) + 1):
+            end = len(generation.tokens) + len(guesses.get(generation, ())) + 1
+            if not self._scheduler.cache.grow(generation, end):
                 break
             guesses.setdefault(generation, []).append(token)
             rows += 1

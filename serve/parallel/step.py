@@ -25,6 +25,7 @@ class StepInput(NamedTuple):
     cells: np.ndarray  # the cells of the table that change,
     values: np.ndarray  # and what they become
     held: np.ndarray = np.empty(0, np.int32)  # the rows whose own states are still needed
+    copies: np.ndarray = np.empty(0, np.int32)  # rows of states to copy first, in order: from, to, from, to...
 
     @property
     def shape(self) -> StepShape:

@@ -36,6 +36,7 @@ class ModelRunner:
         self.ranks = ranks
         self._least = ranks.least if ranks else int
         self._sharers = ranks.local_size if ranks else 1  # of this machine
+        self._unannounced: list[tuple[int, int]] = []  # copies that the other ranks have yet to make
         closing = contextlib.ExitStack()
         self.close = weakref.finalize(self, closing.close)
         with _starting(ranks, closing):
@@ -69,7 +70,7 @@ class ModelRunner:
             # The cache.
             footprint, budget = self._budget(settings, length, sequences, len(buckets), retired)
             size = size_cache(footprint, budget, length, settings, self._least)
-            self.snapshots = size.snapshots
+            self.snapshots = size.snapshots  # their rows follow the sequences'
             self.max_sequences = size.sequences
             self.blocks = size.blocks
             self.max_length = size.length
@@ -88,6 +89,15 @@ class ModelRunner:
         if self.model.states:
             self.model.states.retain(rows)
 
+    def copy_states(self, copies: list[tuple[int, int]]) -> None:
+        """Rows, as (from, to) and in order. The other ranks do the same before their next step."""
+        rows = self.caches.rows
+        for source, target in copies:
+            with torch.inference_mode():
+                rows[target].copy_(rows[source])
+        if self.ranks and self.ranks.rank == 0:
+            self._unannounced += copies
+
     def run(self, chunks: list[Chunk]) -> Tensor:
         """[rows, vocabulary]: the logits that the chunks ask for, in order. They last until the next call."""
         return self.compute(self.table.describe(chunks))
@@ -99,9 +109,13 @@ class ModelRunner:
             if self.ranks.rank == 0:
                 if self.model.states:
                     step = step._replace(held=np.array([*self.model.states.caches], np.int32))
+                if self._unannounced:
+                    step = step._replace(copies=np.array(self._unannounced, np.int32).ravel())
+                    self._unannounced = []
                 self.ranks.announce(step)
             else:
                 self.retain_states(step.held.tolist())
+                self.copy_states(step.copies.reshape(-1, 2).tolist())
             return self._compute(step)
 
     def _compute(self, step: StepInput) -> Tensor:

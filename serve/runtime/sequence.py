@@ -19,10 +19,13 @@ class Sequence:
     row: int = 0  # of the device's tables
     computed: int = 0  # tokens whose keys and values are in the cache, or on their way there
     blocks: list[int] = field(default_factory=list)  # page by page, with one for each group
+    first_pages: list[int] = field(default_factory=list)  # of each group: the blocks before are no longer its own
+    reserved: int = 0  # blocks that are set aside for the rest of its prompt
+    landmarks: list[int] = field(default_factory=list)  # in pages: where another sequence is likely to branch off
     sent: int = 0  # blocks that its row holds
     rewound: bool = False  # its row's position has run on past guesses that were wrong
-    offered: int = 0  # blocks that have been offered for sharing
-    hashes: list[bytes] = field(default_factory=list)  # of each full block, with all before it
+    offered: int = 0  # pages that have been offered for sharing
+    hashes: list[bytes] = field(default_factory=list)  # of each full page, with all before it
 
 
 class Chunk(NamedTuple):

@@ -1,0 +1,1 @@
+"""Who holds which block of the cache and which snapshot of states. No tensors."""
