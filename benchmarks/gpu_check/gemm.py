@@ -4,6 +4,7 @@ import itertools
 import statistics
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 import torch
 
@@ -17,6 +18,8 @@ from fp8_kernels.reference import Reference
 from .isolation import Failure
 from .sizes import Config, Sizes
 from .tables import FEW_ROWS, MANY_ROWS, judged, print_header, print_row
+
+Cold = TypeVar("Cold")  # an operand of which each timed call has its own
 
 
 def time_gemms(name: str, sizes: Sizes) -> None:
@@ -60,18 +63,18 @@ def time_shape(ops: Backend, n: int, k: int, sizes: Sizes) -> int:
     return wrong
 
 
-def milliseconds(call: Callable[[Weight], object], weights: list[Weight], repeats: int) -> float:
+def milliseconds(call: Callable[[Cold], object], operands: list[Cold], repeats: int) -> float:
     """In a graph, as the server runs it: a launch can cost more than the GEMM."""
-    call(weights[0])
+    call(operands[0])
     graph, events = torch.cuda.CUDAGraph(), [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
     with torch.cuda.graph(graph):
-        for weight in weights:
-            call(weight)
+        for operand in operands:
+            call(operand)
     for event in events:
         graph.replay()
         event.record()
     torch.cuda.synchronize()
-    return statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events)) / len(weights)
+    return statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events)) / len(operands)
 
 
 def torch_fp8(x: Activations, weight: Weight) -> torch.Tensor:

@@ -17,12 +17,13 @@ from fp8_kernels.gpu.target import Target
 from .decode import time_decoding
 from .gemm import time_gemms
 from .isolation import Failure
+from .mixers import time_mixers
 from .sizes import FULL, Sizes
 
 TESTS = Path(__file__).parents[2] / "tests"
 TARGETS = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")
 TESTED = ("tests", "models", "quality", "tune")  # the parts that are tests; the others are timings
-PARTS = (*TESTED, "gemm", *FULL.models)
+PARTS = (*TESTED, "gemm", "mixers", *FULL.models)
 
 Job = Callable[[], None]
 
@@ -44,6 +45,7 @@ def plan(sizes: Sizes, keywords: str = "") -> dict[str, dict[str, Job]]:
         },
         "tune": {"a tiny Llama": partial(tools, "tuning")},
         "gemm": {name: partial(time_gemms, name, sizes) for name in sizes.gemms},
+        "mixers": {"convolve and recur": partial(time_mixers, sizes)},
     }
     for part, model in sizes.models.items():
         parts[part] = {model.name: partial(time_decoding, model, sizes.step_tokens)}

@@ -17,11 +17,22 @@ class Model(NamedTuple):
     tokens: int  # that each stream generates
 
 
+class Mixer(NamedTuple):
+    heads: int
+    key_heads: int
+    keys: int
+    values: int
+    per_key: bool  # each key has a decay of its own
+    delta: bool
+
+
 class Sizes(NamedTuple):
     gemms: dict[str, Config]  # the GEMM is timed at the shapes of each
     rows: list[int]
     cold_bytes: int  # timed calls rotate through this much weight, so that none finds its own in the L2 cache
     repeats: int
+    mixers: dict[str, Mixer]
+    mixer_steps: list[tuple[int, int]]  # sequences, and the tokens of each
     models: dict[str, Model]  # by part
     step_tokens: int
 
@@ -44,6 +55,13 @@ FULL = Sizes(
     rows=[1, 16, 64, 256, 1024, 8192],
     cold_bytes=256 << 20,
     repeats=20,
+    mixers={
+        "gated delta rule": Mixer(32, 16, 128, 128, per_key=False, delta=True),
+        "KDA": Mixer(32, 32, 128, 128, per_key=True, delta=True),
+        "Mamba-2": Mixer(64, 8, 128, 64, per_key=False, delta=False),
+        "Mamba-1": Mixer(8192, 1, 16, 1, per_key=True, delta=False),
+    },
+    mixer_steps=[(1, 1), (32, 1), (256, 1), (1, 2048), (8, 256)],
     models={
         "decode": Model("Llama 3 8B", LLAMA_8B, 32, 600, 32, [1, 32, 256], 128),
         "windowed": Model("Gemma 3 12B", _GEMMA_12B, 24, 1200, 32, [1, 32], 128),
@@ -59,6 +77,8 @@ TOY = Sizes(
     rows=[1, 70],
     cold_bytes=1,
     repeats=1,
+    mixers={"toy": Mixer(2, 1, 16, 16, per_key=False, delta=True)},
+    mixer_steps=[(2, 1), (1, 3)],
     models={
         "decode": Model("toy Llama", _TOY, 1, 18, 2, [1, 2], 2),
         "windowed": Model("toy Gemma 3", _windowed(_TOY, head=32, window=8), 1, 12, 2, [2], 2),

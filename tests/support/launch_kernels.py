@@ -18,7 +18,7 @@ from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fp8_kernels.backends import create_backend
-from fp8_kernels.operands import FP8, Attention, Batch, Norm, Quantizer, Router
+from fp8_kernels.operands import FP8, Attention, Batch, Norm, Quantizer, Recurrence, Router
 from simulated_cuda import CUDA, simulated_cuda
 
 
@@ -56,10 +56,16 @@ def launch_all(ops):
     ops.combine(zeros(4, 256), ops.route(zeros(2, 8), Router(2, True)))
 
     spec = Attention(32, 8, 128, 0.1, rotary=zeros(16, 128, dtype=torch.float32))
-    batch = Batch(*[indices] * 4, zeros(3, dtype=torch.int32), indices, zeros(2, 64, dtype=torch.int32), 1)
+    starts, tables = zeros(3, dtype=torch.int32), zeros(1, 2, 64, dtype=torch.int32)
+    batch = Batch(*[indices] * 3, indices[None], starts, indices, indices, tables, 1)
     step = zeros(2, sum(spec.qkv_widths)), spec, ops.new_cache(1, spec), batch
     ops.rope_and_cache(*step)
     ops.attention(*step)
+
+    wide, heads = zeros(2, 4, 128, dtype=torch.float32), zeros(2, 4, 128)
+    ops.convolve(heads[:, 0], wide[0], wide[1, 0], True, wide[:, :3], batch)
+    state = zeros(2, 4, 128, 128, dtype=torch.float32)
+    ops.recur(heads, heads, heads, wide, heads[:, 0, :4], Recurrence(True, True), state, batch)
 
     logits, settings = zeros(2, 2048, dtype=torch.float32), zeros(2, 3, dtype=torch.float32)
     ops.cutoff(ops.penalise(logits, logits.int(), indices, settings), settings)

@@ -11,6 +11,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from attention_steps import assert_as_float64
 from fp8_kernels.backends import create_backend
 from fp8_kernels.gpu.backend import TritonBackend
 from fp8_kernels.gpu.gemm.tiles import TABLE
@@ -18,6 +19,7 @@ from fp8_kernels.operands import FP8, PAGE, Attention, Norm, Quantizer, Router, 
 from fp8_kernels.reference import Reference
 from models import SMALL, TOKENS, assert_tight, dequantized, distance, runner_for, transformers_logits
 from quantize import quantize
+from recurrent_steps import CASES, NO_ROW, Run, check_step
 from serve import LLM, SamplingParams
 from serve.runtime import model_runner
 from serve.runtime.batches import make_batch
@@ -109,7 +111,7 @@ def test_attention_in_prefill_mixed_and_decode_steps(ops, both, fp8):
     norm = Norm(1 + randn(128, dtype=torch.float32) / 5, None, 1e-5) if fp8 else None
     spec = Attention(32, 8, 128, 0.09, 130 * fp8, randn(160, 128, dtype=torch.float32).sin(), norm, norm, 0.02, 0.01)
     spec = replace(spec, interleaved=fp8)
-    caches = [each.new_cache(20, spec, fp8) for each in both]
+    caches = [each.new_cache(20, spec, each.fp8 if fp8 else None) for each in both]
     for half in (*caches[0], *caches[1]):
         half.copy_(torch.full(half.shape, torch.nan))  # a slot that was never written must never count
     tables, lengths = torch.randperm(20).view(2, 10).tolist(), [0, 0]
@@ -129,6 +131,33 @@ def test_attention_in_prefill_mixed_and_decode_steps(ops, both, fp8):
             theirs.copy_(actual)
         results = (each.attention(qkv, spec, cache, batch) for each, cache in zip(both, caches, strict=True))
         assert_tight(*results, ROUNDING)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("spec", "cached"),
+    [
+        pytest.param(Attention(32, 1, 64, 0.05, value_dim=512), None, id="latent"),
+        pytest.param(Attention(16, 1, 64, 0.05, value_dim=512), FP8, id="latent, fp8 cache"),
+        pytest.param(Attention(32, 8, 128, 0.09, 200, chunked=True), torch.float16, id="chunks, float16 cache"),
+        pytest.param(Attention(32, 8, 128, 0.09, 200), torch.float32, id="window, float32 cache"),
+    ],
+)
+def test_attention_over_a_shared_pool_with_freed_blocks(ops, spec, cached):
+    for runs in ([(1, 590), (1, 201)], [(1, 390), (5, 402)]):
+        assert_as_float64(ops, spec, runs, cached, latent=spec.kv_heads == 1)
+
+
+@slow
+@pytest.mark.parametrize("name", [name for name in CASES if name.endswith("real")])
+def test_recurrent_ops_in_prefill_mixed_and_decode_steps(ops, name):
+    state = torch.full((3, *CASES[name].state_shape), torch.nan)  # a new sequence must never read its row
+    for runs in (
+        [Run(2, 0, 18)],
+        [Run(2, 18, 1), Run(0, 0, 2), Run(NO_ROW, 0, 0)],
+        [Run(0, 2, 1), Run(2, 19, 1, state_row=-1)],
+    ):
+        state = check_step(ops, CASES[name], runs, state, padding=1, gap=16)
 
 
 def on_the_card(source, folder, recipe, **options):
@@ -199,7 +228,7 @@ def test_calibrating_on_the_card_then_replaying_mixed_and_decode_steps(tiny, tmp
 
     out, _ = on_the_card(tiny(), tmp_path, "static", kv_cache=True, **SMALL)
     served, sequences = runner_for(out, **SETTINGS), (TOKENS[:9], TOKENS[9:18])
-    assert served.caches[0].keys.itemsize == 1
+    assert served.caches.paged[0].keys.itemsize == 1
     two_steps(TOKENS[18:], TOKENS[27:])  # each graph is compared with an eager step when first used
     monkeypatch.setattr(served.model, "forward", None)  # from now on, only a replay can answer
     exact = torch.stack([transformers_logits(tmp_path / "plain", tokens)[7:] for tokens in sequences])

@@ -17,6 +17,7 @@ from benchmarks.gpu_check import matching
 from benchmarks.gpu_check.gemm import layer_shapes, time_gemms
 from benchmarks.gpu_check.idle import idle_share
 from benchmarks.gpu_check.isolation import Failure, isolated
+from benchmarks.gpu_check.mixers import time_mixers
 from benchmarks.gpu_check.parts import PARTS, plan, simulated
 from benchmarks.gpu_check.sizes import FULL, TOY
 from benchmarks.gpu_check.tables import DECODING, judged
@@ -92,6 +93,20 @@ def test_a_wrong_gemm_is_not_timed_and_the_others_are(monkeypatch, capsys):
         time_gemms("a toy Llama", TOY._replace(rows=[1, 2]))
     output = capsys.readouterr().out
     assert "| 1 x 128 x 64 | WRONG" in output and "| 2 x 64 x 128 | 0 |" in output
+
+
+def test_a_recurrence_that_keeps_a_wrong_state_is_not_timed_and_the_convolution_is(monkeypatch, capsys):
+    def wrong(ops, *operands):
+        out = recur(ops, *operands)
+        operands[-2].mul_(1.05)
+        return out
+
+    recur = TritonBackend.recur
+    monkeypatch.setattr(TritonBackend, "recur", wrong)
+    with simulated("sm_90"), pytest.raises(Failure, match="wrong at 2 shapes"):
+        time_mixers(TOY)
+    output = capsys.readouterr().out
+    assert "| toy: recur | 2 x 1 | WRONG" in output and output.count("toy: convolve") == output.count("WRONG") == 2
 
 
 def test_the_gemms_are_a_llamas():

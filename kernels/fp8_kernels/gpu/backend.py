@@ -19,13 +19,14 @@ from ..operands import (
     KVCache,
     Norm,
     Quantizer,
+    Recurrence,
     Router,
     Routing,
     Weight,
     ceil_div,
     round_up,
 )
-from . import tuning, verify
+from . import recurrent, tuning, verify
 from .attention import launch as attention_launch
 from .gemm import launch as gemm_launch
 from .gemm import tiles
@@ -132,6 +133,22 @@ class TritonBackend(Launcher):
         self, qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch, absorbed: Tensor | None = None
     ) -> Tensor:
         return attention_launch.attention(self, qkv, spec, cache, batch, absorbed)
+
+    def convolve(self, x: Tensor, taps: Tensor, bias: Tensor | None, silu: bool, state: Tensor, batch: Batch) -> Tensor:
+        return recurrent.convolve(self, x, taps, bias, silu, state, batch)
+
+    def recur(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        log_decay: Tensor,
+        beta: Tensor,
+        spec: Recurrence,
+        state: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        return recurrent.recur(self, q, k, v, log_decay, beta, spec, state, batch)
 
     def route(self, logits: Tensor, router: Router) -> Routing:
         tokens, experts = logits.shape
