@@ -197,10 +197,13 @@ class Calls:
         return self.ops.sort_pairs(chosen.int().contiguous(), weights.float().contiguous(), experts)
 
     @traced
-    def combine(self, pairs: Tensor, routing: Routing, summed: bool = False) -> Tensor:
-        """If it is to be `summed` over the ranks, there is less to send now than before."""
-        y = self.ops.combine(pairs.contiguous(), routing)
-        return self.split.sum(y) if summed else y
+    def combine(self, pairs: Tensor, routing: Routing) -> Tensor:
+        return self.ops.combine(pairs.contiguous(), routing)
+
+    @traced
+    def total(self, term: Tensor) -> Tensor:
+        """Over the ranks. It may overwrite `term`."""
+        return self.split.sum(term.contiguous())
 
     def _per_head(self, x: Tensor, linear: Linear, by_head: Routing | None) -> Tensor:
         pairs: Any = self.linear(x.reshape(-1, linear.columns), linear, by_head)

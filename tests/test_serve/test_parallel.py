@@ -33,8 +33,8 @@ from models import (
 from serve import LLM, SamplingParams
 from serve.model.calls import Calls
 from serve.model.model import ModelPlan
+from serve.model.proof import trial_batch, trial_caches
 from serve.model.split import Split
-from serve.runtime.batches import make_batch
 from serve.runtime.sequence import Chunk
 
 # Blocks straddle the ranks: 96 or 48 attention columns each, and an MLP that does not divide.
@@ -133,6 +133,11 @@ def test_slices_narrower_than_a_block_take_that_blocks_scale(tiny, tmp_path, bac
         ("gemma3_text", 2, 2, 0.5),
         ("gpt_oss", 2, 2, 0.57),  # its experts are 48 wide, and are cut at a multiple of 16
         ("olmo2", 2, 3, 0.5),  # a norm reads all heads, so they are gathered
+        ("qwen3_5_text", 2, 2, 0.5),
+        ("qwen3_next", 2, 2, 0.59),  # here and below, experts are cut as GPT-OSS's are
+        ("deepseek_v3", 2, 3, 0.55),  # the latents are gathered
+        ("llama4_text", 2, 2.5, 0.55),  # one layer sums its routed and its shared experts apart
+        ("minimax_m2", 2, 3, 0.57),
     ],
 )
 def test_a_rank_holds_its_share_and_a_layer_talks_as_seldom_as_it_can(census, kind, size, sums, share):
@@ -145,8 +150,8 @@ def test_a_rank_holds_its_share_and_a_layer_talks_as_seldom_as_it_can(census, ki
         for linear in plan.linears:
             linear.load(split)
         talks.clear()
-        caches = [ops.new_cache(1, spec) for spec in plan.compiled.attentions]
-        plan.compiled(make_batch([Chunk(TOKENS[:3], 0, [0], 3)], 0, ops.device)[0], caches, None)
+        spec = plan.compiled.caches
+        plan.compiled(trial_batch(((0, 3),), [0], len(spec.groups), ops.device), trial_caches(spec, ops), None)
     tables = 2 if kind == "gpt2" else 1
     assert len(talks) == sums * len(checkpoint.inventory.layers) + tables + 1  # and the head
     held = sum(linear.weight.rows * linear.weight.columns for linear in plan.linears)

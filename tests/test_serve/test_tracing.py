@@ -17,6 +17,7 @@ from census_serving import assert_rows_close, plain_logits, stepped_logits, torc
 from models import DEVICE, FAMILIES, TOKENS, assert_tight, runner_for, transformers_logits
 from quantize import quantize
 from serve import LLM
+from serve.model.caches import spread
 from serve.model.tracing import compiled
 from serve.model.tracing.graph import is_torch, is_view, times
 from serve.runtime.sequence import Chunk
@@ -150,22 +151,25 @@ def test_a_wrong_swap_is_caught_by_the_proof(tiny, monkeypatch):
     assert_tight(runner.run([Chunk(TOKENS, 0, [0, 1, 2], 40)]), transformers_logits(tiny()))
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "gpt_oss", "falcon", "cohere"])
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "gpt_oss", "falcon", "cohere", "llama4_text", "mamba2"])
 def test_only_the_wanted_rows_go_on_after_the_last_attention(census, quantized, kind):
     runner = runner_for(quantized(census(kind)), weight_only=True, max_model_len=64)
-    everything = runner.run([Chunk(TOKENS, 0, [0, 1, 2], 40)]).clone()
-    assert_tight(runner.run([Chunk(TOKENS, 0, [0, 1, 2], 3)]), everything[-3:])
-    assert runner.run([Chunk(TOKENS, 0, [0, 1, 2], 0)]).shape == (0, everything.shape[1])
+    blocks = spread(range(3), runner.groups)
+    everything = runner.run([Chunk(TOKENS, 0, blocks, 40)]).clone()
+    assert_tight(runner.run([Chunk(TOKENS, 0, blocks, 3)]), everything[-3:])
+    assert runner.run([Chunk(TOKENS, 0, blocks, 0)]).shape == (0, everything.shape[1])
 
 
-@pytest.mark.parametrize("kind", ["olmo2", "gemma3_text", "glm4_moe", "gpt_oss", "deepseek_v3", "granitemoe"])
+@pytest.mark.parametrize(
+    "kind", ["olmo2", "gemma3_text", "glm4_moe", "gpt_oss", "granitemoe", "deepseek_v3", "qwen3_5_text", "nemotron_h"]
+)
 def test_a_token_has_the_same_bits_in_a_prefill_and_in_a_replayed_batch(census, quantized, kind):
     runner = runner_for(quantized(census(kind)), backend="cpu", max_model_len=64)
     assert runner.model.spec.exact and torch_ops_in_a_layer(runner)[0] <= 1
-    prefilled = runner.run([Chunk(TOKENS[:20], 0, [0, 1], 20)]).clone()
+    prefilled = runner.run([Chunk(TOKENS[:20], 0, spread([0, 1], runner.groups), 20)]).clone()
     for position in range(20):
-        others = [Chunk([7 + row], 0, [4 + row], 1) for row in range(position % 4)]
-        decoded = runner.run([*others, Chunk([TOKENS[position]], position, [2, 3], 1)])
+        others = [Chunk([7 + row], 0, spread([4 + row], runner.groups), 1) for row in range(position % 4)]
+        decoded = runner.run([*others, Chunk([TOKENS[position]], position, spread([2, 3], runner.groups), 1, row=5)])
         assert torch.equal(decoded[-1], prefilled[position])
     assert runner.graphs.buckets
 

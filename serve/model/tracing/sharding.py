@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 from ..calls import Calls, Reach
 from ..layers import columns_of, indices
 from ..split import Split
-from .graph import calls_to
+from .graph import RESHAPE, add_after, aten, calls_to
 from .regions import SMALL_PRODUCTS, Probe, consumers, sources
 
 _TOKENS = 64  # a ReLU hides a column from each token with even odds
@@ -30,11 +30,12 @@ def shard(graph: Graph, split: Split) -> None:
         if found:
             needs[node] = found
     for node in nodes:
-        if node.target is Calls.linear and node.args[2].own_columns:
-            _sum_late(node)
-        elif _may_be_local(node, needs) and all(consumer in needs for consumer in consumers(node)):
+        if _may_be_local(node, needs) and all(consumer in needs for consumer in consumers(node)):
             read = torch.stack([needs[consumer][node] for consumer in consumers(node)]).any(dim=0)
             _keep_local(node, read, split)
+    for node in calls_to(graph, Calls.linear):
+        if node.args[2].own_columns:
+            _sum_late(node)
 
 
 def _mixer_needs(mixer: Any) -> Needs:
@@ -121,10 +122,33 @@ def _mark_direct(node: Node) -> bool:
 
 
 def _sum_late(gemm: Any) -> None:
-    user = _only_user(gemm)
-    if user and user.target is Calls.combine:
-        gemm.update_kwarg("reach", Reach.OWN)
-        user.update_kwarg("summed", True)
+    """After the weighing of experts, when there is less to send, and together with a term that it is added to."""
+    gemm.update_kwarg("reach", Reach.OWN)
+    term = gemm
+    term.meta["term"] = True
+    while (user := _only_user(term)) and _takes_a_term(user, term):
+        term = user
+        term.meta["term"] = True
+    total = add_after(term, Calls.total, gemm.args[0], term, like=term, term=False)
+    term.replace_all_uses_with(total, lambda reader: reader is not total)
+
+
+def _takes_a_term(node: Any, term: Node) -> bool:
+    """Whether the sum may come after this node. If the node adds another sum, that one is put off too."""
+    others = [arg for arg in node.args if arg is not term]
+    if node.target in (RESHAPE, Calls.combine):
+        return True
+    if len(others) != 1 or node.kwargs:
+        return False
+    other = others[0]
+    if node.target is aten.mul.Tensor:
+        return not (isinstance(other, Node) and other.meta.get("term"))
+    is_total = isinstance(other, Node) and other.target is Calls.total and len(other.users) == 1
+    if node.target is aten.add.Tensor and is_total:
+        other.replace_all_uses_with(other.args[1])
+        node.graph.erase_node(other)
+        return True
+    return False
 
 
 def _only_user(node: Node) -> Node | None:
