@@ -1,9 +1,5 @@
-"""Triton's attention on the steps that a graph replays: mixed runs, empty runs, padding and split contexts.
+"""Triton's attention on the steps that a graph replays: mixed runs, empty runs, padding and split contexts."""
 
-And every backend's soft cap, sinks and value width, against float64.
-"""
-
-import itertools
 from dataclasses import replace
 
 import pytest
@@ -11,19 +7,16 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from attention_steps import TOLERANCES, graph_batch
 from bounds import checked_bounds
-from fp8_kernels.cpu.backend import CpuBackend
-from fp8_kernels.cpu.library import usable_isas
 from fp8_kernels.gpu.attention import tiles as attention_tiles
 from fp8_kernels.gpu.attention.splits import SPLITS
 from fp8_kernels.gpu.backend import TritonBackend
 from fp8_kernels.gpu.target import Target
-from fp8_kernels.gpu.verify import verifying
-from fp8_kernels.operands import FP8, PAGE, Attention, Batch, ceil_div
+from fp8_kernels.operands import PAGE, Attention, ceil_div
 from fp8_kernels.reference import Reference
 from models import DEVICE, assert_tight
 
-TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2**-7, torch.float16: 2**-10}
 LLAMA_8B = Attention(32, 8, 128, 0.1)
 
 
@@ -55,27 +48,13 @@ class Watched(TritonBackend):
         return self.plan[SPLITS.value, :-1].tolist()
 
 
-def graph_batch(runs, empty_runs=0, padding=0):
-    """`runs` are (new tokens, context). Table rows are shuffled and strided, and unused entries are no block."""
-    pages = [ceil_div(context, PAGE) for _, context in runs]
-    rows = torch.randperm(len(runs) + empty_runs + 2)[:-2]
-    tables = torch.full((len(rows) + 2, max(pages) + 3), 2**24, dtype=torch.int32)
-    for row, blocks in zip(rows, torch.randperm(sum(pages)).split(pages), strict=False):
-        tables[row, : len(blocks)] = blocks
-    positions = [position for tokens, context in runs for position in range(context - tokens, context)] + [0] * padding
-    starts = torch.tensor([0, *(tokens for tokens, _ in runs)] + [0] * empty_runs).cumsum(0)
-    positions, starts, rows = (torch.as_tensor(values).int().to(DEVICE) for values in (positions, starts, rows))
-    longest = 1 if all(tokens == 1 for tokens, _ in runs) else len(positions)
-    return Batch(*[positions] * 4, starts, rows, tables.to(DEVICE)[:, :-3], longest)
-
-
 def random_step(ops, spec, runs, fp8=False, **padding):
     batch = graph_batch(runs, **padding)
-    cache = ops.new_cache(sum(ceil_div(context, PAGE) for _, context in runs), spec, fp8)
+    cache = ops.new_cache(sum(ceil_div(context, PAGE) for _, context in runs), spec, ops.fp8 if fp8 else None)
     for half in cache:
         values = torch.randn(half.shape) * (20 if fp8 else 1)
         for row, (_, context) in zip(batch.table_rows.tolist(), runs, strict=False):
-            values[int(batch.tables[row, (context - 1) // PAGE]), :, (context - 1) % PAGE + 1 :] = torch.nan
+            values[int(batch.tables[0, row, (context - 1) // PAGE]), :, (context - 1) % PAGE + 1 :] = torch.nan
         half.copy_(values)
     qkv = torch.randn(len(batch.tokens), sum(spec.qkv_widths)).to(DEVICE, ops.dtype)
     return qkv, replace(spec, k_scale=0.05, v_scale=0.02), cache, batch
@@ -83,7 +62,7 @@ def random_step(ops, spec, runs, fp8=False, **padding):
 
 def assert_as_reference(ops, step):
     actual, expected = ops.attention(*step), Reference.attention(ops, *step)
-    ends = step[-1].starts.tolist()
+    ends = step[3].starts.tolist()
     for start, end in zip(ends, [*ends[1:], len(expected)], strict=True):  # a long context gives small values
         assert_tight(actual[start:end], expected[start:end], TOLERANCES[ops.dtype])
 
@@ -136,11 +115,13 @@ def test_padding_changes_no_bit():
 
 
 @pytest.mark.parametrize("size", [1e-9, 1e9])
-def test_queries_beyond_float16_with_an_fp8_cache(size):
+@pytest.mark.parametrize("latent", [False, True])
+def test_queries_beyond_float16_with_an_fp8_cache(size, latent):
     ops = Watched(torch.bfloat16)
     qkv, spec, cache, batch = random_step(ops, Attention(2, 1, 32, 0.3 / size), [(4, 30)], fp8=True)
     qkv[0] = 0
-    assert_as_reference(ops, (qkv * size, spec, cache, batch))
+    absorbed = (torch.randn(4, 64) * size).to(DEVICE, ops.dtype) if latent else None
+    assert_as_reference(ops, (qkv * size, spec, cache, batch, absorbed))
 
 
 @pytest.mark.parametrize("runs", [[(1, 260), (1, 7)], [(1, 260), (35, 40)]], ids=["decode", "mixed"])
@@ -175,129 +156,22 @@ def test_a_full_card_splits_only_a_context_that_would_finish_last():
     assert set(short) == {1} and long >= 16
 
 
+def test_a_chunk_is_split_by_what_has_come_of_it():
+    spec = replace(LLAMA_8B, window=8192, chunked=True)
+    contexts = [8192, 8193, 3 * 8192 + 1000, 500]
+    chunked = planned(spec, [(1, context) for context in contexts]).splits
+    assert chunked == planned(LLAMA_8B, [(1, 8192), (1, 1), (1, 1000), (1, 500)]).splits
+    assert chunked[0] > chunked[2] > chunked[1] == 1
+
+
 @settings(max_examples=40)
 @given(
     st.lists(st.tuples(st.sampled_from([1, 1, 2, 16, 17, 300]), st.integers(0, 9000)), min_size=1, max_size=12),
     st.sampled_from([(1, 1), (7, 1), (32, 8), (71, 1), (40, 40)]),
-    st.sampled_from([0, 30, 1000]),
+    st.sampled_from([(0, False), (30, False), (1000, False), (1000, True)]),
 )
-def test_any_plan_fits_the_grid_and_the_scratch(runs, heads, window):
-    spec = Attention(*heads, 16, 0.1, window)
+def test_any_plan_fits_the_grid_and_the_scratch(runs, heads, reach):
+    spec = Attention(*heads, 16, 0.1, reach[0], chunked=reach[1])
     ops = planned(spec, [(tokens, tokens + cached) for tokens, cached in runs])
     (jobs, _, parts), launch = ops.plan[:3, -1].tolist(), ops.launches["attention_kernel"]
     assert jobs * spec.kv_heads <= launch["grid"][0] and parts <= len(launch["parts"])
-
-
-def backend(name):
-    if name.startswith("triton"):
-        return Watched(getattr(torch, name.partition("-")[2]))
-    return Reference(torch.device("cpu")) if name == "reference" else CpuBackend(name)
-
-
-def in_float64(q, k, v, spec):
-    """One token's queries [heads, width] over the keys and values [tokens, kv_heads, width] up to its own."""
-    k, v = (half[-spec.window :].repeat_interleave(spec.heads // spec.kv_heads, 1) for half in (k, v))
-    scores = spec.scale * (q * k).sum(2)
-    weights = (spec.softcap * (scores / spec.softcap).tanh() if spec.softcap else scores).exp()
-    total = weights.sum(0) + (0 if spec.sinks is None else spec.sinks.cpu().double().exp())
-    return ((weights / total)[..., None] * v).sum(0).flatten()
-
-
-def assert_as_float64(ops, spec, runs, fp8):
-    """The step's own keys and values reach the cache through `rope_and_cache`, and the older ones by a copy."""
-    sinks = None if spec.sinks is None else spec.sinks.to(ops.device)
-    spec = replace(spec, sinks=sinks, k_scale=2**-4, v_scale=2**-5)
-    heads, kv_heads, value_width = spec.heads, spec.kv_heads, spec.value_dim or spec.head_dim
-    batch = graph_batch(runs, empty_runs=2, padding=2)
-    cache = ops.new_cache(sum(ceil_div(context, PAGE) for _, context in runs), spec, fp8)
-    assert cache.values.shape[3] == value_width and cache.values.stride(2) < value_width + 16
-    for half in cache:
-        half.copy_(torch.full(half.shape, torch.nan))
-
-    rows, slots, expected = [], [], []
-    for (tokens, context), row in zip(runs, batch.table_rows.tolist(), strict=False):
-        q = torch.randn(tokens, heads, spec.head_dim).to(ops.dtype).double()
-        k, v = (torch.randn(context, kv_heads, width).to(FP8).double() for width in (spec.head_dim, value_width))
-        old, position = context - tokens, torch.arange(context)
-        blocks, offsets = batch.tables[row].cpu()[position // PAGE], position % PAGE
-        for half, values, scale in zip(cache, (k, v), (spec.k_scale, spec.v_scale), strict=True):
-            stored = (values / (scale * ops.fp8_gain) if fp8 else values).to(half.dtype).to(ops.device)
-            bits = torch.uint8 if fp8 else half.dtype
-            half.view(bits)[blocks[:old], :, offsets[:old]] = stored.view(bits)[:old]
-        rows.append(torch.cat([part.flatten(1) for part in (q, k[old:], v[old:])], 1))
-        slots += (blocks * PAGE + offsets)[old:].tolist()
-        expected.append([in_float64(q[i], k[: old + i + 1], v[: old + i + 1], spec) for i in range(tokens)])
-
-    qkv = torch.cat([*rows, torch.randn(2, rows[0].shape[1])]).to(ops.device, ops.dtype)
-    batch = replace(batch, slots=torch.tensor([*slots, -1, -1], dtype=torch.int32))
-    batch = replace(batch, **{name: each.to(ops.device) for name, each in vars(batch).items() if torch.is_tensor(each)})
-    ops.rope_and_cache(qkv, spec, cache, batch)
-    actual = ops.attention(qkv, spec, cache, batch)[:-2].split([tokens for tokens, _ in runs])
-    for run, wanted in zip(actual, expected, strict=True):
-        assert_tight(run, torch.stack(wanted), TOLERANCES[ops.dtype])
-    return qkv, spec, cache, batch
-
-
-SINKS = torch.tensor([4.0, -torch.inf, 7.0, 0.0, -3.0, 2.0])
-FEATURES = {
-    "all": Attention(6, 2, 24, 0.3, 200, softcap=2.0, sinks=SINKS, value_dim=16),
-    "wider values": Attention(2, 2, 16, 0.3, value_dim=40),
-    "cap": Attention(2, 1, 80, 0.5, softcap=50.0),
-    "distant cap": Attention(2, 1, 16, 0.3, softcap=1e5),
-    "sinks": Attention(6, 1, 32, 0.2, sinks=SINKS),
-    "sinks above every score": Attention(2, 1, 16, 0.3, sinks=torch.tensor([25.0, 200.0])),
-    "192 and 128": Attention(2, 2, 192, 0.1, value_dim=128),
-    "512": Attention(2, 1, 512, 0.05, softcap=30.0, sinks=SINKS[:2]),
-}
-MIXED, DECODE = [(2, 270), (5, 5)], [(1, 150), (1, 1)]
-QUICK = {("triton-float32", name, False) for name in ("all", "wider values", "distant cap")}
-QUICK |= {("triton-bfloat16", name, True) for name in ("all", "512")}
-
-
-def feature_cases():
-    names = ["reference", *usable_isas(), "triton-float32", "triton-bfloat16", "triton-float16"]
-    for case in itertools.product(names, FEATURES, (False, True)):
-        if case[:2] != ("triton-float16", "sinks above every score"):  # float16 cannot hold so small a result
-            yield pytest.param(*case, marks=[pytest.mark.slow] * ("triton" in case[0] and case not in QUICK))
-
-
-@pytest.mark.parametrize(("name", "features", "fp8"), list(feature_cases()))
-def test_a_soft_cap_sinks_and_a_value_width(name, features, fp8):
-    ops = backend(name)
-    assert_as_float64(ops, FEATURES[features], DECODE if fp8 else MIXED, fp8)
-    assert not isinstance(ops, Watched) or ops.splits[0] > 1 == ops.splits[1]
-
-
-@pytest.mark.slow
-def test_a_sink_counts_where_the_first_split_sees_nothing():
-    ops = Watched(torch.float32)
-    step = random_step(ops, Attention(1, 1, 16, 0.3, sinks=SINKS[:1].to(DEVICE)), [(304, 410)])
-    ops.tuned[attention_tiles.problem(*step).key] = attention_tiles.AttentionTile(16, 128, 8, 2)
-    assert_as_reference(ops, step)
-    assert ops.splits == [2]
-
-
-@pytest.mark.parametrize("isa", usable_isas())
-def test_these_features_give_a_cpu_the_same_bits_in_any_batch(isa):
-    ops, threads = CpuBackend(isa), torch.get_num_threads()
-    qkv, spec, cache, batch = assert_as_float64(ops, replace(FEATURES["all"], window=70), [(20, 140)], False)
-    together, alone = ops.attention(qkv, spec, cache, batch).clone(), torch.tensor([0, 1, 1, 1], dtype=torch.int32)
-    torch.set_num_threads(3)
-    try:
-        for token in range(20):
-            one = replace(batch, positions=batch.positions[token:], starts=alone)
-            assert torch.equal(ops.attention(qkv[token : token + 1], spec, cache, one)[0], together[token])
-    finally:
-        torch.set_num_threads(threads)
-
-
-def test_the_start_up_check_covers_layers_that_differ_only_in_their_cap():
-    ops = Watched(torch.float32)
-    qkv, spec, cache, batch = assert_as_float64(ops, FEATURES["all"], [(16, 16)], False)
-    with verifying(ops) as retired:
-        ops.rope_and_cache(qkv, spec, cache, batch)
-        ops.attention(qkv, spec, cache, batch)
-        assert retired == []
-        ops.launch = lambda *_, **__: None
-        ops.attention(qkv, replace(spec, softcap=0.0), cache, batch)
-    assert retired == ["attention"]

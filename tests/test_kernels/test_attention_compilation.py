@@ -23,12 +23,13 @@ def assert_fit(kernels, target):
 
 def assert_prefetched(kernels):
     for kernel in named("attention_kernel", kernels):
-        assert len(kernel["buffers"]) == 2 and min(kernel["buffers"]) >= 2, kernel  # of keys, and of values
+        loads = 3 if "latent" in kernel["case"] and "float8" in kernel["case"] else 2  # keys, and values once or twice
+        assert len(kernel["buffers"]) == loads and min(kernel["buffers"]) >= 2, kernel
 
 
 @pytest.fixture(scope="module")
 def hopper():
-    return compiled("sm_90", "llama", "widest", "all features", "sampling")
+    return compiled("sm_90", "llama", "widest", "all features", "deepseek", "sampling")
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +81,20 @@ def test_a_soft_cap_sinks_value_widths_and_the_widest_heads(target):
     assert_fit(kernels, target)
     if target.startswith("sm"):
         assert_prefetched([kernel for kernel in kernels if "float32" not in kernel["case"]])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+def test_latents(target):
+    kernels = compiled(target, "latents")
+    assert_fit(kernels, target)
+    if target.startswith("sm"):
+        assert_prefetched([kernel for kernel in kernels if "float32" not in kernel["case"]])
+
+
+@pytest.mark.slow
+def test_a_cache_of_another_type_than_the_activations():
+    assert_fit(compiled("sm_90", "cache types"), "sm_90")
 
 
 @pytest.mark.slow

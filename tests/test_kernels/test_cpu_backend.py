@@ -145,7 +145,7 @@ def test_the_arm_build_uses_neon_and_gives_the_right_values_under_qemu(tmp_path)
 
     env = os.environ | {"EMULATED_CORE": f"{emulator} -L /usr/aarch64-linux-gnu {program}"}
     env["PYTHONPATH"] = os.pathsep.join(str(ROOT / each) for each in ("tests/support", "kernels"))
-    names = ("ops", "scaled_mm", "attention", "cpu_backend", "elementwise")
+    names = ("ops", "scaled_mm", "attention_features", "cpu_backend", "elementwise")
     files = [Path(__file__).with_name(f"test_{name}.py") for name in names]
     chosen = "portable and not (bit_identical and not llama)"
     result = run("pytest", "-q", "-p", "emulated", *files, "-k", chosen, env=env)

@@ -141,7 +141,7 @@ def test_fnuz_with_row_scales_static_activations_and_an_fp8_cache(tiny, quantize
     expected = served_logits(out, TOKENS[:9], backend="triton")
     served_as(monkeypatch, "gfx942")
     on_mi300 = runner_for(out)
-    assert weights_of(on_mi300)[0].data.dtype == on_mi300.caches[0].keys.dtype == torch.float8_e4m3fnuz
+    assert weights_of(on_mi300)[0].data.dtype == on_mi300.caches.paged[0].keys.dtype == torch.float8_e4m3fnuz
     assert torch.equal(window_logits(on_mi300, TOKENS[:9]), expected)  # halving and doubling are exact
 
 
@@ -210,7 +210,7 @@ def test_the_start_up_check_names_a_bad_kernel_and_falls_back(tiny, quantized, m
     monkeypatch.setattr(backend.TritonBackend, "attention", bad[fault] or (lambda *_: 1 / 0))
     folder = quantized(tiny())
     served = runner_for(folder, backend="triton", weight_only=True)
-    assert check_kernels(served.model, open_checkpoint(folder).inventory, False, 4, 6, 2) == ["attention"]
+    assert check_kernels(served.model, open_checkpoint(folder).inventory, served.cache_dtype, 4, 6, 2) == ["attention"]
     assert "THE KERNEL attention FAILED" in caplog.text
     assert_tight(window_logits(served, TOKENS[:9]), served_logits(quantized(tiny()), TOKENS[:9], weight_only=True))
 

@@ -265,7 +265,7 @@ def test_rope_and_attention(pair, heads, kv_heads, head_dim, value_dim, rotated,
     norms = (pair.norm(head_dim), pair.norm(head_dim)) if normed else (None, None)
     spec = Attention(heads, kv_heads, head_dim, 0.2, window, rotary, *norms, k_scale=0.02, v_scale=0.01)
     spec = replace(spec, value_dim=value_dim)
-    caches = [ops.new_cache(30, spec, fp8) for ops in pair.both]
+    caches = [ops.new_cache(30, spec, ops.fp8 if fp8 else None) for ops in pair.both]
     for half in (*caches[0], *caches[1]):
         half.copy_(torch.full(half.shape, torch.nan))  # a slot that was never written must never count
     tables, lengths = torch.randperm(30).view(3, 10).tolist(), [0, 0, 0]

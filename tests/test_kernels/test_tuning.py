@@ -84,6 +84,7 @@ def test_any_packed_model_is_tuned_at_the_shapes_that_it_serves(census, quantize
     served.run([Chunk([1], 0, [0], 0)])
     assert any(key.startswith("attention") for key in asked) and len(asked) > 3
     assert asked <= tuned
+    assert {" latent " in key for key in tuned if key.startswith("attention")} == {kind == "deepseek_v3"}
 
 
 @pytest.mark.parametrize(("time", "adopted"), [(0.99, USUAL), (0.9, OTHER)])

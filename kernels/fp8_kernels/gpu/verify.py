@@ -107,7 +107,7 @@ def _tolerances(expected: Tensor, dtype: torch.dtype) -> tuple[float, float]:
     """Relative to the expected values: of the error's RMS, and of its peak."""
     if expected.itemsize == 1:  # FP8 codes
         return 3e-2, 0.13
-    return (2e-3, 4e-3) if dtype == torch.float32 else (1e-2, 3e-2)
+    return (2e-3, 4e-3) if dtype == expected.dtype == torch.float32 else (1e-2, 3e-2)
 
 
 def _copy(argument: Any) -> Any:

@@ -201,7 +201,7 @@ def attention_kernel(
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         if absorbed is not None:
             scored = v
-            if CACHED.primitive_bitwidth == 8:
+            if CACHED.primitive_bitwidth == 8 and q.dtype != tl.float32:
                 # Triton prefetches no codes that two dots lay out differently. The hint keeps this a load of its own.
                 scored = widen(tl.load(value_at, mask=value_mask, other=0.0, eviction_policy="evict_last"), q.dtype)
             scores += tl.dot(wide_q, tl.trans(scored), input_precision="ieee") * absorbed_scale

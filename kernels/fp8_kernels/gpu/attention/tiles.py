@@ -57,7 +57,7 @@ def default(problem: Problem, target: Target) -> AttentionTile:
         fp8 = problem.cache_bytes == 1
         return AttentionTile(16, 16 if fp8 or width > 64 else 32, 8, 1 if fp8 else stages)
     few_rows = problem.decode and problem.heads <= 16 * problem.kv_heads
-    if width > 256:  # wgmma needs 64 rows, which spill at this width
+    if width > 256 or problem.latent:  # wgmma needs 64 rows, which spill at this width
         if problem.cache_bytes == 4:
             return AttentionTile(16, 16, 8, 1)
         if problem.latent and not target.operands_in_registers:  # its keys are narrow, which leaves room
