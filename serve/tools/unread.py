@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import zlib
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -28,8 +29,9 @@ class Unread(Entry):
         return torch.empty(self.shape, dtype=torch_dtype(self.dtype), device="meta")
 
     def scales(self) -> np.ndarray:
-        """No two are alike, since a backend may keep equal ones once."""
-        return np.arange(1, self.size + 1, dtype=np.float32)
+        """They differ within a tensor and between two, since a backend may keep equal ones once."""
+        random = np.random.default_rng([zlib.crc32(self.name.encode()), self.offset])
+        return 1 + random.random(self.size, dtype=np.float32)
 
 
 def open_unread(model: str, revision: str | None) -> tuple[Checkpoint, bool]:

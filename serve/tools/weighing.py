@@ -45,9 +45,9 @@ class WeighedRank:
         self, checkpoint: Checkpoint, layout: Backend, split: Split, length: int, weight_only: bool, swaps: bool
     ) -> None:
         """`layout` is a backend on the CPU, which lays weights out as the one that will serve."""
-        stand_ins = _StandIns()
+        self._stand_ins = stand_ins = _StandIns()
         self._reader = _NoReader(checkpoint, stand_ins)
-        calls = Calls(_NoWeights(layout), split)
+        calls = Calls(_NoWeights(layout, stand_ins), split)
         with trying(checkpoint.inventory.model_type, calls.ops):
             rotaries = partial(_NoTables, stand_ins)
             plan = ModelPlan(checkpoint, calls, length, weight_only, swaps, self._reader, rotaries)
@@ -56,7 +56,7 @@ class WeighedRank:
             proof = Proof(plan.module, calls)
             self.spec = describe(plan, _run_once(plan, proof, calls.ops), proof, layout, split)
         self._projections = [linear for linear in plan.linears if not linear.by_head]
-        self.weight_bytes = _nbytes(held_tensors(plan), stand_ins.sizes)
+        self.weight_bytes = stand_ins.nbytes(plan)
 
     def weight_bytes_in(self, scheme: Scheme) -> int:
         """If every projection of this 16-bit checkpoint were quantized. The ranks' shares do not depend on that."""
@@ -65,7 +65,7 @@ class WeighedRank:
         now = [(linear.weight, linear.quantizer) for linear in self._projections]
         then = [linear.read(linear.own_rows, linear.own_columns) for linear in self._projections]
         self._reader.checkpoint = original
-        return self.weight_bytes - _nbytes(held_tensors(now), {}) + _nbytes(held_tensors(then), {})
+        return self.weight_bytes - self._stand_ins.nbytes(now) + self._stand_ins.nbytes(then)
 
 
 def held_tensors(root: object) -> Iterator[Tensor]:
@@ -88,13 +88,6 @@ def held_tensors(root: object) -> Iterator[Tensor]:
                 waiting.append(part)
 
 
-def _nbytes(tensors: Iterable[Tensor], stand_ins: Mapping[torch.UntypedStorage, int]) -> int:
-    """A parameter that is still on the meta device is never loaded."""
-    loaded = (tensor for tensor in tensors if not (tensor.is_meta and isinstance(tensor, nn.Parameter)))
-    storages = {tensor.untyped_storage() for tensor in loaded}
-    return sum(stand_ins.get(storage, storage.nbytes()) for storage in storages)
-
-
 def _run_once(plan: ModelPlan, proof: Proof, ops: Backend) -> Forward:
     """A first step makes the last of the constants, and shows what transformers' own cache keeps."""
     forward = plan.compiled or plan.packed
@@ -109,19 +102,35 @@ def _run_once(plan: ModelPlan, proof: Proof, ops: Backend) -> Forward:
 
 
 class _StandIns:
-    """Tensors on the CPU. Their values differ, or the trials would take a bias or a rotation for none."""
+    """Tensors on the CPU that take less memory than they are counted for."""
 
     def __init__(self) -> None:
-        self.sizes: dict[torch.UntypedStorage, int] = {}  # the bytes that each stands for
+        self._sizes: dict[torch.UntypedStorage, int] = {}  # the bytes that each stands for
         self._random = torch.Generator().manual_seed(0)
 
     def make(self, shape: Sequence[int], dtype: torch.dtype, stored: torch.dtype) -> Tensor:
-        """Its values are exact in `stored`. The rows of a large one overlap in memory."""
+        """The rows of a large one overlap in memory.
+
+        Its values are exact in `stored`. They differ, or the trials would take a bias or a rotation for none.
+        """
         count = math.prod(shape)
         dense = count <= _MOST_REAL_VALUES
         values = torch.rand(count if dense else sum(shape), generator=self._random).to(stored).to(dtype)
-        self.sizes[values.untyped_storage()] = count * dtype.itemsize
+        self._sizes[values.untyped_storage()] = count * dtype.itemsize
         return values.view(*shape, 1)[..., 0] if dense else values.as_strided(shape, [1] * len(shape))
+
+    def blank(self, like: Tensor) -> Tensor:
+        """For values that nothing reads."""
+        value = torch.empty((), dtype=like.dtype)
+        self._sizes[value.untyped_storage()] = like.nbytes
+        return value.expand(like.shape)
+
+    def nbytes(self, holder: object) -> int:
+        """A parameter that is still on the meta device is never loaded."""
+        tensors = held_tensors(holder)
+        loaded = (tensor for tensor in tensors if not (tensor.is_meta and isinstance(tensor, nn.Parameter)))
+        storages = {tensor.untyped_storage() for tensor in loaded}
+        return sum(self._sizes.get(storage, storage.nbytes()) for storage in storages)
 
 
 class _NoReader(TensorReader):
@@ -167,8 +176,9 @@ class _NoTables(Rotaries):
 class _NoWeights(Reference):
     """Another backend packs its weights, on the meta device. A product with one is made up."""
 
-    def __init__(self, layout: Backend) -> None:
+    def __init__(self, layout: Backend, stand_ins: _StandIns) -> None:
         super().__init__(layout.device, layout.dtype)
+        self._stand_ins = stand_ins
         self._layout = layout
         self._packer = copy.copy(layout)
         self._packer.device = _META
@@ -189,7 +199,8 @@ class _NoWeights(Reference):
         with self._packer.packing_briefly():
             one = self._packer.pack(data[:1].to(_META), scale[:1], first_bias, group, in_blocks)
         bias = None if one.bias is None else for_all(one.bias)
-        return replace(one, data=for_all(one.data), scale=for_all(one.scale), bias=bias, experts=len(data))
+        codes = self._stand_ins.blank(for_all(one.data))  # not on the meta device, since index tensors follow it
+        return replace(one, data=codes, scale=for_all(one.scale), bias=bias, experts=len(data))
 
     def embed(self, ids: Tensor, table: Weight, multiplier: float = 1.0, first: int = 0) -> Tensor:
         return torch.ones(len(ids), table.columns, dtype=self.dtype)
