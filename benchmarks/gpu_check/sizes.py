@@ -65,7 +65,7 @@ FULL = Sizes(
     models={
         "decode": Model("Llama 3 8B", LLAMA_8B, 32, 600, 32, [1, 32, 256], 128),
         "windowed": Model("Gemma 3 12B", _GEMMA_12B, 24, 1200, 32, [1, 32], 128),
-        "hybrid": Model("Qwen3.5 9B", _QWEN_9B, 8, 600, 32, [1, 32], 32),  # its mixers run once for each stream
+        "hybrid": Model("Qwen3.5 9B", _QWEN_9B, 8, 600, 32, [1, 32], 128),
     },
     step_tokens=512,
 )

@@ -71,7 +71,7 @@ class _Step:
         """Queries, keys and values come as [1, heads, tokens, width], already rotated."""
         calls, layer = self._calls, next(self._layers)
         queries, keys, values = args[:3]
-        latent = []
+        latent: list[Any] = []
         if layer.absorbed:
             unrotated, queries = queries.split_with_sizes([layer.absorbed.to_latent.columns, keys.shape[3]], dim=3)
             latent = [self._rows(unrotated), calls.by_head(self._batch, len(layer.heads))]
@@ -87,8 +87,10 @@ class _Step:
         self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, delta: bool, normalise: bool = False
     ) -> Tensor:
         spec = Recurrence(delta, normalise, k.shape[2] ** -0.5 if delta else 1.0)
-        inputs = [x.to(self._calls.ops.dtype) for x in (q, k, v)]
-        y = self._calls.recur(*inputs, log_decay, beta, spec, next(self._states), self._batch, self._caches)
+        queries, keys, values = (x.to(self._calls.ops.dtype) for x in (q, k, v))
+        y = self._calls.recur(
+            queries, keys, values, log_decay, beta, spec, next(self._states), self._batch, self._caches
+        )
         return y.to(v.dtype)
 
     def _rows(self, heads: Tensor) -> Tensor:

@@ -62,7 +62,7 @@ class Proof:
         with self._calls.switched(unrounded=True):
             for step, runs in enumerate(_STEPS):
                 batch = trial_batch(runs, done, groups, ops.device)
-                rows = []
+                rows: list[int] = []
                 for sequence, count in runs:
                     first = sequence * len(_TOKENS[0]) + done[sequence]
                     rows += range(first, first + count)

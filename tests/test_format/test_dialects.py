@@ -242,8 +242,8 @@ def test_every_spelling_of_kv_scales(tiny, scales, expected, tmp_path, caplog):
     }
     for folder in (rewrite(fp8, fp8, tensors_of(fp8) | added), converted(fp8)):
         runner = runner_for(folder)
-        attention = runner.model.spec.attentions[1]
-        assert runner.fp8_cache and (attention.k_scale, attention.v_scale) == expected
+        attention = runner.model.spec.caches.attentions[1]
+        assert runner.cache_dtype == FP8 and (attention.k_scale, attention.v_scale) == expected
     assert ("unused" in caplog.text) == ("q_scale" in scales)
 
 

@@ -99,8 +99,8 @@ def test_attention_constants_come_from_the_config_alone():
     with torch.inference_mode():
         mixing = structure_of(tiny_config("qwen2", sliding_window=11).to_dict()).mixing
     assert [call[1:] for call in mixing.calls] == [
-        (4, 2, 16, 16, 0.25, 0, 0.0, None, 0),
-        (4, 2, 16, 16, 0.25, 11, 0.0, None, 1),
+        (4, 2, 16, 16, 0.25, 0, False, 0.0, None, 0, None),
+        (4, 2, 16, 16, 0.25, 11, False, 0.0, None, 1, None),
     ]
     assert not mixing.mixers and not mixing.unpackable
 

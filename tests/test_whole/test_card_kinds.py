@@ -6,6 +6,7 @@ import torch
 from census import weights_in_transformers
 from models import TOKENS, assert_tight, distance, runner_for
 from quantize import quantize
+from serve.model.caches import spread
 from serve.runtime import model_runner
 from serve.runtime.sequence import Chunk
 from test_card import SETTINGS, no_fallback, ops  # noqa: F401
@@ -17,10 +18,10 @@ SEQUENCES = TOKENS[:14], TOKENS[14:25]  # each is longer than the window
 STEPS = [(0, 12)], [(0, 1), (1, 10)], [(0, 1), (1, 1)]  # of (sequence, tokens): a prefill, a mixed and a decode step
 # Each token takes every expert: otherwise rounding could flip a choice, and right kernels would fail.
 EVERY_EXPERT = {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1}
-KINDS = {  # the recipe, the config and the mode
-    "gemma3": ("dynamic", {}, "packed"),
-    "deepseek_v3": ("block", EVERY_EXPERT, "packed"),
-    "qwen3_5": ("dynamic", {}, "hybrid"),
+KINDS = {  # the recipe and the config
+    "gemma3": ("dynamic", {}),
+    "deepseek_v3": ("block", EVERY_EXPERT),
+    "qwen3_5": ("dynamic", {}),
 }
 
 
@@ -28,7 +29,10 @@ def last_logits(runner):
     """Of each run of each step."""
     done, logits = [0, 0], []
     for runs in STEPS:
-        chunks = [Chunk(SEQUENCES[row][done[row] :][:count], done[row], [row], 1, row=row) for row, count in runs]
+        chunks = [
+            Chunk(SEQUENCES[row][done[row] :][:count], done[row], spread([row], runner.groups), 1, row=row)
+            for row, count in runs
+        ]
         logits.append(runner.run(chunks).to("cpu", copy=True))
         for row, count in runs:
             done[row] += count
@@ -44,14 +48,14 @@ def exact_logits(out):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_is_quantized_and_served_on_the_card(ops, census, tmp_path, monkeypatch, kind):  # noqa: F811
-    recipe, config, mode = KINDS[kind]
+    recipe, config = KINDS[kind]
     dialect = "fp8" if recipe == "block" else None  # so that a tiny model keeps its blocks
     source = census(kind, dtype=torch.bfloat16, **config)
     out = quantize(source, tmp_path / "fp8", recipe, format=dialect, device="cuda")
     exact, served = exact_logits(out), runner_for(out, **SETTINGS)
-    assert (served.ops.name, served.model.spec.mode) == ("triton", mode)
+    assert (served.ops.name, served.model.spec.mode) == ("triton", "packed")
     apart = distance(last_logits(served), exact)
-    assert bool(served.graphs.buckets) == (mode == "packed")
+    assert served.graphs.buckets
     if ops.fp8_arithmetic:
         assert WHOLE_MODEL < apart < 0.2
         monkeypatch.setattr(model_runner, "check_kernels", lambda *_: [])  # the bound below judges these kernels

@@ -182,7 +182,7 @@ def test_the_gpu_branch_generates_what_the_cpu_does(tiny, quantized, caplog):
     folder = quantized(tiny(num_hidden_layers=1))
     with simulated_cuda() as gpu:
         runner, tokens, logprobs = generate()
-        assert runner.caches[0].keys.is_cuda and not runner.ops.interpreted and runner.graphs.buckets
+        assert runner.caches.paged[0].keys.is_cuda and not runner.ops.interpreted and runner.graphs.buckets
     assert gpu.launches and gpu.replays >= 2 and "FAILED" not in caplog.text
     _, expected_tokens, expected = generate()
     assert tokens == expected_tokens

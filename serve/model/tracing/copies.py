@@ -12,7 +12,8 @@ _TAKE_STRIDES = (Calls.convolve, Calls.recur, aten.cat.default, aten.silu.defaul
 
 def drop_copies(graph: Graph) -> None:
     for joined in calls_to(graph, aten.cat.default):
-        parts, dim = (*joined.args, 0)[:2]
+        parts = joined.args[0]
+        dim = joined.args[1] if len(joined.args) > 1 else 0
         if len(parts) == 1 and isinstance(parts[0], Node):
             joined.replace_all_uses_with(parts[0])
         for cut in [user for user in joined.users if user.target is aten.split_with_sizes.default]:
@@ -25,7 +26,8 @@ def drop_copies(graph: Graph) -> None:
 
 def _take_parts(cut: Any, parts: list[Any], dim: int) -> None:
     """If it cuts just where these were joined."""
-    _, sizes, axis = (*cut.args, 0)[:3]
+    sizes = cut.args[1]
+    axis = cut.args[2] if len(cut.args) > 2 else 0
     if not all(isinstance(part, Node) and part.meta["dtype"] == cut.args[0].meta["dtype"] for part in parts):
         return
     rank = len(parts[0].meta["shape"])

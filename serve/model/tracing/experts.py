@@ -15,7 +15,7 @@ from ..modules import Intercepted
 
 
 def expert_forwards(model: Any, calls: Calls, tokens: int) -> dict[Any, Callable[..., Any]]:
-    found = {}
+    found: dict[Any, Callable[..., Any]] = {}
     for module in model.modules():
         own = vars(module).get("forward")
         if isinstance(own, Intercepted) and own.stacks:

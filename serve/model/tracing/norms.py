@@ -62,13 +62,14 @@ class Norms:
 
 
 def _compute(found: _Found, normalise: Callable[[Tensor, Norm], Any], x: Tensor, gate: Tensor | None = None) -> Tensor:
-    factor = found.gate.function(gate) if found.gate and gate is not None else None
-    if found.gate and found.gate.first:
-        x, factor = x * factor, None
+    if found.gate and gate is not None and found.gate.first:
+        x = x * found.gate.function(gate)
     y = normalise(x.reshape(-1, len(found.norm.weight)).contiguous(), found.norm).view(x.shape)
     if found.gain is not None:
         y = y * found.gain
-    return y if factor is None else y * factor
+    if found.gate and gate is not None and not found.gate.first:
+        y = y * found.gate.function(gate)
+    return y
 
 
 def _is_small(module: nn.Module) -> bool:
