@@ -26,6 +26,7 @@ from .weighing import WeighedRank
 
 _DEFAULT_RECIPE = Scheme("channel", "dynamic")
 _NOT_COUNTED = "working memory: a step's activations and logits, recorded steps, and what torch and the driver take"
+_PLAIN_ATTENTION = "; and transformers' own attention, for which the server sets a part of the cache aside"
 
 
 class Memory(NamedTuple):
@@ -64,7 +65,7 @@ class Report:
     cache_is_estimate: bool
     fit: Fit
     quantized: Fit | None  # by the default recipe, if it is not FP8 yet
-    not_counted: str = _NOT_COUNTED
+    not_counted: str
 
     def as_json(self) -> str:
         fields = asdict(self)
@@ -146,6 +147,7 @@ def dry_run(settings: Settings, device_memory: int | None = None) -> Report:
         cache_is_estimate=not spec.packed,
         fit=_fit(rank.weight_bytes, footprint, length, memory, settings),
         quantized=quantized,
+        not_counted=_NOT_COUNTED + _PLAIN_ATTENTION if spec.token_bytes else _NOT_COUNTED,
     )
 
 
