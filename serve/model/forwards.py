@@ -32,7 +32,7 @@ class BySequence:
         if not self._cache_name:
             raise Unpackable("its forward takes no cache")
         self.caches = CacheSpec()
-        self._states = States()
+        self._states = States(*_attention_sizes(model.config.get_text_config()))
         self.states: States | None = self._states
 
     def __call__(self, batch: Batch, caches: Caches, wanted: Tensor | None, out: Tensor | None = None) -> Tensor:
@@ -48,6 +48,14 @@ class BySequence:
             states.caches[row] = next(found, None)
             logits.append(output.logits[0])
         return torch.cat(logits)
+
+
+def _attention_sizes(config: Any) -> tuple[int, int]:
+    """As `States` takes them. By the config's names, since this model's attention could not be observed."""
+    sizes = {name: value for name, value in config.to_dict().items() if type(value) is int}
+    heads = max((value for name, value in sizes.items() if name.endswith(("heads", "n_head"))), default=1)
+    head_dim = max((value for name, value in sizes.items() if name.endswith("head_dim")), default=0)
+    return heads, max(heads * head_dim, getattr(config, "hidden_size", 0))
 
 
 def selecting(model: Any, wanted: Tensor | None) -> contextlib.AbstractContextManager[Any]:

@@ -16,7 +16,11 @@ class Run(NamedTuple):
 
 
 class States:
-    def __init__(self) -> None:
+    def __init__(self, heads: int, width: int) -> None:
+        """The most heads that a layer scores with, and the width of its keys once each head has its own."""
+        self.heads = heads
+        self.width = width
+        self.narrowing = 1  # runs are cut into pieces as if their context were so many times as long
         self.caches: dict[int, Any] = {}  # by the sequence's row
         self.runs: list[Run] = []  # of the step that is being computed
         self.stepwise = False  # some models can go on from a state only one token at a time
@@ -30,7 +34,7 @@ class States:
             if fresh := row == _PADDING or not positions[start]:
                 self.caches.pop(row, None)
             if not self.stepwise:
-                parts = pieces(start, end, positions[end - 1] + 1)
+                parts = pieces(start, end, (positions[end - 1] + 1) * self.narrowing)
             elif fresh:
                 parts = [slice(start, end)]
             else:

@@ -26,7 +26,7 @@ from .kernel_check import check_kernels
 from .loading import asked_length, cache_dtype, choose_backend, load_model
 from .resources import available_memory
 from .sequence import PENDING, Chunk
-from .working_memory import plain_attention_bytes, working_bytes
+from .working_memory import cpu_attention_bytes, plain_attention_bytes, working_bytes
 
 
 class ModelRunner:
@@ -156,17 +156,28 @@ class ModelRunner:
         if not model.spec.packed:  # its blocks count what transformers' own cache grows by
             block_bytes = PAGE * max(model.spec.token_bytes, 1)
             footprint = replace(footprint, block_bytes=block_bytes, state_bytes=model.spec.state_bytes)
+        if model.states and not model.spec.token_bytes:  # no attention, so a piece costs the same at any context
+            model.states.narrowing = 0
         if not self._on_card:
-            return footprint, cpu_budget(footprint, length, available_memory() // self._sharers)
+            return self._cpu_budget(footprint, settings, length)
         working = working_bytes(model, self.table, dtype, sequences, self.step_tokens, graphs)
         if model.spec.token_bytes or not self._compiles or not self._least("attention" not in retired):
             at_once, per_token = plain_attention_bytes(model, dtype, length)
             working += at_once
-            # So that the longest context that fits has room for it.
-            footprint = replace(footprint, block_bytes=footprint.block_bytes + PAGE * per_token)
+            footprint = _with_working_memory(footprint, per_token)
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(self.ops.device)
         return footprint, gpu_budget(free, total, working, settings)
+
+    def _cpu_budget(self, footprint: Footprint, settings: Settings, length: int) -> tuple[Footprint, Budget]:
+        free, states = available_memory() // self._sharers, self.model.states
+        if states and self.model.spec.token_bytes:
+            room = settings.kv_cache_memory_bytes or cpu_budget(footprint, length, free).default
+            at_once, per_token, narrowing = cpu_attention_bytes(states, self._least(room))
+            states.narrowing = narrowing
+            free = max(free - at_once, 0)
+            footprint = _with_working_memory(footprint, per_token)
+        return footprint, cpu_budget(footprint, length, free)
 
     def _make_graphs(self, buckets: list[Bucket], logits: Tensor, retired: list[str]) -> Graphs:
         forward = _bound_forward(self.model, self.caches)
@@ -176,6 +187,11 @@ class ModelRunner:
         if self._on_card:
             graphs.record_all()
         return graphs
+
+
+def _with_working_memory(footprint: Footprint, per_token: int) -> Footprint:
+    """Each block pays for some, so that the longest context that fits has room for its attention."""
+    return replace(footprint, block_bytes=footprint.block_bytes + PAGE * per_token)
 
 
 def _bound_forward(model: Model, caches: Caches) -> Forward:

@@ -1,12 +1,13 @@
-"""Measures what steps need on a GPU beside the weights and the cache."""
+"""What steps need beside the weights and the cache: measured on a GPU, and worked out on a CPU."""
 
 import torch
 from torch import Tensor
 
-from fp8_kernels.operands import PAGE, WIDEST_CONTEXT, Batch, ceil_div
+from fp8_kernels.operands import PAGE, PIECE, WIDEST_CONTEXT, Batch, ceil_div
 
 from ..model.caches import Caches
 from ..model.model import Model
+from ..model.states import States
 from ..parallel.step import StepShape
 from .batches import SequenceTable, make_batch
 from .sequence import SCORED_ROWS, Chunk
@@ -15,6 +16,10 @@ from .sequence import SCORED_ROWS, Chunk
 _GRAPH_BYTES = 8 << 20
 _SLACK_BYTES = 256 << 20
 _SAMPLING_COPIES = 5  # the most rows of float32 logits that the sampler holds at once, for each that it is given
+# Attention in plain torch, in float32 values. On a CPU a trial at a long context would take minutes.
+_SCORE_COPIES = 5  # for each head, query and key: the product, a bias or a scale, the mask, the softmax and its cast
+_KEY_COPIES = 6  # for each token of context: one layer's keys and values, appended to, expanded and made contiguous
+_LEAST_SCORE_BYTES = 64 << 20  # or pieces would be so short that reading the weights took most of the time
 
 
 def working_bytes(
@@ -57,6 +62,13 @@ def plain_attention_bytes(model: Model, dtype: torch.dtype, length: int) -> tupl
     per_token = ceil_div(peak(context, 1), context) if length > context else 0
     _forget_states(model)
     return at_once, per_token
+
+
+def cpu_attention_bytes(states: States, room: int) -> tuple[int, int, int]:
+    """The same for a per-sequence model on a CPU, and the `narrowing` that holds its scores to a quarter of `room`."""
+    unnarrowed = states.heads * PIECE * WIDEST_CONTEXT * _SCORE_COPIES * 4
+    narrowing = ceil_div(unnarrowed, max(room // 4, _LEAST_SCORE_BYTES))
+    return unnarrowed // narrowing, states.width * _KEY_COPIES * 4, narrowing
 
 
 def _peak(model: Model, batch: Batch, caches: Caches, wanted: Tensor | None, out: Tensor | None) -> int:

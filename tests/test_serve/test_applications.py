@@ -235,7 +235,8 @@ def test_the_seed_the_prefix_cache_and_the_fp8_cache_can_be_set(tiny, quantized)
     assert (same := answers(first)) == answers(second) and same[0] != same[1]
     assert first._engine.scheduler.reused_tokens > second._engine.scheduler.reused_tokens == 0
     out = quantized(tiny(), "static", kv_cache=True, **SMALL)
-    assert runner_for(out).fp8_cache and not runner_for(out, kv_cache_dtype="bfloat16").fp8_cache
+    assert runner_for(out).cache_dtype.itemsize == 1
+    assert runner_for(out, kv_cache_dtype="bfloat16").cache_dtype.itemsize == 2
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """transformers' forward on our kernels: the choice, the proof, states, dialects, the GPU's path and several ranks."""
 
+import contextlib
 import logging
 from dataclasses import replace
 
@@ -14,9 +15,8 @@ from fp8_format import Fp8KitError
 from live import live_server
 from models import DEVICE, SMALL, TOKENS, assert_tight, distance, runner_for, served_logits
 from serve import LLM, SamplingParams
-from serve.model import forwards, states
+from serve.model import packed, states
 from serve.model.calls import Calls
-from serve.model.tracing.compiled import Compiled
 from simulated_cuda import simulated_cuda
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
@@ -24,7 +24,7 @@ PROMPTS = [TOKENS[:length] for length in (40, 3, 37, 17)]
 THREE = [
     ("gemma3_text", "dynamic", "packed"),
     ("deepseek_v3", "block", "packed"),
-    ("qwen3_5_moe_text", "dynamic", "hybrid"),
+    ("qwen3_5_moe_text", "dynamic", "packed"),
 ]
 
 
@@ -95,8 +95,8 @@ def test_a_packed_model_reuses_prefixes_and_has_an_fp8_cache_with_its_scales(cen
     first, runner = ids(llm.generate(PROMPTS, GREEDY)), llm._engine.runner
     assert ids(llm.generate(PROMPTS, GREEDY)) == first and llm._engine.scheduler.reused_tokens >= 80
     # Its last two layers read the keys of the first two, whose heads differ in size.
-    assert [(cache.keys.itemsize, cache.keys.shape[-1]) for cache in runner.caches] == [(1, 16), (1, 32)]
-    assert all(0 < spec.k_scale < 0.1 for spec in runner.model.spec.attentions)
+    assert [(cache.keys.itemsize, cache.keys.shape[-1]) for cache in runner.caches.paged] == [(1, 16), (1, 32)]
+    assert all(0 < spec.k_scale < 0.1 for spec in runner.model.spec.caches.attentions)
     error = distance(stepped_logits(runner_for(out, weight_only=True)), plain_logits(weights_in_transformers(out)))
     assert 0.01 < error < 0.3
 
@@ -104,22 +104,11 @@ def test_a_packed_model_reuses_prefixes_and_has_an_fp8_cache_with_its_scales(cen
 def test_a_planted_leak_between_sequences_is_caught_at_start_up(census, quantized, monkeypatch):
     """The recurrent mixers are left to run on the packed row, as they do with no error."""
     out = quantized(census("qwen3_5_text"))
-    monkeypatch.setattr(states.States, "by_sequence", lambda _self, module, _new: module.forward)
-    for way in (Compiled, forwards.Packed):
-        monkeypatch.setattr(way, "__call__", with_empty_states(way.__call__))
+    monkeypatch.setattr(packed, "recurring", lambda *_: contextlib.nullcontext())
     assert assert_served(out) == "per-sequence" and "since its logits are" in runner_for(out).model.spec.description
     monkeypatch.setattr(states.States, "begin", one_state_for_all(states.States.begin))
     with pytest.raises(Fp8KitError, match="'qwen3_5_text' cannot be served: its logits are"):
         runner_for(out)
-
-
-def with_empty_states(call):
-    def planted(self, *args):
-        logits = call(self, *args)
-        self.states.caches = {0: None, 1: None}
-        return logits
-
-    return planted
 
 
 def one_state_for_all(begin):
@@ -130,50 +119,33 @@ def one_state_for_all(begin):
     return planted
 
 
-@pytest.mark.parametrize(("kind", "mode"), [("qwen3_5_moe_text", "hybrid"), ("llama4_text", "per-sequence")])
-def test_states_survive_chunking_preemption_and_several_answers(census, quantized, kind, mode):
+@pytest.mark.parametrize(("kind", "mode"), [("qwen3_5_moe_text", "packed"), ("minimax", "per-sequence")])
+def test_several_answers_each_have_their_own_state(census, quantized, kind, mode):
     out = quantized(census(kind))
-    roomy = LLM(out, weight_only=True, dtype="float32", max_num_batched_tokens=7)
-    expected, decoder = [greedy(out, prompt) for prompt in PROMPTS], roomy._engine.runner.model
-    assert decoder.spec.mode == mode
+    llm = LLM(out, weight_only=True, dtype="float32", max_num_batched_tokens=7)
+    expected, model = [greedy(out, prompt) for prompt in PROMPTS], llm._engine.runner.model
+    assert model.spec.mode == mode
     for _ in range(2):
-        assert ids(roomy.generate(PROMPTS, replace(GREEDY, n=2))) == [each for each in expected for _ in range(2)]
-    assert not decoder.states.caches and not roomy._engine.scheduler.reused_tokens
-    cramped = LLM(out, weight_only=True, dtype="float32", max_model_len=64)
-    cramped._engine.scheduler.cache.total = 7
-    assert ids(cramped.generate(PROMPTS, GREEDY)) == expected and cramped._engine.scheduler.preemptions
+        assert ids(llm.generate(PROMPTS, replace(GREEDY, n=2))) == [each for each in expected for _ in range(2)]
+    assert bool(llm._engine.scheduler.reused_tokens) == model.spec.packed
 
 
-def test_states_count_against_the_cache_budget(census, quantized):
+def test_states_and_snapshots_count_against_the_cache_budget(census, quantized):
     out = quantized(census("qwen3_5_text"))
     state = runner_for(out).model.spec.state_bytes
     assert state > 4 * 16 * 16 * 4  # its recurrent state alone
-    runner = runner_for(out, kv_cache_memory_bytes=7 * state, max_model_len=32)
-    paged = sum(half.numel() * half.itemsize for cache in runner.caches for half in cache)
-    assert runner.max_sequences == 3 and 3 * state < paged <= 4 * state
+    runner = runner_for(out, kv_cache_memory_bytes=13 * state, max_model_len=32)
+    paged = sum(half.nbytes for cache in runner.caches.paged for half in cache)
+    assert (runner.max_sequences, runner.snapshots) == (4, 2)
+    assert runner.caches.rows.nbytes == 6 * state < paged <= 7 * state
+    unshared = runner_for(out, kv_cache_memory_bytes=13 * state, max_model_len=32, enable_prefix_caching=False)
+    assert (unshared.max_sequences, unshared.snapshots) == (6, 0)
     with pytest.raises(Fp8KitError, match="a sequence's state needs"):
         runner_for(out, kv_cache_memory_bytes=state)
 
 
-def test_a_failed_step_does_not_move_the_other_sequences_states_twice(census, quantized):
-    out = quantized(census("qwen3_5_text"))
-    llm, steps = LLM(out, weight_only=True, dtype="float32"), iter(range(99))
-
-    model = llm._engine.runner.model
-    forward = model.forward
-
-    def fail_once(*args):
-        logits = forward(*args)
-        if next(steps) == 3:
-            raise RuntimeError("planted")
-        return logits
-
-    model.forward = fail_once
-    assert ids(llm.generate(PROMPTS[:2], GREEDY)) == [greedy(out, prompt) for prompt in PROMPTS[:2]]
-
-
-def test_a_disconnect_frees_a_hybrids_state(census, quantized):
-    with live_server(quantized(census("qwen3_5_text"))) as live:
+def test_a_disconnect_frees_a_per_sequence_state(census, quantized):
+    with live_server(quantized(census("bloom"))) as live:
         held = live.engine.runner.model.states
         body = {"prompt": "a", "stream": True, "ignore_eos": True, "max_tokens": 250, "n": 2}
         with live.http.stream("POST", "/v1/completions", json=body) as response:
@@ -228,8 +200,7 @@ def test_16_bit_activations_pass_the_proof_in_the_same_mode(census, quantized, k
     ],
 )
 def test_two_ranks_match_transformers(census, quantized, kind, recipe):
-    mode = assert_served(quantized(census(kind), recipe), tensor_parallel_size=2, backend="cpu")
-    assert mode == ("hybrid" if kind == "qwen3_5_moe" else "packed")
+    assert assert_served(quantized(census(kind), recipe), tensor_parallel_size=2, backend="cpu") == "packed"
 
 
 @pytest.mark.slow

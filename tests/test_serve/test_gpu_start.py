@@ -1,6 +1,7 @@
 """Start-up on the simulated device: forwards that cannot be captured, and memory at the longest context."""
 
 import gc
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -87,12 +88,13 @@ def test_the_longest_context_fits_the_memory_that_was_set_aside(census, monkeypa
         monkeypatch.setattr(module, "WIDEST_CONTEXT", 128)
     folder, memory = census(kind, max_position_embeddings=2048), 48 << 20
     settings = {"max_num_seqs": 1, "max_num_batched_tokens": 128, "max_model_len": 2048, "backend": "reference"}
-    set_aside, measure = [], model_runner.gpu_budget
-    monkeypatch.setattr(model_runner, "gpu_budget", lambda *args: set_aside.append(args) or measure(*args))
+    budget, size = Mock(wraps=model_runner.gpu_budget), Mock(wraps=model_runner.size_cache)
+    monkeypatch.setattr(model_runner, "gpu_budget", budget)
+    monkeypatch.setattr(model_runner, "size_cache", size)
     with simulated_cuda(memory=memory) as gpu:
         llm = LLM(folder, dtype="float32", **settings)
-        paged = sum(half.nbytes for cache in llm._engine.runner.caches for half in cache)
-        ((per_block, *_, working),) = set_aside
+        paged = sum(half.nbytes for cache in llm._engine.runner.caches.paged for half in cache)
+        per_block, working = size.call_args.args[0].block_bytes, budget.call_args.args[2]
         promised = working + (per_block - paged // llm._engine.runner.blocks) * 2048 // operands.PAGE
         torch.cuda.reset_peak_memory_stats()
         before = gpu.allocated
@@ -101,12 +103,13 @@ def test_the_longest_context_fits_the_memory_that_was_set_aside(census, monkeypa
     assert promised / 4 < gpu.peak - before <= promised
 
 
-@pytest.mark.parametrize("kind", ["bloom", "nemotron_h"])
+@pytest.mark.parametrize("kind", ["bloom", "xlstm"])
 def test_a_run_that_is_cut_into_pieces_gives_the_same_logits(census, monkeypatch, kind):
-    """So Mamba-2's scan, which holds gigabytes for each thousand tokens at real widths, never sees a whole step."""
+    """So transformers' own attention, or its scan, never sees a whole step."""
     served = runner_for(census(kind), backend="reference")
     chunks = [Chunk(TOKENS, 0, [0, 1, 2], len(TOKENS))]
     expected = served.run(chunks).clone()
     monkeypatch.setattr(operands, "PIECE", 16)
+    served.model.states.narrowing = 1
     assert_tight(served.run(chunks), expected, 1e-4)
     assert [run.tokens.stop for run in served.model.states.runs] == [16, 32, 40]

@@ -16,8 +16,8 @@ def large_keys(tiny, tmp_path_factory):
 def cached_keys(folder, **settings):
     runner = runner_for(folder, **settings)
     window_logits(runner, TOKENS[:32])
-    keys = runner.caches[0].keys[:2]
-    return keys.dtype, keys.float() * (runner.model.spec.attentions[0].k_scale if keys.dtype == FP8 else 1)
+    keys = runner.caches.paged[0].keys[:2]
+    return keys.dtype, keys.float() * (runner.model.spec.caches.attentions[0].k_scale if keys.dtype == FP8 else 1)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference", "triton"])
