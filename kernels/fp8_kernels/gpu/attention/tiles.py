@@ -62,7 +62,7 @@ def default(problem: Problem, target: Target) -> AttentionTile:
             return AttentionTile(16, 16, 8, 1)
         if problem.latent and not target.operands_in_registers:  # its keys are narrow, which leaves room
             return AttentionTile(16 if few_rows else 32, 32, 8, stages)
-        return AttentionTile(16, 16, 8, stages)
+        return AttentionTile(16, 16, 4 if problem.latent and not target.capability else 8, stages)
     # Unaligned rows are copied in small pieces, each with its own address.
     unaligned = problem.head_dim % 16 or problem.value_width % 16
     n = 32 if wide or unaligned or target.operands_in_registers else 64
