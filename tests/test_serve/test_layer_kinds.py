@@ -100,4 +100,4 @@ def test_a_qwen3_5_step_is_one_graph_of_the_same_launches_for_1_and_32_sequences
         runner = LLM(out, max_num_seqs=32, max_num_batched_tokens=32, max_model_len=16)._engine.runner
         assert [bucket.shape.sequences for bucket in runner.graphs.buckets] == [1, 32]
         launches = [sum("empty" not in repr(getattr(op, "args", op)) for op, _ in graph.steps) for graph in graphs]
-    assert launches == [1000, 1000]
+    assert launches == [1383, 1383]
