@@ -185,7 +185,7 @@ def test_a_decode_step_reads_nothing_on_the_host_and_copies_no_weight(tiny, quan
         served.model.forward(batch, served.caches)
     monkeypatch.undo()
     routers = 2 * (family == "mixtral")
-    allocation = {"empty", "new_empty", "slice", "alias"}
+    allocation = {"empty", "new_empty", "slice", "select", "alias"}
     assert [name for name, _ in recorder.calls if name not in allocation] == ["mm"] * routers
     assert max(size for _, size in recorder.calls) <= rows * 2 * 2002 * 4  # the widest activation
     gemms = 2 * 4 + routers + 1
@@ -193,11 +193,13 @@ def test_a_decode_step_reads_nothing_on_the_host_and_copies_no_weight(tiny, quan
     assert launches["add_norm_kernel"] + launches["activate_kernel"] == gemms  # one quantization each, mostly fused
 
 
-@pytest.mark.parametrize(("family", "dtype"), [("llama", "bfloat16"), ("mixtral", "float32")])
-def test_the_start_up_check_passes_right_kernels(tiny, quantized, family, dtype):
+@pytest.mark.parametrize(
+    ("family", "dtype", "cached"), [("llama", "bfloat16", FP8), ("mixtral", "float32", torch.bfloat16)], ids=str
+)
+def test_the_start_up_check_passes_right_kernels(tiny, quantized, family, dtype, cached):
     folder = quantized(tiny(family))
     served = runner_for(folder, backend="triton", dtype=dtype)
-    assert check_kernels(served.model, open_checkpoint(folder).inventory, family == "llama", 4, 6, 2) == []
+    assert check_kernels(served.model, open_checkpoint(folder).inventory, cached, 4, 6, 2) == []
 
 
 @pytest.mark.parametrize("fault", ["wrong", "raises"])

@@ -16,7 +16,7 @@ def large_keys(tiny, tmp_path_factory):
 def cached_keys(folder, **settings):
     runner = runner_for(folder, **settings)
     window_logits(runner, TOKENS[:32])
-    keys = runner.caches.paged[0].keys[:2]
+    keys = runner.caches.paged[0].keys[:: runner.groups][:2]  # the groups take blocks in turn
     return keys.dtype, keys.float() * (runner.model.spec.caches.attentions[0].k_scale if keys.dtype == FP8 else 1)
 
 
@@ -29,6 +29,17 @@ def test_calibrated_scales_are_used_and_missing_ones_warn(large_keys, quantized,
     assert "no calibrated scales" not in caplog.text
     assert distance(cached_keys(plain, backend=backend, kv_cache_dtype="fp8")[1], exact) > 0.5
     assert "no calibrated scales" in caplog.text
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference", pytest.param("triton", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["bfloat16", "float16"])
+def test_a_float_type_is_the_one_that_is_stored(large_keys, quantized, backend, name, caplog):
+    plain, asked = quantized(large_keys), getattr(torch, name)
+    _, exact = cached_keys(plain, backend=backend)
+    dtype, keys = cached_keys(plain, backend=backend, kv_cache_dtype=name)
+    assert dtype == asked
+    torch.testing.assert_close(keys, exact.to(asked).float(), rtol=0, atol=0)
+    assert "FAILED ITS CHECK" not in caplog.text
 
 
 @pytest.mark.parametrize("recipe", ["dynamic", "block"])
