@@ -8,6 +8,11 @@
 #define STRIP 4     /* vectors of a state's row that are walked together: 128 such rows fit in L1 */
 #define TOKENS 32   /* that a strip takes before the next strip has its turn */
 #define CHANNELS 64 /* heads with one value each that make one task */
+#define AHEAD 2     /* tokens whose rows are asked for early: they lie too far apart for the hardware to guess */
+
+INLINE void prefetch_floats(const float *p, i64 n) {
+    for (i64 i = 0; i < n; i += 16) PREFETCH(p + i);
+}
 
 typedef struct {
     i64 first, end;   /* tokens */
@@ -37,6 +42,10 @@ INLINE void convolve_columns(const Convolve *c, Run run, i64 column, i64 n) {
     for (i64 token = run.first; token < run.end; token++) {
         for (i64 j = 0; j < width; j++) window[j] = inputs_at(c, run, token - (width - 1) + j, column);
         float *out = c->out + token * columns + column;
+        if (token + AHEAD < run.end) {
+            prefetch_floats(window[width - 1] + AHEAD * c->x_stride, n);
+            prefetch_floats(out + AHEAD * columns, n);
+        }
         for (i64 i = 0; i < n; i += LANES) {
             const i64 lanes = n % LANES ? n - i : LANES;
             vf sum = c->bias ? load_n(c->bias + column + i, lanes) : splat(0);
@@ -84,6 +93,11 @@ static void prepare(const Recur *r, i64 token, i64 head, Factors *factors) {
     const i64 n = r->key_dim, shared = head / (r->heads / r->key_heads) * n;
     const float *q = r->q + token * r->q_stride + shared, *k = r->k + token * r->k_stride + shared;
     const float *log_decay = r->log_decay + token * r->decay_stride + head * (r->per_key ? n : 1);
+    prefetch_floats(q + AHEAD * r->q_stride, n);
+    prefetch_floats(k + AHEAD * r->k_stride, n);
+    prefetch_floats(log_decay + AHEAD * r->decay_stride, r->per_key ? n : 1);
+    prefetch_floats(r->v + token * r->v_stride + head * r->value_dim, r->value_dim);
+    prefetch_floats(r->out + (token * r->heads + head) * r->value_dim, r->value_dim);
     const float q_gain = r->normalise ? unit_gain(q, n) : 1, k_gain = r->normalise ? unit_gain(k, n) : 1;
     vf decay = vexp(splat(*log_decay));
     for (i64 i = 0; i < n; i += LANES, factors++) {
@@ -197,17 +211,22 @@ static void recur_heads(const Recur *r, Team team) {
 INLINE void recur_channels(const Recur *shared, Run run, i64 head, i64 count, float *work, int whole_vectors) {
     const Recur r = *shared; /* no store can change a copy */
     const i64 n = r.key_dim;
+    float *decays = work + CHANNELS * n;
     const float *from = run.old ? run.old : memset(work, 0, 4 * count * n);
     for (i64 token = run.first; token < run.end; token++) {
         float *to = token + 1 == run.end && run.new ? run.new : work;
         const float *q = r.q + token * r.q_stride, *k = r.k + token * r.k_stride;
         const float *v = r.v + token * r.v_stride + head, *beta = r.beta + token * r.beta_stride + head;
         const float *log_decay = r.log_decay + token * r.decay_stride + head * n;
+        for (i64 i = 0; i < count * n; i += LANES) { /* in a loop of their own, more of them overlap */
+            PREFETCH(log_decay + r.decay_stride + i);
+            store(decays + i, vexp(load_n(log_decay + i, whole_vectors ? LANES : count * n - i)));
+        }
         for (i64 h = 0; h < count; h++) {
             vf sum = splat(0);
             for (i64 i = 0; i < n; i += LANES) {
                 const i64 lanes = whole_vectors ? LANES : n - i;
-                const vf decay = vexp(load_n(log_decay + h * n + i, lanes));
+                const vf decay = load_n(decays + h * n + i, lanes);
                 const vf state = fmadd(load_n(from + h * n + i, lanes), decay, load_n(k + i, lanes) * (v[h] * beta[h]));
                 store_n(to + h * n + i, state, lanes);
                 sum = fmadd(state, load_n(q + i, lanes), sum);
@@ -223,11 +242,12 @@ void recur(const Recur *r, Team team) {
         recur_heads(r, team);
         return;
     }
-    float *work = scratch(4 * CHANNELS * r->key_dim);
+    float *work = scratch(2 * 4 * CHANNELS * r->key_dim); /* the states, and a token's decays */
     if (!work) return;
     FOR_SHARE(task, CEIL_DIV(r->heads, CHANNELS) * r->runs.sequences, team) {
         const i64 head = task / r->runs.sequences * CHANNELS, count = MIN(CHANNELS, r->heads - head);
         const Run run = run_of(&r->runs, task % r->runs.sequences, head * r->key_dim);
+        if (run.first >= run.end) continue;
         if (r->key_dim % LANES) recur_channels(r, run, head, count, work, 0);
         else recur_channels(r, run, head, count, work, 1);
     }

@@ -10,8 +10,9 @@ from .launcher import Launcher
 
 _RUNS = ["starts", "positions", "table_rows", "state_rows"]  # views of one upload, at any offset
 # One warp holds a tile of the state in registers, so that a token's sums need no barrier.
-_MOST_STATE, _LEAST_STATE = 2048, 256  # values in a tile; heads are joined to reach the least
-_MOST_COLUMNS = 16  # narrow tiles spread a lone prompt over the card
+# These count a tile's values. Tokens take turns, so only narrow tiles spread a lone prompt over the card.
+_DECODE_TILE, _PREFILL_TILE = 2048, 1024
+_LEAST_TILE = 256  # heads are joined to reach it
 
 
 def convolve(
@@ -48,8 +49,9 @@ def recur(
 ) -> Tensor:
     out, (_, heads, keys, values) = ops.empty(*v.shape), state.shape
     block_k = next_power_of_2(keys)
-    block_v = min(next_power_of_2(values), _MOST_COLUMNS, ceil_div(_MOST_STATE, block_k))
-    block_h = min(next_power_of_2(heads), ceil_div(_LEAST_STATE, block_k * block_v))
+    tile = _DECODE_TILE if batch.longest_run == 1 else _PREFILL_TILE
+    block_v = min(next_power_of_2(values), ceil_div(tile, block_k))
+    block_h = min(next_power_of_2(heads), ceil_div(_LEAST_TILE, block_k * block_v))
     inputs = (q, k, v, log_decay, beta)
     ops.launch(
         recur_kernel,
