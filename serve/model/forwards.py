@@ -55,7 +55,8 @@ def _attention_sizes(config: Any) -> tuple[int, int]:
     sizes = {name: value for name, value in config.to_dict().items() if type(value) is int}
     heads = max((value for name, value in sizes.items() if name.endswith(("heads", "n_head"))), default=1)
     head_dim = max((value for name, value in sizes.items() if name.endswith("head_dim")), default=0)
-    return heads, max(heads * head_dim, getattr(config, "hidden_size", 0))
+    width = getattr(config, "num_attention_heads", heads) * head_dim  # an indexer's heads share one key
+    return heads, max(width, getattr(config, "hidden_size", 0))
 
 
 def selecting(model: Any, wanted: Tensor | None) -> contextlib.AbstractContextManager[Any]:

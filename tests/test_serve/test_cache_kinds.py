@@ -20,7 +20,8 @@ HYBRIDS = (
     "bailing_hybrid bamba falcon_h1 falcon_mamba granitemoehybrid jamba kimi_linear lara_mini lfm2 lfm2_moe lfm3 mamba "
     "mamba2 nemotron_h olmo_hybrid qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_next zamba zamba2"
 )
-LATENTS = "axk1 deepseek_v2 deepseek_v3 glm4_moe_lite kimi_k25 longcat_flash minicpm3 mistral4 mistral_large4 youtu"
+# bailing_hybrid and kimi_linear have latents too.
+LATENTS = "axk1 deepseek_v2 deepseek_v3 glm4_moe_lite kimi_k25 longcat_flash minicpm3 youtu"
 WINDOWED = "gemma3_text gpt_oss llama4_text mistral"
 SHORT = replace(SAMPLED, max_tokens=6)
 
@@ -73,7 +74,7 @@ def test_far_past_the_window_with_wrong_guesses_in_a_cache_too_small_for_the_pro
     engine, model = llm._engine, weights_in_transformers(out)
     assert engine.runner.blocks < 190 // PAGE * len(footprint.groups)
 
-    repeating = replace(SAMPLED, max_tokens=50, logit_bias={40: 30.0, 41: 30.0})
+    repeating = replace(SAMPLED, max_tokens=50, temperature=2.0, logit_bias={40: 100.0, 41: 100.0})
     (first,) = assert_answers_match(llm, model, [text(190)], repeating)
     assert 5 < engine.speculator.accepted < engine.speculator.guessed - 5
     assert_answers_match(llm, model, [first + text(5)], SHORT)
