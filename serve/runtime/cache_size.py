@@ -12,7 +12,8 @@ from fp8_format.errors import Fp8KitError
 from fp8_kernels.interface import Backend
 from fp8_kernels.operands import PAGE, ceil_div
 
-from ..model.caches import CacheSpec, Group
+from ..model.caches import Group
+from ..model.model import ModelSpec
 from ..settings import Settings
 
 _CPU_DEFAULT_BYTES = 4 << 30  # unless one context needs more
@@ -48,14 +49,17 @@ class Footprint:
     snapshots: bool  # whether copies of states are kept, so that prefixes can be reused
 
     @classmethod
-    def of(cls, spec: CacheSpec, ops: Backend, settings: Settings, dtype: torch.dtype) -> "Footprint":
+    def of(cls, spec: ModelSpec, ops: Backend, settings: Settings, dtype: torch.dtype) -> "Footprint":
         """`dtype` is that of the pages. A purely recurrent model's blocks only count tokens, at next to no cost."""
+        block_bytes = ops.block_bytes(spec.caches.attentions, dtype)
+        if not spec.packed:  # its blocks count what transformers' own cache grows by
+            block_bytes = PAGE * spec.token_bytes
         return cls(
-            groups=spec.groups,
-            block_bytes=max(ops.block_bytes(spec.attentions, dtype), PAGE),
+            groups=spec.caches.groups,
+            block_bytes=max(block_bytes, PAGE),
             state_bytes=spec.state_bytes,
             step_tokens=step_tokens(ops, settings),
-            snapshots=bool(spec.states) and settings.enable_prefix_caching,
+            snapshots=bool(spec.caches.states) and settings.enable_prefix_caching,
         )
 
     def blocks(self, length: int) -> int:

@@ -152,10 +152,7 @@ class ModelRunner:
         self, settings: Settings, length: int, sequences: int, graphs: int, retired: list[str]
     ) -> tuple[Footprint, Budget]:
         model, dtype = self.model, self.cache_dtype
-        footprint = Footprint.of(model.spec.caches, self.ops, settings, dtype)
-        if not model.spec.packed:  # its blocks count what transformers' own cache grows by
-            block_bytes = PAGE * max(model.spec.token_bytes, 1)
-            footprint = replace(footprint, block_bytes=block_bytes, state_bytes=model.spec.state_bytes)
+        footprint = Footprint.of(model.spec, self.ops, settings, dtype)
         if model.states and not model.spec.token_bytes:  # no attention, so a piece costs the same at any context
             model.states.narrowing = 0
         if not self._on_card:

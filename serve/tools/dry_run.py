@@ -1,7 +1,10 @@
 """Answers "will it fit?" with no weights: what each rank would hold, and how many sequences that leaves room for."""
 
+import contextlib
 import importlib.util
 import json
+import logging
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
@@ -13,9 +16,7 @@ from fp8_format.numerics.scheme import Scheme
 from fp8_kernels.backends import create_backend
 from fp8_kernels.costs import GPU_COSTS
 from fp8_kernels.interface import Backend
-from fp8_kernels.operands import PAGE
 
-from ..model.model import ModelSpec
 from ..model.split import Split
 from ..runtime.cache_size import Footprint, cpu_budget, gpu_budget, size_cache
 from ..runtime.loading import activation_dtype, asked_length, cache_dtype, check_model, choose_backend
@@ -124,7 +125,7 @@ def dry_run(settings: Settings, device_memory: int | None = None) -> Report:
     check_model(spec, settings, length)
     length = min(length, spec.longest)
     pages = cache_dtype(checkpoint, settings, ops, len(spec.caches.attentions))
-    footprint = _footprint(spec, ops, settings, pages)
+    footprint = Footprint.of(spec, ops, settings, pages)
 
     quantized = None
     if not checkpoint.quant:
@@ -172,13 +173,6 @@ def _gpu_layout(checkpoint: Checkpoint, settings: Settings) -> Backend:
         raise Fp8KitError(first_line(error)) from None
 
 
-def _footprint(spec: ModelSpec, ops: Backend, settings: Settings, pages: torch.dtype) -> Footprint:
-    footprint = Footprint.of(spec.caches, ops, settings, pages)
-    if spec.packed:
-        return footprint
-    return replace(footprint, block_bytes=PAGE * max(spec.token_bytes, 1), state_bytes=spec.state_bytes)
-
-
 def _usable(memory: Memory, settings: Settings) -> int:
     return gpu_budget(memory.free, memory.total, 0, settings).default if memory.on_gpu else memory.free
 
@@ -193,10 +187,22 @@ def _fit(weights: int, footprint: Footprint, length: int, memory: Memory, settin
     fitting = room // footprint.sequence_bytes(length)
     budget = gpu_budget(free, memory.total, 0, settings) if memory.on_gpu else cpu_budget(footprint, length, free)
     try:
-        size = size_cache(footprint, budget, length, settings)
+        with _without_warnings():  # the report tells the same, and of which weights
+            size = size_cache(footprint, budget, length, settings)
     except Fp8KitError as refusal:
         return Fit(weights, fitting, 0, 0, str(refusal))
     return Fit(weights, fitting, min(size.sequences, size.blocks // footprint.blocks(length)), size.length, None)
+
+
+@contextlib.contextmanager
+def _without_warnings() -> Iterator[None]:
+    logger = logging.getLogger(size_cache.__module__)
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def _stored_as(checkpoint: Checkpoint) -> str:

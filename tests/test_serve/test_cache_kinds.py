@@ -66,7 +66,7 @@ def test_far_past_the_window_with_wrong_guesses_in_a_cache_too_small_for_the_pro
     monkeypatch.setattr(speculation, "_FIRST_GUESS_COST", 0.0)
     out, limits = census(kind), {"max_model_len": 256, "max_num_batched_tokens": 24}
     runner = exact_llm(out, **limits)._engine.runner
-    footprint = Footprint.of(runner.model.spec.caches, runner.ops, Settings(model="", **limits), runner.cache_dtype)
+    footprint = Footprint.of(runner.model.spec, runner.ops, Settings(model="", **limits), runner.cache_dtype)
     least = footprint.sequence_bytes(256)
     with pytest.raises(Fp8KitError, match=f"256 tokens needs {least:,} bytes"):
         exact_llm(out, **limits, kv_cache_memory_bytes=least - 1)
