@@ -7,6 +7,7 @@ a sequence's *landmarks*, where another is likely to branch off: near the end of
 
 import hashlib
 from array import array
+from typing import TypeVar
 
 from fp8_kernels.operands import ceil_div, oldest_seen
 
@@ -18,6 +19,8 @@ from .snapshots import Snapshots
 
 KEPT_CONVERSATIONS = 4  # idle ones, even where that takes memory which would otherwise stay free
 _TEMPLATE_TAIL = 8  # tokens at the end of a prompt that a chat template may write differently in the next turn
+
+S = TypeVar("S", bound=Sequence)
 
 
 class CacheManager:
@@ -76,7 +79,7 @@ class CacheManager:
             self.snapshots.restore(sequence, self._hash(sequence, pages - 1))
         return True
 
-    def filled(self, sequences: list[Sequence]) -> list[Sequence]:
+    def filled(self, sequences: list[S]) -> list[S]:
         """Those that have no room for another token."""
         page, groups = self.page, len(self.groups)
         return [sequence for sequence in sequences if sequence.computed * groups == len(sequence.blocks) * page]
