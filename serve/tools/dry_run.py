@@ -83,7 +83,7 @@ class Report:
             cache += " (an estimate: transformers' own cache, measured on a few tokens)"
         rows = {
             "Model": f"{self.model}, by its {self.counted_from}",
-            "Runs as": self.runs_as,
+            "Runs as": f"{self.runs_as} (not yet proved: that needs the weights)",
             "Device": f"{self.device.upper()}, in {self.dtype}, laid out for the {self.backend} backend",
             "Memory": f"{usable} may be used, on {ranks}",
             "Weights": f"{_size(self.fit.weight_bytes_per_rank)} ({self.stored_as})",
