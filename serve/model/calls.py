@@ -154,7 +154,7 @@ class Calls:
         tokens, device = len(batch.tokens), self.ops.device
         pairs = torch.arange(tokens * heads, dtype=torch.int32, device=device).view(tokens, heads)
         starts = torch.arange(0, tokens * heads + 1, tokens, dtype=torch.int32, device=device)
-        return Routing(torch.empty(tokens, heads, device=device), pairs.T.contiguous().view(-1), starts)
+        return Routing(torch.ones(tokens, heads, device=device), pairs.T.contiguous().view(-1), starts)
 
     @traced
     def convolve(
