@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,8 +16,6 @@ SAMPLING_BLOCK = 64  # tokens of the vocabulary that a draw sums together
 # beyond a context of WIDEST_CONTEXT fewer, so that there are never more scores than there.
 PIECE, WIDEST_CONTEXT = 512, 4096
 ACTIVATIONS = ("silu", "gelu_tanh", "gelu", "relu")
-
-Position = TypeVar("Position", int, Tensor)
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -110,13 +108,6 @@ class Routing(NamedTuple):
     weights: Tensor  # [M, top_k] float32
     order: Tensor  # [M * top_k] int32: pairs sorted by expert
     starts: Tensor  # [experts + 1] int32: each expert's run in `order`
-
-
-def oldest_seen(position: Position, window: int, chunked: bool) -> Position:
-    """The first position that a token attends to. Early in a sliding window it is negative."""
-    if not window:
-        return position * 0
-    return position // window * window if chunked else position - window + 1
 
 
 @dataclass(frozen=True)

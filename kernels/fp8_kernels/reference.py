@@ -1,6 +1,7 @@
 """Every op in plain torch. The other backends inherit these methods, and override those that they have a kernel for."""
 
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -23,9 +24,10 @@ from .operands import (
     Routing,
     Weight,
     ceil_div,
-    oldest_seen,
     pieces,
 )
+
+Position = TypeVar("Position", int, Tensor)
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -103,7 +105,7 @@ class Reference(Backend):
             queries = torch.cat([queries, absorbed.unflatten(1, (spec.heads, -1))], dim=2)
         out = queries.new_zeros(len(qkv), spec.heads, spec.value_width)
         for row, _, run, position in _runs(batch):
-            first = max(oldest_seen(position, spec.window, spec.chunked), 0)
+            first = max(_oldest_seen(position, spec.window, spec.chunked), 0)
             end = position + run.stop - run.start
             blocks = batch.tables[spec.group, row, first // PAGE : ceil_div(end, PAGE)].long()
             written = slice(first % PAGE, first % PAGE + end - first)
@@ -114,7 +116,7 @@ class Reference(Backend):
             seen = torch.arange(first, end, device=qkv.device)
             for piece in pieces(run.start, run.stop, len(seen)):
                 own = batch.positions[piece, None]
-                visible = (seen <= own) & (seen >= oldest_seen(own, spec.window, spec.chunked))
+                visible = (seen <= own) & (seen >= _oldest_seen(own, spec.window, spec.chunked))
                 out[piece] = _attend(queries[piece].transpose(0, 1), k, v, visible, spec).transpose(0, 1)
         return out.flatten(1).to(self.dtype)
 
@@ -260,6 +262,13 @@ def _runs(batch: Batch) -> Iterator[tuple[int, int, slice, int]]:
     for row, state_row, start, end in rows:
         if start < end:
             yield row, state_row, slice(start, end), int(batch.positions[start])
+
+
+def _oldest_seen(position: Position, window: int, chunked: bool) -> Position:
+    """The first position that a token attends to. Early in a sliding window it is negative."""
+    if not window:
+        return position * 0
+    return position // window * window if chunked else position - window + 1
 
 
 def _initial(state: Tensor, row: int, position: int) -> Tensor:

@@ -7,7 +7,6 @@ one page for each layer of its group, so a group can give up the blocks behind i
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,12 +14,9 @@ from torch import Tensor
 from fp8_kernels.interface import Backend
 from fp8_kernels.operands import Attention, KVCache, round_up
 
+from .groups import CacheGroup
+
 _STATE_ALIGNMENT = 16  # float32 values: a cache line
-
-
-class Group(NamedTuple):
-    window: int = 0  # as in `Attention`
-    chunked: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,10 +34,10 @@ class CacheSpec:
     states: tuple[tuple[int, ...], ...] = ()  # the shape of each that a sequence has
 
     @property
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[CacheGroup]:
         """There is always one, since blocks also count the tokens of a model with no pages."""
-        found = {spec.group: Group(spec.window, spec.chunked) for spec in self.attentions}
-        return [found[index] for index in sorted(found)] or [Group()]
+        found = {spec.group: CacheGroup(spec.window, spec.chunked) for spec in self.attentions}
+        return [found[index] for index in sorted(found)] or [CacheGroup()]
 
     @property
     def state_bytes(self) -> int:
@@ -64,18 +60,18 @@ def grouped(attentions: list[Attention], length: int) -> list[Attention]:
     A block is as large as the layers that reach farthest need, so none is wasted where the cache grows.
     """
     attentions = [replace(spec, window=0, chunked=False) if spec.window >= length else spec for spec in attentions]
-    totals = Counter[Group]()
+    totals = Counter[CacheGroup]()
     for spec in attentions:
-        totals[Group(spec.window, spec.chunked)] += _token_values(spec)
+        totals[CacheGroup(spec.window, spec.chunked)] += _token_values(spec)
     if not totals:
         return []
     farthest = max(totals, key=lambda kind: kind.window or length)
     capacity = max(totals[farthest], *map(_token_values, attentions))
-    filling: dict[Group, int] = {}  # the latest group of each kind
+    filling: dict[CacheGroup, int] = {}  # the latest group of each kind
     filled: list[int] = []
     placed = []
     for spec in attentions:
-        kind = Group(spec.window, spec.chunked)
+        kind = CacheGroup(spec.window, spec.chunked)
         if kind not in filling or filled[filling[kind]] + _token_values(spec) > capacity:
             filling[kind] = len(filled)
             filled.append(0)

@@ -10,9 +10,9 @@ import torch
 
 from fp8_format.errors import Fp8KitError
 from fp8_kernels.interface import Backend
-from fp8_kernels.operands import PAGE, ceil_div
+from fp8_kernels.operands import PAGE
 
-from ..model.caches import Group
+from ..model.groups import CacheGroup, peak_blocks
 from ..model.model import ModelSpec
 from ..settings import Settings
 
@@ -22,27 +22,11 @@ _FEW_SNAPSHOTS = 32  # are worth having however few sequences run at once, since
 logger = logging.getLogger(__name__)
 
 
-def peak_blocks(groups: list[Group], length: int, step_tokens: int, page: int = PAGE) -> int:
-    """The most blocks that a sequence holds at once on its way to `length` tokens.
-
-    A local group holds the pages that a step writes, and the window before the first of them.
-    """
-    whole = ceil_div(length, page)
-    written = ceil_div(page - 1 + step_tokens, page)
-    blocks = 0
-    for group in groups:
-        if group.window:
-            blocks += min(ceil_div(group.window - 1, page) + written, whole)
-        else:
-            blocks += whole
-    return blocks
-
-
 @dataclass(frozen=True)
 class Footprint:
     """What sequences cost one rank."""
 
-    groups: list[Group]
+    groups: list[CacheGroup]
     block_bytes: int
     state_bytes: int  # of one sequence, whatever its length
     step_tokens: int
@@ -63,7 +47,7 @@ class Footprint:
         )
 
     def blocks(self, length: int) -> int:
-        return peak_blocks(self.groups, length, self.step_tokens)
+        return peak_blocks(self.groups, length, self.step_tokens, PAGE)
 
     def sequence_bytes(self, length: int) -> int:
         """At its peak, with its states."""

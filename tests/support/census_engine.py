@@ -7,7 +7,7 @@ import torch
 
 from census import weights_in_transformers
 from serve import LLM, SamplingParams
-from serve.runtime.cache_size import peak_blocks
+from serve.model.groups import peak_blocks
 
 SAMPLED = SamplingParams(seed=0, max_tokens=36, ignore_eos=True, logprobs=5)
 LIMITS = {"max_model_len": 128, "max_num_batched_tokens": 24, "max_num_seqs": 3}
@@ -49,7 +49,9 @@ def assert_engine_matches(out, overlap=False, **settings):
     try:
         # Five sequences take turns in three rows, and in the least cache that the limits allow.
         roomy = pool.total
-        pool.total = peak_blocks(engine.spec.caches.groups, engine.max_length, scheduler.max_tokens)
+        pool.total = peak_blocks(
+            engine.spec.caches.groups, engine.max_length, scheduler.max_tokens, scheduler.cache.page
+        )
         assert_answers_match(llm, model, [text(length, length) for length in (3, 9, 14, 53, 37)])
         assert scheduler.preemptions
         pool.total = roomy

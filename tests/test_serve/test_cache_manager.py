@@ -9,13 +9,18 @@ from serve.engine.cache.manager import KEPT_CONVERSATIONS, CacheManager
 from serve.engine.cache.pool import Pool
 from serve.engine.cache.snapshots import Snapshots
 from serve.engine.scheduler import Scheduler
-from serve.model.caches import Group
-from serve.runtime.cache_size import peak_blocks
+from serve.model.groups import CacheGroup, peak_blocks
 from serve.runtime.sequence import PENDING, Sequence
 
 PAGE = 4
-FULL, SLIDING, CHUNKED = Group(), Group(6), Group(10, chunked=True)
-LAYOUTS = [[FULL], [SLIDING], [CHUNKED, FULL], [FULL, SLIDING, SLIDING], [Group(1), Group(9), Group(8, True)]]
+FULL, SLIDING, CHUNKED = CacheGroup(), CacheGroup(6), CacheGroup(10, chunked=True)
+LAYOUTS = [
+    [FULL],
+    [SLIDING],
+    [CHUNKED, FULL],
+    [FULL, SLIDING, SLIDING],
+    [CacheGroup(1), CacheGroup(9), CacheGroup(8, True)],
+]
 LONGEST = 64
 
 

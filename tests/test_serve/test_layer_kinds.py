@@ -14,8 +14,9 @@ from fp8_kernels.operands import PAGE, Attention
 from models import DEVICE, runner_for
 from quantize import quantize
 from serve import LLM
-from serve.model.caches import CacheSpec, Group, grouped
+from serve.model.caches import CacheSpec, grouped
 from serve.model.calls import Calls
+from serve.model.groups import CacheGroup
 from simulated_cuda import simulated_cuda
 
 
@@ -27,9 +28,9 @@ def test_a_block_is_as_large_as_the_full_layers_need_and_local_ones_share_that_s
     """Gemma 4 31B's layers."""
     local, full = Attention(32, 16, 256, 1.0, window=1024), Attention(32, 4, 512, 1.0)
     spec = CacheSpec(tuple(grouped(([local] * 5 + [full]) * 10, 32768)))
-    assert sorted(spec.groups) == [Group()] + [Group(1024)] * 10
+    assert sorted(spec.groups) == [CacheGroup()] + [CacheGroup(1024)] * 10
     assert all(spec.groups[layer.group].window == layer.window for layer in spec.attentions)
-    assert CacheSpec(tuple(grouped([local, full], 1024))).groups == [Group()]  # no sequence passes the window
+    assert CacheSpec(tuple(grouped([local, full], 1024))).groups == [CacheGroup()]  # no sequence passes the window
 
 
 def test_latent_attention_caches_the_latent_alone(census, quantized):
@@ -45,7 +46,7 @@ def test_latent_attention_caches_the_latent_alone(census, quantized):
 def test_llama_4_is_packed_and_right_past_its_chunks_and_temperature_steps(census, quantized, impl):
     """Both are 8 tokens long here, and the sequences up to 40."""
     spec = proved_runner(quantized(census("llama4_text", attn_scale=2.0)), model_impl=impl).model.spec
-    assert spec.packed and sorted(spec.caches.groups) == [Group(), Group(8, chunked=True)]
+    assert spec.packed and sorted(spec.caches.groups) == [CacheGroup(), CacheGroup(8, chunked=True)]
 
 
 def test_a_mixer_that_looks_along_the_tokens_in_its_own_way_runs_per_sequence(census, monkeypatch):

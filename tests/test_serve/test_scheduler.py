@@ -7,12 +7,12 @@ import pytest
 from serve.engine.cache.manager import CacheManager
 from serve.engine.cache.pool import Pool
 from serve.engine.scheduler import Scheduler
-from serve.model.caches import Group
+from serve.model.groups import CacheGroup
 from serve.runtime.sequence import Sequence
 
 
 def roomy():
-    return CacheManager(Pool(20_000), 4, [Group()], 512)
+    return CacheManager(Pool(20_000), 4, [CacheGroup()], 512)
 
 
 def prefill(scheduler):

@@ -7,12 +7,10 @@ a sequence's *landmarks*, where another is likely to branch off: near the end of
 
 import hashlib
 from array import array
+from math import ceil
 from typing import TypeVar
 
-from fp8_kernels.operands import ceil_div, oldest_seen
-
-from ...model.caches import Group
-from ...runtime.cache_size import peak_blocks
+from ...model.groups import CacheGroup, peak_blocks
 from ...runtime.sequence import Sequence
 from .pool import Pool
 from .snapshots import Snapshots
@@ -28,7 +26,7 @@ class CacheManager:
         self,
         pool: Pool,
         page: int,
-        groups: list[Group],
+        groups: list[CacheGroup],
         step_tokens: int,
         share: bool = True,
         snapshots: Snapshots | None = None,
@@ -98,7 +96,7 @@ class CacheManager:
 
     def grow(self, sequence: Sequence, end: int) -> bool:
         """Between steps: make room for its tokens up to `end`, if need be out of what others have reserved."""
-        missing = ceil_div(end, self.page) * len(self.groups) - len(sequence.blocks)
+        missing = ceil(end / self.page) * len(self.groups) - len(sequence.blocks)
         if missing <= 0:
             return True
         self._offer(sequence)
@@ -205,7 +203,7 @@ class CacheManager:
 
     def _reserve(self, sequence: Sequence) -> None:
         """What its prompt has yet to take. That falls short if it leaves a block behind which another still uses."""
-        reserved = max(ceil_div(len(sequence.tokens), self.page) * len(self.groups) - len(sequence.blocks), 0)
+        reserved = max(ceil(len(sequence.tokens) / self.page) * len(self.groups) - len(sequence.blocks), 0)
         if reserved:
             held = len(sequence.blocks) - sum(sequence.first_pages)
             reserved = min(reserved, self._peak(sequence) - held)
@@ -215,9 +213,9 @@ class CacheManager:
     def _peak(self, sequence: Sequence) -> int:
         return peak_blocks(self.groups, len(sequence.tokens), self._step_tokens, self.page)
 
-    def _first_page(self, group: Group, page: int) -> int:
+    def _first_page(self, group: CacheGroup, page: int) -> int:
         """That is read from this page on."""
-        return max(oldest_seen(page * self.page, group.window, group.chunked), 0) // self.page
+        return group.oldest_seen(page * self.page) // self.page
 
     def _cells(self, firsts: list[int], pages: int) -> list[int]:
         """The places in a sequence's blocks that it holds, if each group starts at its page of `firsts`."""
