@@ -21,10 +21,11 @@ from fp8_kernels.operands import Batch
 
 from .caches import Caches, CacheSpec
 from .calls import Calls
-from .forwards import BySequence, Forward
+from .forwards.base import Forward
+from .forwards.by_sequence import BySequence
+from .forwards.packed import Packed
 from .loader import Loader, TensorReader
 from .modules import Intercepted
-from .packed import Packed
 from .proof import PROVED_LENGTH, Proof
 from .rotary import Rotaries
 from .split import Split, check_split

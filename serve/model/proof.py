@@ -12,8 +12,8 @@ from fp8_kernels.operands import PAGE, Batch
 
 from .caches import Caches, CacheSpec
 from .calls import Calls
-from .forwards import Forward
-from .states import nbytes
+from .forwards.base import Forward
+from .forwards.states import nbytes
 
 # Each step's runs, as (sequence, tokens). They are short, so that a leak or a lost state reaches most tokens.
 _STEPS = (

@@ -6,8 +6,8 @@ from torch import Tensor
 from fp8_kernels.operands import PAGE, PIECE, WIDEST_CONTEXT, Batch, ceil_div
 
 from ..model.caches import Caches
+from ..model.forwards.states import States
 from ..model.model import Model
-from ..model.states import States
 from ..parallel.step import StepShape
 from .batches import SequenceTable, make_batch
 from .sequence import SCORED_ROWS, Chunk

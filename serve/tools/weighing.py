@@ -25,7 +25,8 @@ from fp8_kernels.operands import Activations, Routing, Weight
 from fp8_kernels.reference import Reference
 
 from ..model.calls import Calls
-from ..model.forwards import BySequence, Forward
+from ..model.forwards.base import Forward
+from ..model.forwards.by_sequence import BySequence
 from ..model.layers import Linear
 from ..model.loader import TensorReader
 from ..model.model import ModelPlan, describe, trying

@@ -16,8 +16,8 @@ from fp8_format.checkpoint.validation import open_checkpoint
 from fp8_kernels.backends import create_backend
 from models import SMOLLM2, config_of, rewrite, runner_for, tensors_of
 from serve.model import model as models
+from serve.model.forwards.states import nbytes
 from serve.model.split import Split
-from serve.model.states import nbytes
 from serve.runtime.sequence import Chunk
 from serve.settings import Settings
 from serve.tools import weighing

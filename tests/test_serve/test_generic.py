@@ -15,8 +15,8 @@ from fp8_format import Fp8KitError
 from live import live_server
 from models import DEVICE, SMALL, TOKENS, assert_tight, distance, runner_for, served_logits
 from serve import LLM, SamplingParams
-from serve.model import packed, states
 from serve.model.calls import Calls
+from serve.model.forwards import packed, states
 from simulated_cuda import simulated_cuda
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)

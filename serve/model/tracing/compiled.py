@@ -12,10 +12,10 @@ from fp8_kernels.operands import Batch
 
 from ..caches import Caches
 from ..calls import Calls
-from ..packed import Packed
+from ..forwards.packed import Packed
+from ..forwards.states import States
 from ..proof import trial_batch, trial_caches
 from ..rotary import Rotaries
-from ..states import States
 from . import fusion
 from .attention import swap_rotations
 from .copies import drop_copies

@@ -13,11 +13,11 @@ from fp8_format.discovery.mixing import AttentionCall, Mixing, Unpackable, atten
 from fp8_format.discovery.recurrent import recurring
 from fp8_kernels.operands import Attention, Batch, Recurrence
 
-from .caches import Caches, CacheSpec, grouped
-from .calls import Calls
-from .forwards import selecting
+from ..caches import Caches, CacheSpec, grouped
+from ..calls import Calls
+from ..layers import AttentionLayer, StateLayer
+from .base import selecting
 from .latent import absorb
-from .layers import AttentionLayer, StateLayer
 from .states import States
 
 

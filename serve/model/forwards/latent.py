@@ -12,8 +12,8 @@ from torch import Tensor
 from fp8_format.discovery.mixing import AttentionCall
 from fp8_kernels.operands import Weight
 
-from .calls import Calls
-from .layers import Absorbed, Linear
+from ..calls import Calls
+from ..layers import Absorbed, Linear
 
 
 def absorb(module: Any, call: AttentionCall, heads: range, calls: Calls) -> Absorbed:

@@ -1,7 +1,6 @@
-"""What every way to run a model has in common, and the slowest way. The start-up proof chooses among them."""
+"""The slowest way to run a model, which suits nearly any."""
 
-import contextlib
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,16 +10,9 @@ from fp8_format.discovery.blank import cache_argument
 from fp8_format.discovery.mixing import Unpackable
 from fp8_kernels.operands import Batch
 
-from .caches import Caches, CacheSpec
+from ..caches import Caches, CacheSpec
+from .base import selecting
 from .states import States
-
-
-class Forward(Protocol):
-    caches: CacheSpec
-    states: States | None  # what it keeps for each sequence, if it does not use our caches
-
-    def __call__(self, batch: Batch, caches: Caches, wanted: Tensor | None, out: Tensor | None = None) -> Tensor:
-        """The logits of the `wanted` rows, or of all. They may or may not be in `out`."""
 
 
 class BySequence:
@@ -57,10 +49,3 @@ def _attention_sizes(config: Any) -> tuple[int, int]:
     head_dim = max((value for name, value in sizes.items() if name.endswith("head_dim")), default=0)
     width = getattr(config, "num_attention_heads", heads) * head_dim  # an indexer's heads share one key
     return heads, max(width, getattr(config, "hidden_size", 0))
-
-
-def selecting(model: Any, wanted: Tensor | None) -> contextlib.AbstractContextManager[Any]:
-    """Only these rows reach the head."""
-    if wanted is None:
-        return contextlib.nullcontext()
-    return model.get_output_embeddings().register_forward_pre_hook(lambda _head, args: (args[0][:, wanted],))
