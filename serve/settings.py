@@ -122,6 +122,9 @@ class Settings:
     ] = None
     reasoning_parser: Annotated[str | None, Flag("the same, or none", "NAME", shared=False)] = None
 
+    # Images.
+    language_model_only: Annotated[bool, Flag("take no images, and leave the model's tower unloaded")] = False
+
     # Sampling.
     generation_config: Annotated[
         str, Flag("of sampling defaults: auto is the model's (default), vllm is neutral ones, or a folder", "FROM")

@@ -18,7 +18,6 @@ _SWITCHES = (
     "--enable-expert-parallel -ep",
     "--enable-flashinfer-autotune",
     "--enable-prompt-tokens-details",
-    "--language-model-only",
     "--skip-mm-profiling",
 )
 _VALUES = (

@@ -174,3 +174,9 @@ class Batch:
     state_rows: Tensor  # [S] the same, or negative where the step must leave the states as they are
     tables: Tensor  # [groups, rows, width] cache blocks. Those behind a window may hold anything
     longest_run: int  # an upper bound; 1 marks a decode step
+    # [T] the last position that each token attends to, if not its own. It lies within the token's run, and never falls.
+    horizons: Tensor | None = None
+
+    @property
+    def last_seen(self) -> Tensor:
+        return self.positions if self.horizons is None else self.horizons

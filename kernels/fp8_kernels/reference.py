@@ -116,7 +116,9 @@ class Reference(Backend):
             seen = torch.arange(first, end, device=qkv.device)
             for piece in pieces(run.start, run.stop, len(seen)):
                 own = batch.positions[piece, None]
-                visible = (seen <= own) & (seen >= _oldest_seen(own, spec.window, spec.chunked))
+                visible = (seen <= batch.last_seen[piece, None]) & (
+                    seen >= _oldest_seen(own, spec.window, spec.chunked)
+                )
                 out[piece] = _attend(queries[piece].transpose(0, 1), k, v, visible, spec).transpose(0, 1)
         return out.flatten(1).to(self.dtype)
 

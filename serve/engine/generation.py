@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..model.images.encoded import PlacedImage
 from ..outputs import TokenLogprobs
 from ..params import SamplingParams
 from ..runtime.sequence import Chunk, Sequence
@@ -27,10 +28,11 @@ class Generation(Sequence):
         vocabulary: int,
         constraint: Constraint | None = None,
         scope: bytes = b"",
+        images: tuple[PlacedImage, ...] = (),
     ) -> None:
         """`params` has the model's defaults filled in, and `limit` is the tokens that it may generate."""
         unscored = range(0 if params.prompt_logprobs is None else len(prompt) - 1)
-        super().__init__(list(prompt), unscored, scope=scope)
+        super().__init__(list(prompt), unscored, scope=scope, images=images)
 
         # What was asked for.
         self.prompt = prompt

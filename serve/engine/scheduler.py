@@ -68,6 +68,8 @@ class Scheduler(Generic[S]):
         step = []
         for sequence in self.running:
             start = sequence.computed
+            if ends.get(sequence) == start:  # it waits for a step with room for its image
+                continue
             if sequence in ends:
                 tokens = sequence.tokens[start : ends[sequence]]
                 first_wanted = sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1
@@ -76,7 +78,7 @@ class Scheduler(Generic[S]):
                 tokens = sequence.tokens[start:] or [PENDING]
                 logits = 1
             place = sequence.long_context, sequence.row, sequence.sent, sequence.rewound
-            step.append((sequence, Chunk(tokens, start, sequence.blocks, logits, *place)))
+            step.append((sequence, Chunk(tokens, start, sequence.blocks, logits, *place, sequence.images)))
         return step
 
     def _grow_running(self) -> None:
@@ -87,7 +89,10 @@ class Scheduler(Generic[S]):
         """Where each prompt's chunk ends."""
         ends = {}
         for sequence, more in extra.items():
-            ends[sequence] = self.cache.chunk_end(sequence, sequence.computed + 1 + more)
+            most = sequence.computed + 1 + more
+            ends[sequence] = self.cache.chunk_end(sequence, most)
+            if run := sequence.two_way_run(ends[sequence]):
+                ends[sequence] = run.stop if run.stop <= most else run.start
             self._grow(sequence, ends[sequence])
         return ends
 
@@ -131,6 +136,12 @@ class Scheduler(Generic[S]):
         turns = [(sequence, 2) for sequence in prompts[:1]]
         turns += [(sequence, 1) for sequence in sorted(prompts, key=_remaining)]
         extra = dict.fromkeys(prompts, 0)
+        # An image whose tokens see each other comes whole. The oldest such never waits, even if the step is full.
+        for sequence in prompts:
+            run = sequence.two_way_run(sequence.computed + 1)
+            if run and (len(run) - 1 <= spare or not any(extra.values())):
+                extra[sequence] = len(run) - 1
+                spare = max(spare - extra[sequence], 0)
         for sequence, parts in turns:
             weight = self._weight(sequence)
             wanted = _remaining(sequence) - extra[sequence]

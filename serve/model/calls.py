@@ -8,7 +8,7 @@ import contextlib
 import enum
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
 import torch
@@ -19,6 +19,7 @@ from fp8_kernels.interface import Backend
 from fp8_kernels.operands import Activations, Batch, Norm, Quantizer, Recurrence, Router, Routing, Weight
 
 from .caches import Caches
+from .images.batch import ImageBatch
 from .layers import AttentionLayer, Linear, StateLayer, columns_of
 from .split import Split
 
@@ -70,7 +71,15 @@ class Calls:
 
     @traced
     def angles(self, table: Tensor, batch: Batch) -> Tensor:
-        return table.index_select(0, batch.angles)
+        return _rotation(table, batch).index_select(0, batch.angles)
+
+    @traced
+    def place(self, x: Tensor, level: int, batch: Batch) -> Tensor:
+        """Images' rows take the place of their tokens' embeddings at level 0, and are added at the others."""
+        if not isinstance(batch, ImageBatch) or not len(batch.replaced):
+            return x
+        rows = batch.rows[level].to(x.dtype)
+        return x.index_add(0, batch.replaced, rows) if level else x.index_copy(0, batch.replaced, rows)
 
     @traced
     def linear(
@@ -133,15 +142,21 @@ class Calls:
         if layer.inputs is not None and qkv.shape[1] > len(layer.inputs):
             qkv = qkv.index_select(1, layer.inputs)
         qkv, cache = qkv.contiguous(), caches.paged[layer.cache]
+        spec = layer.own
+        if isinstance(batch, ImageBatch):
+            if spec.rotary is not None:
+                spec = replace(spec, rotary=_rotation(spec.rotary, batch))
+            if layer.two_way:
+                batch = replace(batch, horizons=batch.image_horizons)
         if layer.writes:
-            self.ops.rope_and_cache(qkv, layer.own, cache, batch)
+            self.ops.rope_and_cache(qkv, spec, cache, batch)
         if layer.absorbed and unrotated is not None:
             own = columns_of(layer.heads, layer.absorbed.to_latent.columns)
             absorbed = self._per_head(unrotated[:, own.start : own.stop], layer.absorbed.to_latent, by_head)
-            latents = self.ops.attention(qkv, layer.own, cache, batch, absorbed)
+            latents = self.ops.attention(qkv, spec, cache, batch, absorbed)
             mixed = self._per_head(latents, layer.absorbed.from_latent, by_head)
         else:
-            mixed = self.ops.attention(qkv, layer.own, cache, batch)
+            mixed = self.ops.attention(qkv, spec, cache, batch)
         if layer.inputs is None or reach is Reach.OWN:
             return mixed
         width = layer.whole.heads * layer.result_width
@@ -227,6 +242,10 @@ class Calls:
             holders = self.split.sum(y.new_zeros(linear.rows).index_fill_(0, places, 1))
             padded /= holders.clamp(min=1)
         return self.split.sum(padded)
+
+
+def _rotation(table: Tensor, batch: Batch) -> Tensor:
+    return batch.rotations.get(id(table), table) if isinstance(batch, ImageBatch) else table
 
 
 def _dense_rows(x: Tensor) -> Tensor:

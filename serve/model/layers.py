@@ -67,6 +67,7 @@ class AttentionLayer:
     writes: bool  # otherwise an earlier layer has filled that
     inputs: Tensor | None  # this rank's columns of qkv, unless it has all
     absorbed: Absorbed | None = None
+    two_way: bool = False  # the tokens of an image also see its later ones
 
     @classmethod
     def of(cls, whole: Attention, cache: int, writes: bool, split: Split, device: torch.device) -> "AttentionLayer":

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -24,6 +24,10 @@ from .calls import Calls
 from .forwards.base import Forward
 from .forwards.by_sequence import BySequence
 from .forwards.packed import Packed
+from .images.batch import ImageBatch
+from .images.encoded import ImageInput, ImageLayout
+from .images.encoder import ImageEncoder
+from .images.proof import prove_images, proved_length
 from .loader import Loader, TensorReader
 from .modules import Intercepted
 from .proof import PROVED_LENGTH, Proof
@@ -47,6 +51,8 @@ class ModelSpec:
     replayable: bool
     exact: bool  # on a backend whose own ops do so, a token's logits are the same bits in any step
     faults: list[str]  # why each faster way was passed over
+    images: ImageLayout | None = None
+    no_images: str = "it has no tower for them"  # why it refuses them, if it does
 
     @property
     def stateful(self) -> bool:
@@ -81,6 +87,7 @@ class ModelPlan:
         swaps: bool,
         reader: TensorReader | None = None,
         rotaries: Callable[[Any, torch.device, int], Rotaries] = Rotaries,
+        images: ImageLayout | None = None,
     ) -> None:
         """A dry run gives its own `reader` and `rotaries`, which take no memory."""
         inventory = checkpoint.inventory
@@ -94,7 +101,8 @@ class ModelPlan:
         length = max(length, PROVED_LENGTH)
         self.rotaries = rotaries(self.module, calls.ops.device, length)
         mixing = structure_of(inventory.config).mixing
-        self.packed = self.attempt(partial(Packed, self.module, mixing, calls, _kv_scales(checkpoint), length))
+        scales = _kv_scales(checkpoint)
+        self.packed = self.attempt(partial(Packed, self.module, mixing, calls, scales, length, images))
         if self.packed:
             self.linears += self.packed.linears
         self.compiled = None
@@ -102,41 +110,82 @@ class ModelPlan:
             self.compiled = self.attempt(partial(Compiled, self.module, calls, self.packed, self.rotaries))
 
     def attempt(self, make: Callable[[], T]) -> T | None:
-        """None unless it works on every rank."""
-        made, fault = None, None
-        try:
-            made = make()
-        except (torch.OutOfMemoryError, torch.AcceleratorError, Fp8KitError):
-            raise
-        except Unpackable as reason:
-            fault = str(reason)
-        except Exception as error:  # a model that was not written for this fails in any way
-            fault = f"a trial failed with {type(error).__name__}: {first_line(error)[:200]}"
-        if self._split.least(fault is None):
-            return made
-        self.faults.append(fault or "a trial failed on another rank")
-        return None
+        made, fault = _attempt(make, self._split)
+        if fault:
+            self.faults.append(fault)
+        return made
+
+
+def _attempt(make: Callable[[], T], split: Split) -> tuple[T | None, str]:
+    """What was made if that worked on every rank, or else why not."""
+    made, fault = None, ""
+    try:
+        made = make()
+    except (torch.OutOfMemoryError, torch.AcceleratorError, Fp8KitError):
+        raise
+    except Unpackable as reason:
+        fault = str(reason)
+    except Exception as error:  # a model that was not written for this fails in any way
+        fault = f"a trial failed with {type(error).__name__}: {first_line(error)[:200]}"
+    if split.least(not fault):
+        return made, ""
+    return None, fault or "a trial failed on another rank"
 
 
 class Model:
     def __init__(
-        self, checkpoint: Checkpoint, ops: Backend, split: Split, length: int, weight_only: bool, swaps: bool
+        self,
+        checkpoint: Checkpoint,
+        ops: Backend,
+        split: Split,
+        length: int,
+        weight_only: bool,
+        swaps: bool,
+        images: bool = True,
     ) -> None:
         """A sequence is to have up to `length` tokens. Kernels have their own check, so it is proved without."""
         self.ops = ops
         calls = Calls(ops, split)
         model_type = checkpoint.inventory.model_type
         with trying(model_type, ops):
-            plan = ModelPlan(checkpoint, calls, length, weight_only, swaps)
+            encoder, no_images = None, "the server was told to take none"
+            if images:
+                encoder, no_images = _attempt(partial(ImageEncoder, checkpoint, ops), split)
+            self._layout = encoder.layout if encoder else None
+            reach = max(length, proved_length(encoder)) if encoder else length
+            plan = ModelPlan(checkpoint, calls, reach, weight_only, swaps, images=self._layout)
+            self._rotaries = plan.rotaries
             for linear in plan.linears:
                 linear.load(split)
             proof = Proof(plan.module, calls)
             forward = _fastest_proved(plan, proof)
-        if forward is None:
-            raise Fp8KitError(f"the architecture {model_type!r} cannot be served: {plan.faults[-1]}")
+            if forward is None:
+                raise Fp8KitError(f"the architecture {model_type!r} cannot be served: {plan.faults[-1]}")
+            if encoder:
+                _, no_images = _attempt(
+                    partial(prove_images, plan.module, calls, forward, encoder, self.with_images), split
+                )
         self._forward = forward
         self.states = forward.states  # what each running sequence keeps outside our caches
-        self.spec = describe(plan, forward, proof, ops, split)
+        self.encoder = None if no_images or split.rank else encoder  # the other ranks are sent its rows
+        spec = describe(plan, forward, proof, ops, split)
+        self.spec = replace(spec, images=None if no_images else self._layout, no_images=no_images)
+
+    def with_images(self, batch: Batch, images: ImageInput) -> Batch:
+        assert self._layout
+        layout, device = self._layout, self.ops.device
+        tokens, rows, places, horizons = (torch.from_numpy(array).to(device) for array in images)
+        rotations = {}
+        if len(places):
+            rotations = self._rotaries.rotations(places.view(layout.axes, -1).long())
+            batch = replace(batch, angles=torch.arange(len(batch.tokens), dtype=torch.int32, device=device))
+        return ImageBatch(
+            **vars(batch),
+            replaced=tokens.long(),
+            rows=rows.view(torch.float32).view(1 + len(layout.inner), len(tokens), layout.width),
+            image_horizons=horizons if len(horizons) else None,
+            rotations=rotations,
+        )
 
     @torch.inference_mode()
     def forward(self, batch: Batch, caches: Caches, wanted: Tensor | None = None, out: Tensor | None = None) -> Tensor:

@@ -1,5 +1,6 @@
 """The start-up proof: two interleaved, chunked sequences must give what the plain forward gives for each alone."""
 
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from fp8_format.discovery.mixing import Unpackable
 from fp8_kernels.interface import Backend
-from fp8_kernels.operands import PAGE, Batch
+from fp8_kernels.operands import PAGE, Batch, ceil_div
 
 from .caches import Caches, CacheSpec
 from .calls import Calls
@@ -33,31 +34,48 @@ PROVED_LENGTH = max(map(len, _TOKENS))
 _TOLERANCE = 1e-3  # float32's own noise is a hundred times less
 
 
-class Proof:
-    """Activations are not rounded meanwhile, since that would turn noise into differences."""
+class Expected:
+    """The plain forward's logits. Activations are not rounded, since that would turn noise into differences."""
 
+    def __init__(self, plain: Callable[[], Tensor], calls: Calls) -> None:
+        dtype = calls.ops.dtype
+        with calls.switched(unrounded=True):
+            self.logits = plain()
+            self._tolerance = _TOLERANCE
+            if dtype != torch.float32:  # 16-bit noise grows with the model, so it is measured
+                with calls.switched(jitter=torch.finfo(dtype).eps):
+                    self._tolerance += 2 * self._error(plain(), list(range(len(self.logits))))
+
+    def fault(self, logits: Tensor, rows: list[int]) -> str | None:
+        """What is wrong with these rows, if anything."""
+        error = self._error(logits, rows)
+        return None if error <= self._tolerance else f"its logits are {error:.1%} from the plain forward's"
+
+    def _error(self, logits: Tensor, rows: list[int]) -> float:
+        """Relative, of the token at the upper quartile: noise may flip a few tokens' choice of experts."""
+        spread = (self.logits - self.logits.mean(dim=1, keepdim=True)).norm(dim=1)
+        errors = ((logits - self.logits).norm(dim=1) / spread).cpu()
+        return float(errors[rows].quantile(0.75))
+
+
+class Proof:
     def __init__(self, model: Any, calls: Calls) -> None:
         self._calls = calls
-        ops = calls.ops
         self.state_bytes = self.token_bytes = 0  # what a sequence keeps outside our caches: at once, and per token
 
         def plain() -> Tensor:
-            ids = (torch.tensor([tokens], device=ops.device) for tokens in _TOKENS)
-            return torch.cat([model(input_ids=each, use_cache=False).logits[0].float() for each in ids])
+            prompts = (torch.tensor([tokens], device=calls.ops.device) for tokens in _TOKENS)
+            return torch.cat([model(input_ids=ids, use_cache=False).logits[0].float() for ids in prompts])
 
-        with calls.switched(unrounded=True):
-            self._expected, self._tolerance = plain(), _TOLERANCE
-            if ops.dtype != torch.float32:  # 16-bit noise grows with the model, so it is measured
-                with calls.switched(jitter=torch.finfo(ops.dtype).eps):
-                    self._tolerance += 2 * self._error(plain(), list(range(len(self._expected))))
-        self.vocabulary = self._expected.shape[1]
+        self._expected = Expected(plain, calls)
+        self.vocabulary = self._expected.logits.shape[1]
 
     def check(self, forward: Forward) -> Forward:
         """Returns it, or raises Unpackable."""
         ops, done = self._calls.ops, [0, 0]
         groups = len(forward.caches.groups)
         caches = trial_caches(forward.caches, ops)
-        logits = self._expected.clone()
+        logits = self._expected.logits.clone()
         computed = []  # its rows that have been replaced
         with self._calls.switched(unrounded=True):
             for step, runs in enumerate(_STEPS):
@@ -77,45 +95,43 @@ class Proof:
             longer, shorter = (nbytes(forward.states.caches[sequence]) for sequence in (0, 1))
             self.state_bytes, self.token_bytes = longer, max(longer - shorter, 0) // (done[0] - done[1])
             forward.states.retain(())
-        error = self._error(logits, computed)
-        if not error <= self._tolerance:
+        if fault := self._expected.fault(logits, computed):
             if forward.states and not forward.states.stepwise:
                 forward.states.stepwise = True
                 return self.check(forward)
-            raise Unpackable(f"its logits are {error:.1%} from the plain forward's")
+            raise Unpackable(fault)
         return forward
-
-    def _error(self, logits: Tensor, rows: list[int]) -> float:
-        """Relative, of the token at the upper quartile: noise may flip a few tokens' choice of experts."""
-        spread = (self._expected - self._expected.mean(dim=1, keepdim=True)).norm(dim=1)
-        errors = ((logits - self._expected).norm(dim=1) / spread).cpu()
-        return float(errors[rows].quantile(0.75))
 
 
 def trial_caches(spec: CacheSpec, ops: Backend) -> Caches:
-    return spec.allocate(ops, blocks=4 * len(spec.groups), rows=2)
+    return spec.allocate(ops, blocks=2 * ceil_div(PROVED_LENGTH, PAGE) * len(spec.groups), rows=2)
 
 
-def trial_batch(runs: tuple[tuple[int, int], ...], done: list[int], groups: int, device: torch.device) -> Batch:
-    """Sequence s has row s, and in each group two blocks."""
+def trial_batch(
+    runs: tuple[tuple[int, int], ...],
+    done: list[int],
+    groups: int,
+    device: torch.device,
+    tokens: Sequence[list[int]] = _TOKENS,
+) -> Batch:
+    """Of two sequences. Each has the row of its number, and in every group as many blocks as the longer needs."""
 
     def integers(values: Any) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=device)
 
     places = [(sequence, done[sequence] + offset) for sequence, count in runs for offset in range(count)]
-    positions = [position for _, position in places]
+    owners, positions = (integers(column) for column in zip(*places, strict=True))
     rows = integers([sequence for sequence, _ in runs])
-    firsts = range(0, 4 * groups, 4)  # of each group's blocks
+    pages = ceil_div(max(map(len, tokens)), PAGE)
+    tables = integers(range(groups * 2 * pages)).view(groups, 2, pages)
     return Batch(
-        tokens=integers([_TOKENS[sequence][position] for sequence, position in places]),
-        positions=integers(positions),
-        angles=integers(positions),
-        slots=integers(
-            [[(first + 2 * sequence) * PAGE + position for sequence, position in places] for first in firsts]
-        ),
+        tokens=integers([tokens[sequence][position] for sequence, position in places]),
+        positions=positions,
+        angles=positions.clone(),
+        slots=(tables[:, owners, 0] * PAGE + positions).contiguous(),
         starts=integers([0, *accumulate(count for _, count in runs)]),
         table_rows=rows,
         state_rows=rows,
-        tables=integers([[[first, first + 1, 0, 0], [first + 2, first + 3, 0, 0]] for first in firsts]),
+        tables=tables,
         longest_run=1 if len(places) == len(runs) else len(places),
     )

@@ -38,6 +38,10 @@ class Rotary:
         self._call(torch.zeros(1, dtype=torch.long))  # some keep the frequencies of the longest sequence so far
         return self._call(torch.cat([positions, torch.tensor([length - 1])]))[:, :-1]
 
+    def at(self, places: Tensor) -> Tensor:
+        """[2, tokens, width], from a position on each of several axes: [axes, tokens]."""
+        return self._call(places[:, None])
+
     def sample(self, length: int) -> Tensor:
         return self.within(length, torch.arange(min(length, 2))).cpu()
 
@@ -77,6 +81,7 @@ class Rotaries:
         if self.switch and not all(_stays(rotary, self.switch + 1, length) for rotary in rotaries):
             self.longest = self.switch
         self._tables: dict[bytes, Tensor] = {}
+        self._makers: dict[int, tuple[Rotary, Callable[[Tensor], Tensor]]] = {}  # by the id of each table
 
     def forwards(self, calls: Calls, batch: Batch) -> dict[nn.Module, Callable[..., Any]]:
         """Each module's stand-in, which looks this batch's positions up."""
@@ -89,6 +94,13 @@ class Rotaries:
 
         return {module: partial(look_up, module) for module, _ in self._found}
 
+    def rotations(self, places: Tensor) -> dict[int, Tensor]:
+        """By the id of each table: its rows for tokens with these positions, [axes, tokens]."""
+        return {
+            table: fold(rotary.at(places)).transpose(0, 1).flatten(1).contiguous()
+            for table, (rotary, fold) in self._makers.items()
+        }
+
     def _tabulate(self, rotary: Rotary) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """[rows, 2 * angles]: cosines, then sines. Modules that agree share one."""
         lengths = sorted({self.switch or self.longest, self.longest})
@@ -97,6 +109,7 @@ class Rotaries:
         key = samples.cpu().numpy().tobytes()
         if key not in self._tables:
             self._tables[key] = self._table(rotary, fold, lengths, 2 * fold(samples).shape[-1])
+            self._makers[id(self._tables[key])] = rotary, fold
         return self._tables[key], repeat
 
     def _table(self, rotary: Rotary, fold: Callable[[Tensor], Tensor], lengths: list[int], width: int) -> Tensor:

@@ -26,6 +26,11 @@ class StepInput(NamedTuple):
     values: np.ndarray  # and what they become
     held: np.ndarray = np.empty(0, np.int32)  # the rows whose own states are still needed
     copies: np.ndarray = np.empty(0, np.int32)  # rows of states to copy first, in order: from, to, from, to...
+    # The fields of an ImageInput.
+    image_tokens: np.ndarray = np.empty(0, np.int32)
+    image_rows: np.ndarray = np.empty(0, np.int32)
+    image_places: np.ndarray = np.empty(0, np.int32)
+    image_horizons: np.ndarray = np.empty(0, np.int32)
 
     @property
     def shape(self) -> StepShape:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fp8_kernels.operands import PAGE, Batch, round_up
 
+from ..model.images.encoded import describe_images
 from ..parallel.step import StepInput, StepShape
 from .sequence import PENDING, Chunk
 from .transfers import upload
@@ -21,8 +22,14 @@ _POSITION, _ANGLE_SHIFT, _TOKEN, _BLOCKS = 0, 1, 2, 4
 
 
 class SequenceTable:
-    def __init__(self, device: torch.device, rows: int, groups: int, pages: int, long_offset: int) -> None:
-        """`long_offset` is the row of the rotary table where a long context's angles start; 0 if they are the same."""
+    def __init__(
+        self, device: torch.device, rows: int, groups: int, pages: int, long_offset: int, shifted: bool = False
+    ) -> None:
+        """`long_offset` is the row of the rotary table where a long context's angles start; 0 if they are the same.
+
+        `shifted` if an image moves the angles of the tokens after it.
+        """
+        self._shifted = shifted or bool(long_offset)
         self._device, self._long_offset, self._padding_row = device, long_offset, rows
         self._groups, self._pages = groups, round_up(pages, 4)
         self._table = torch.zeros(rows + 1, _BLOCKS + groups * self._pages, dtype=torch.int32, device=device)
@@ -39,7 +46,8 @@ class SequenceTable:
     def describe(self, chunks: list[Chunk]) -> StepInput:
         tokens, rows, wanted, cells, values = (list[int]() for _ in range(5))
         stride = self._table.stride(0)
-        for run, start, blocks, logits, long_context, row, sent, rewound in chunks:
+        has_images = False
+        for run, start, blocks, logits, long_context, row, sent, rewound, images in chunks:
             row = len(rows) if row is None else row
             tokens += run
             rows.append(row)
@@ -49,14 +57,20 @@ class SequenceTable:
                 wanted += range(len(tokens) - logits, len(tokens))
             if rewound or not sent:
                 cells += row * stride + _POSITION, row * stride + _ANGLE_SHIFT
-                values += start, self._long_offset * long_context
+                values += start, self._long_offset * long_context + sum(placed.image.shift for placed in images)
+            if images and start < images[-1].end:
+                has_images = True
             if sent < len(blocks):
                 first, groups = row * stride + _BLOCKS, self._groups
                 cells += [first + index % groups * self._pages + index // groups for index in range(sent, len(blocks))]
                 values += blocks[sent:]
         lengths = [len(chunk.tokens) for chunk in chunks]
         columns = tokens, lengths, rows, wanted, cells, values
-        return StepInput(*(np.fromiter(column, np.int32, len(column)) for column in columns))
+        step = StepInput(*(np.fromiter(column, np.int32, len(column)) for column in columns))
+        if not has_images:
+            return step
+        found = describe_images((chunk.start, len(chunk.tokens), chunk.images) for chunk in chunks)
+        return step._replace(**{f"image_{name}": array for name, array in found._asdict().items()})
 
     def advance(self, step: StepInput, shape: StepShape, decode: bool) -> tuple[Batch, Tensor]:
         """Apply the step's changes and move its sequences on. Returns its batch and wanted rows, padded to `shape`."""
@@ -68,7 +82,7 @@ class SequenceTable:
         if PENDING in step.tokens:
             tokens = tokens + (tokens == PENDING) * (self._tokens[owners] - PENDING)
         positions = self._positions[owners] + offsets
-        angles = positions + self._shifts[owners] if self._long_offset else positions
+        angles = positions + self._shifts[owners] if self._shifted else positions
         places = owners * self._table.stride(0) + positions // PAGE + self._group_columns
         slots = self._cells[places] * PAGE + positions % PAGE
         self._positions[rows] += lengths

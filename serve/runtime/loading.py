@@ -53,7 +53,8 @@ def load_model(checkpoint: Checkpoint, settings: Settings, length: int, ops: Bac
     _collect_earlier_models(ops)
     split = Split(ranks.rank, ranks.size, ranks.sum, ranks.least) if ranks else Split()
     try:
-        model = Model(checkpoint, ops, split, length, weight_only, swaps=settings.model_impl != "transformers")
+        swaps, images = settings.model_impl != "transformers", not settings.language_model_only
+        model = Model(checkpoint, ops, split, length, weight_only, swaps, images)
     except torch.OutOfMemoryError:
         raise Fp8KitError("the weights do not fit in this GPU: raise --tensor-parallel-size") from None
     check_model(model.spec, settings, length)

@@ -14,6 +14,7 @@ from fp8_format.errors import Fp8KitError
 from fp8_kernels.operands import PAGE, Batch, ceil_div
 
 from ..model.caches import Caches
+from ..model.images.encoded import ImageInput
 from ..model.model import Model
 from ..parallel.fingerprint import fingerprint
 from ..parallel.ranks import Ranks
@@ -62,7 +63,8 @@ class ModelRunner:
 
             # Buffers that last. They come before the cache, which gets the memory that is left.
             self.groups = len(spec.caches.groups)
-            self.table = SequenceTable(device, sequences, self.groups, ceil_div(length, PAGE), spec.short_context or 0)
+            pages, shifted = ceil_div(length, PAGE), bool(spec.images and spec.images.axes > 1)
+            self.table = SequenceTable(device, sequences, self.groups, pages, spec.short_context or 0, shifted)
             self.token_counts = torch.empty(sequences, spec.vocabulary, dtype=torch.int32, device=device)
             rows = max((bucket.shape.logits for bucket in buckets), default=0)
             logits = torch.empty(rows, spec.vocabulary, dtype=torch.float32, device=device)
@@ -121,7 +123,10 @@ class ModelRunner:
     def _compute(self, step: StepInput) -> Tensor:
         shape = step.shape
         all_logits = shape.logits == shape.tokens
-        if all_logits and self.costs.replays_runs:  # as when guesses are checked
+        has_images = len(step.image_tokens) or len(step.image_places)
+        if has_images:
+            bucket = None
+        elif all_logits and self.costs.replays_runs:  # as when guesses are checked
             bucket = bucket_for(self.graphs.buckets, shape._replace(sequences=shape.tokens))
         else:
             bucket = bucket_for(self.graphs.buckets, shape)
@@ -129,6 +134,9 @@ class ModelRunner:
         batch, wanted = self.table.advance(step, padded.shape, padded.decode)
         if self.ranks and PENDING in step.tokens:
             self.ranks.share(batch.tokens)  # only the leader's device knows what it drew
+        if has_images:
+            images = ImageInput(step.image_tokens, step.image_rows, step.image_places, step.image_horizons)
+            batch = self.model.with_images(batch, images)
         if bucket:
             return self.graphs.run(bucket, batch, wanted, shape.logits)
         return self.model.forward(batch, self.caches, None if all_logits else wanted)

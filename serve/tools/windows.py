@@ -17,7 +17,10 @@ from ..settings import Settings
 def window_runner(checkpoint: Checkpoint, length: int, **settings: Any) -> ModelRunner:
     """For one window at a time. It is one step, so even local layers get blocks for all of it."""
     limits: dict[str, Any] = {"max_model_len": length, "max_num_batched_tokens": length, "max_num_seqs": 1}
-    return start_runner(checkpoint, Settings(**settings, **limits, enforce_eager=True, enable_prefix_caching=False))
+    return start_runner(
+        checkpoint,
+        Settings(**settings, **limits, enforce_eager=True, language_model_only=True, enable_prefix_caching=False),
+    )
 
 
 def window_logits(runner: ModelRunner, window: list[int]) -> Tensor:

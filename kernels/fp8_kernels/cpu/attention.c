@@ -210,17 +210,17 @@ INLINE void attend(int type, int R, const Attend *a, i64 sequence, i64 kv_head, 
     const Layer *l = &a->layer;
     const i64 group = l->heads / l->kv_heads;
     Rows rows = {.table = a->tables + a->table_rows[sequence] * a->table_stride, .kv_head = kv_head};
-    i64 position[QUERIES];
+    i64 position[QUERIES], horizon[QUERIES];
     const float *sink[QUERIES];
     for (int r = 0; r < R; r++) {
         const i64 token = a->starts[sequence] + (first_row + r) / group, head = kv_head * group + (first_row + r) % group;
-        position[r] = l->positions[token];
+        position[r] = l->positions[token], horizon[r] = a->horizons[token];
         sink[r] = a->sinks ? a->sinks + head : NULL;
         rows.query[r] = head_of(l, token, head);
         rows.out[r] = a->out + (token * l->heads + head) * l->value_dim;
         rows.absorbed[r] = a->absorbed ? a->absorbed + (token * l->heads + head) * l->value_dim : NULL;
     }
-    rows.first = first_visible(a, position[0]), rows.last = position[R - 1];
+    rows.first = first_visible(a, position[0]), rows.last = horizon[R - 1];
     rows.origin = rows.first / SPAN * SPAN, rows.stride = (rows.last / SPAN + 1) * SPAN - rows.origin;
     if (!(rows.scores = scratch(4 * QUERIES * rows.stride))) return;
     score(type, R, l, &rows);
@@ -228,7 +228,7 @@ INLINE void attend(int type, int R, const Attend *a, i64 sequence, i64 kv_head, 
     if (a->softcap) squash(rows.scores, R * rows.stride, a->scale * l->k_scale / a->softcap);
     const float scale = a->softcap ? a->softcap : a->scale * l->k_scale;
     for (int r = 0; r < R; r++) {
-        const i64 first = first_visible(a, position[r]) - rows.origin, last = position[r] - rows.origin;
+        const i64 first = first_visible(a, position[r]) - rows.origin, last = horizon[r] - rows.origin;
         rows.gain[r] = l->v_scale / exponentiate(rows.scores + r * rows.stride, rows.stride, first, last, scale, sink[r]);
     }
     i64 d = 0;

@@ -175,6 +175,7 @@ class CpuBackend(Reference):
             "attention",
             **_layer(qkv, spec, cache, batch),
             sequences=batch.table_rows.shape[0],
+            horizons=batch.last_seen,
             starts=batch.starts,
             table_rows=batch.table_rows,
             tables=batch.tables[spec.group],

@@ -108,7 +108,7 @@ void rope_and_cache(const Rope *, Team);
 typedef struct {
     Layer layer;
     i64 sequences;
-    const int32_t *starts, *table_rows, *tables;
+    const int32_t *horizons, *starts, *table_rows, *tables;
     i64 table_stride, window, chunked;
     double scale, softcap;
     const float *sinks;    /* [heads] or NULL */

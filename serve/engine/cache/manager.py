@@ -155,6 +155,8 @@ class CacheManager:
                     unbroken[index] = page + 1
             if self.snapshots and not self.snapshots.has(self._hash(sequence, page)):
                 continue
+            if sequence.two_way_run((page + 1) * self.page):
+                continue
             if all(unbroken[index] <= self._first_page(self.groups[index], page + 1) for index in self._local):
                 best = page + 1
         return best
@@ -232,5 +234,9 @@ class CacheManager:
             start = len(sequence.hashes) * self.page
             before = sequence.hashes[-1] if sequence.hashes else sequence.scope + bytes([sequence.long_context])
             tokens = array("i", sequence.tokens[start : start + self.page])
-            sequence.hashes.append(hashlib.sha256(before + tokens.tobytes()).digest())
+            hashed = hashlib.sha256(before + tokens.tobytes())
+            for placed in sequence.images:  # their tokens are the same for any picture of their size
+                if start <= placed.start < start + self.page:
+                    hashed.update(placed.digest + array("i", [placed.start]).tobytes())
+            sequence.hashes.append(hashed.digest())
         return sequence.hashes[page]

@@ -15,6 +15,7 @@ from fp8_kernels.operands import Attention, Batch, Recurrence
 
 from ..caches import Caches, CacheSpec, grouped
 from ..calls import Calls
+from ..images.encoded import ImageLayout
 from ..layers import AttentionLayer, StateLayer
 from .base import selecting
 from .latent import absorb
@@ -25,7 +26,13 @@ class Packed:
     states: States | None = None
 
     def __init__(
-        self, model: Any, mixing: Mixing, calls: Calls, kv_scales: dict[str, tuple[float, float]], length: int
+        self,
+        model: Any,
+        mixing: Mixing,
+        calls: Calls,
+        kv_scales: dict[str, tuple[float, float]],
+        length: int,
+        images: ImageLayout | None,
     ) -> None:
         """No sequence is longer than `length`."""
         if mixing.unpackable:
@@ -34,6 +41,12 @@ class Packed:
         self._mixing = mixing
         self._calls = calls
         self._layers = _attention_layers(model, mixing, calls, kv_scales, length)
+        self._image_levels = []  # the modules whose results images change
+        if images:
+            self._image_levels = [model.get_input_embeddings(), *map(model.get_submodule, images.inner)]
+            two_way = tuple(f"{layer}." for layer in images.two_way)
+            for index, call in enumerate(mixing.calls):
+                self._layers[index] = replace(self._layers[index], two_way=call.module.startswith(two_way))
         self._latent = [model.get_submodule(call.module) for call in mixing.calls if call.expansion]
         self.linears = [linear for layer in self._layers for linear in layer.absorbed or ()]  # not yet loaded
         self.attentions = [(layer.own, layer.absorbed is not None) for layer in self._layers]  # and whether latent
@@ -52,6 +65,8 @@ class Packed:
             changes.enter_context(selecting(model, wanted))
             for module in map(model.get_submodule, self._mixing.counters):
                 changes.enter_context(module.register_forward_pre_hook(partial(_count, positions[0]), with_kwargs=True))
+            for level, module in enumerate(self._image_levels):
+                changes.enter_context(module.register_forward_hook(partial(step.place, level)))
             return model(input_ids=ids, position_ids=positions, use_cache=False).logits[0]
 
 
@@ -78,6 +93,11 @@ class _Step:
         qkv = torch.cat([self._rows(part) for part in (queries, keys, values)], dim=1)
         mixed = calls.attend(qkv, layer, self._batch, self._caches, *latent)
         return mixed.view(1, len(mixed), layer.whole.heads, -1).to(queries.dtype), None
+
+    def place(self, level: int, _module: Any, _args: Any, x: Tensor) -> Tensor:
+        if x.shape[:-1] != (1, len(self._batch.tokens)):  # a wrapper may also look up a token of its own
+            return x
+        return self._calls.place(x[0], level, self._batch)[None]
 
     def convolve(self, x: Tensor, taps: Tensor, bias: Tensor | None, silu: bool) -> Tensor:
         rows = x.to(self._calls.ops.dtype)

@@ -55,6 +55,7 @@ class Compiled:
         fusion.embed_tokens_directly(graph)
         fusion.pack_constants(graph, calls)
         fusion.fold_factors(graph)
+        fusion.place_in_deltas(graph)
         fusion.fuse_residuals(graph)
         fusion.fuse_quantizing(graph)
         fusion.write_logits_in_place(graph)

@@ -28,6 +28,21 @@ def fold_factors(graph: Graph) -> None:
     tidy(graph)
 
 
+def place_in_deltas(graph: Graph) -> None:
+    """Images' rows are added to a layer's last term, not to its sum, which can then be fused with the next norm."""
+    for place in calls_to(graph, Calls.place):
+        calls, rows, level, batch = place.args
+        total = rows.args[0] if rows.target is RESHAPE else rows
+        if not level or total.target is not aten.add.Tensor or total.kwargs or len(total.users) + len(rows.users) > 2:
+            continue
+        if all(_same(term, total) for term in total.args):
+            delta = reshaped(total.args[1], rows.meta["shape"])
+            placed = add_after(total.prev, Calls.place, calls, delta, level, batch, like=place)
+            total.update_arg(1, reshaped(placed, total.meta["shape"]))
+            place.replace_all_uses_with(rows)
+    tidy(graph)
+
+
 def fuse_residuals(graph: Graph) -> None:
     """A sum with the norm that follows it."""
     for norm in calls_to(graph, Calls.norm):

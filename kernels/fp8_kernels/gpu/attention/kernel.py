@@ -114,13 +114,14 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit(
     do_not_specialize=["sequences", "table_stride"],
-    do_not_specialize_on_alignment=["positions", "starts", "table_rows", "tables"],
+    do_not_specialize_on_alignment=["positions", "horizons", "starts", "table_rows", "tables"],
 )
 def attention_kernel(
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     positions: tl.tensor,
+    horizons: tl.tensor,  # the last position that each token sees
     starts: tl.tensor,
     table_rows: tl.tensor,
     tables: tl.tensor,
@@ -175,9 +176,9 @@ def attention_kernel(
         if absorbed is not None:
             wide_q, unit = _as_float16(wide_q)
             absorbed_scale = absorbed_scale * unit[:, None]
-    position = tl.load(positions + token)
+    position, horizon = tl.load(positions + token), tl.load(horizons + token)
     oldest = tl.maximum(_oldest_seen(tl.min(position), WINDOW, CHUNKED), 0) if WINDOW else job * 0
-    end = tl.max(position) + 1
+    end = tl.max(horizon) + 1
     steps = tl.cdiv(end - oldest, BLOCK_N)
     low = oldest + split * steps // splits * BLOCK_N
     high = tl.minimum(oldest + (split + 1) * steps // splits * BLOCK_N, end)
@@ -195,7 +196,7 @@ def attention_kernel(
         k = widen(tl.load(keys + (key_rows + dim), mask=written & (dim < DIM), other=0.0), q.dtype)
         value_at, value_mask = values + (value_rows + v_dim), written & (v_dim < V_DIM)
         v = widen(tl.load(value_at, mask=value_mask, other=0.0), q.dtype)
-        visible = seen[None, :] <= position[:, None]
+        visible = seen[None, :] <= horizon[:, None]
         if WINDOW:
             visible &= seen[None, :] >= _oldest_seen(position, WINDOW, CHUNKED)[:, None]
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale

@@ -62,7 +62,7 @@ def attention(
     ops.launch(
         attention_kernel,
         (jobs * spec.kv_heads,),
-        *(qkv, *map(ops.readable, cache), batch.positions, batch.starts, batch.table_rows, tables),
+        *(qkv, *map(ops.readable, cache), batch.positions, batch.last_seen, batch.starts, batch.table_rows, tables),
         *(plan, spec.sinks, absorbed, out, parts, log_sums),
         *(sequences, tables.stride(0), cache.keys.stride(0), cache.values.stride(0), *scoring, v_scale),
         **_head_sizes(spec),

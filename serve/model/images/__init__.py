@@ -1,0 +1,1 @@
+"""Images: from pixels to the rows that stand for them in the language model."""

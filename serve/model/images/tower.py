@@ -1,0 +1,170 @@
+"""Runs an image through a model's own wrapper and tower, and notes what the decoder would have been given.
+
+It has a second copy of transformers' model, whose decoder has no weights, so it can work while steps run.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from fp8_format.discovery.blank import blank_model
+from fp8_format.discovery.mixing import Unpackable
+from fp8_format.discovery.parameters import Parameters
+from fp8_format.discovery.structure import structure_of
+from fp8_format.models.processor import Prepared
+from fp8_kernels.interface import Backend
+
+from ..loader import TensorReader
+from .encoded import EncodedImage, ImageLayout
+
+_MARGIN = 2  # plain tokens before and after an image, which show where its positions start and go on
+_PLAIN_TOKEN = 10
+
+
+class Tower:
+    def __init__(self, reader: TensorReader, ops: Backend) -> None:
+        inventory = reader.checkpoint.inventory
+        self._ops = ops
+        self._lock = threading.Lock()  # one image at a time, so that its working memory is bounded
+        self._layers = structure_of(inventory.config).layers
+        self.model = blank_model(inventory.config, ops.dtype, attention=None)
+        self._decoder = self._layers[0].rsplit(".", 2)[0]
+        self._load(reader)
+
+    def look(self, prepared: Prepared) -> "Sight":
+        inputs = {name: on_device(value, self._ops) for name, value in with_margins(prepared).items()}
+        sight = Sight(inputs["input_ids"][0].tolist())
+        with self._lock, torch.inference_mode(), self._watched(sight), contextlib.suppress(_Enough):
+            self.model(**inputs, use_cache=False)
+        return sight
+
+    def _load(self, reader: TensorReader) -> None:
+        """All but the language model and any tower for sound."""
+        model, inventory, device = self.model, reader.checkpoint.inventory, self._ops.device
+        parameters = Parameters(model, inventory, reader.distinct_names(), self._ops.dtype)
+        parameters.hollow([name for name, _ in model.named_parameters(remove_duplicate=False)], device)
+        for module in model.modules():
+            for name, buffer in [*module.named_buffers(recurse=False)]:
+                setattr(module, name, buffer.to(device))
+        unused = {model.get_submodule(self._decoder), model.get_output_embeddings(), model.get_encoder("audio")} - {
+            model
+        }
+        prefixes = tuple(f"{path}." for path, module in model.named_modules() if module in unused)
+        for maker in parameters.makers:
+            if not maker.targets[0].startswith(prefixes):
+                reader.fill(parameters, maker, device)
+        for table in model.get_submodule(self._decoder).modules():
+            if isinstance(table, nn.Embedding):  # so a row that is not zero is the tower's
+                table.forward = partial(_zero_rows, table.embedding_dim, self._ops.dtype)  # type: ignore[method-assign]
+
+    @contextlib.contextmanager
+    def _watched(self, sight: "Sight") -> Iterator[None]:
+        decoder = self.model.get_submodule(self._decoder)
+        with contextlib.ExitStack() as undoing:
+            undoing.enter_context(decoder.register_forward_pre_hook(sight.enter, with_kwargs=True))
+            for module in decoder.children():
+                hook = partial(sight.pass_child, self._layers[-1])
+                undoing.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+            for name in self._layers:
+                layer = self.model.get_submodule(name)
+                layer.forward = partial(sight.pass_layer, name)
+                undoing.callback(delattr, layer, "forward")
+            yield
+
+
+class _Enough(Exception):
+    """The last layer has been passed."""
+
+
+class Sight:
+    """What reaches the decoder. Each layer gives zeros, so the next is given only what was added between them."""
+
+    def __init__(self, ids: list[int]) -> None:
+        self._ids = ids
+        self._embedded: Tensor | None = None  # [tokens, width]
+        self._added: dict[str, Tensor] = {}  # after each layer, if anything
+        self._horizons: dict[str, Tensor] = {}  # for each layer, if they are not its tokens' own positions
+        self._places: Tensor | None = None  # [axes, tokens]
+        self._previous: str | None = None  # the layer
+
+    @property
+    def layout(self) -> ImageLayout:
+        if self._embedded is None or not self._embedded.any():
+            raise Unpackable("its tower's rows do not take the place of tokens")
+        axes = 1 if self._places is None else len(self._places)
+        return ImageLayout(self._embedded.shape[1], tuple(self._added), frozenset(self._horizons), axes)
+
+    def encoded(self, layout: ImageLayout) -> EncodedImage:
+        assert self._embedded is not None
+        rows = torch.stack([self._embedded, *(self._added.get(name, 0 * self._embedded) for name in layout.inner)])
+        if not rows.isfinite().all():
+            raise FloatingPointError("the tower's output is not finite")
+        replaced = rows.any(dim=2).any(dim=0).nonzero()[:, 0].cpu()
+        first, end = int(replaced[0]), int(replaced[-1]) + 1
+        places = None
+        if self._places is not None:
+            places = self._places[:, first : end + 1].cpu().numpy() - first
+        runs = []
+        for horizons in list(self._horizons.values())[:1]:
+            lasts, counts = horizons[first:end].unique_consecutive(return_counts=True)
+            pairs = zip((lasts + 1 - first).tolist(), counts.tolist(), strict=True)
+            runs = [range(stop - count, stop) for stop, count in pairs if count > 1]
+        return EncodedImage(
+            self._ids[first:end], replaced.numpy() - first, rows.cpu()[:, replaced], tuple(runs), places
+        )
+
+    def enter(self, _decoder: nn.Module, _args: Any, kwargs: Any) -> None:
+        if (embedded := kwargs.get("inputs_embeds")) is not None:
+            self._embedded = embedded[0].clone()
+
+    def pass_child(self, last_layer: str, _module: nn.Module, args: Any, kwargs: Any) -> None:
+        """The rotary module is one, and so is the final norm."""
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        if self._previous == last_layer:
+            self._note_added(tensors[0])
+            raise _Enough
+        for tensor in tensors:
+            several = tensor.dim() == 3 and len(tensor) > 1 and tensor.shape[1:] == (1, len(self._ids))
+            if several and not tensor.is_floating_point():
+                self._places = tensor[:, 0]
+
+    def pass_layer(self, name: str, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self._note_added(hidden)
+        self._previous = name
+        count = len(self._ids)
+        for mask in tree_leaves((args, kwargs)):
+            if isinstance(mask, Tensor) and mask.shape == (1, 1, count, count):
+                visible = mask[0, 0] if mask.dtype == torch.bool else mask[0, 0] == 0
+                if visible.triu(1).any():
+                    self._horizons[name] = count - 1 - visible.flip(1).byte().argmax(dim=1)
+        return torch.zeros_like(hidden)
+
+    def _note_added(self, hidden: Tensor) -> None:
+        if self._previous and hidden.dim() == 3 and hidden.any():
+            self._added[self._previous] = hidden[0].clone()
+
+
+def with_margins(prepared: Prepared, before: int = _MARGIN, after: int = _MARGIN) -> dict[str, Any]:
+    """The forward's arguments for the image between plain tokens."""
+    inputs = dict(prepared.inputs)
+    for name, value in prepared.inputs.items():
+        if isinstance(value, Tensor) and value.shape == (1, len(prepared.ids)) and name.endswith("_ids"):
+            filler = _PLAIN_TOKEN if name == "input_ids" else 0  # the others give each token's type
+            inputs[name] = nn.functional.pad(value, (before, after), value=filler)
+    return inputs
+
+
+def on_device(value: Any, ops: Backend) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return value.to(ops.device, ops.dtype if value.is_floating_point() else None)
+
+
+def _zero_rows(width: int, dtype: torch.dtype, ids: Tensor) -> Tensor:
+    return torch.zeros(*ids.shape, width, dtype=dtype, device=ids.device)
