@@ -144,7 +144,7 @@ def _fields(config):
     return values
 
 
-def _shrunk(default, text, overrides):
+def _shrunk(default, text, overrides, wrapper):
     """The arguments that build a small version of the config `default`. `text` is the text model's config."""
     values, small = _fields(default), {}
     unset = {field.name for field in dataclasses.fields(default) if field.default is None}
@@ -153,7 +153,7 @@ def _shrunk(default, text, overrides):
     kept = _kept_layers(value for value in lists.values() if list(value) != list(range(depth)))
     for index, (key, value) in enumerate(values.items()):
         if isinstance(value, PreTrainedConfig):
-            small[key] = type(value)(**_shrunk(value, text, overrides))
+            small[key] = type(value)(**_shrunk(value, text, overrides, wrapper.get(key, {})))
         elif key == "head_dim" and key in unset and value:
             continue  # derived from other sizes, not always by division
         elif key in SIZES and type(value) is int and value > 0:
@@ -177,6 +177,7 @@ def _shrunk(default, text, overrides):
     if "num_local_experts" in small and "moe_intermediate_size" not in small and "intermediate_size" in small:
         small["intermediate_size"] = SIZES["moe_intermediate_size"]
     small |= copy.deepcopy(SPECIAL.get(default.model_type, {}))
+    small |= {key: value for key, value in wrapper.items() if not isinstance(values.get(key), PreTrainedConfig)}
     if default is not text:
         return small
     alias = default.attribute_map  # one size may have two names, and the override must win under both
@@ -184,10 +185,14 @@ def _shrunk(default, text, overrides):
     return {key: value for key, value in small.items() if alias.get(key, key) not in given} | overrides
 
 
-def shrunk_config(model_type, **overrides):
-    """The overrides apply to the text config. One that changes the depth must give the per-layer lists too."""
+def shrunk_config(model_type, wrapper=None, **overrides):
+    """The overrides apply to the text config. One that changes the depth must give the per-layer lists too.
+
+    `wrapper` has those of the outer config, with a dict for each tower's.
+    """
     default = CONFIG_MAPPING[model_type]()
-    return type(default)(**_shrunk(default, getattr(default, "text_config", None) or default, overrides))
+    text = getattr(default, "text_config", None) or default
+    return type(default)(**_shrunk(default, text, overrides, copy.deepcopy(wrapper or {})))
 
 
 def _model_class(config):
