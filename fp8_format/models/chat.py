@@ -4,9 +4,11 @@ import contextlib
 import itertools
 import json
 import re
+from functools import partial
 from typing import Any
 
 from ..errors import Fp8KitError, first_line
+from .control import IMAGE_MARKS, map_texts
 
 Messages = list[dict[str, Any]]
 
@@ -60,11 +62,19 @@ class ChatTemplate:
 
     def _check(self, messages: Messages, as_parts: tuple[str, ...], reply: bool, variables: dict[str, Any]) -> None:
         """With marks, since a template may rightly edit the real text: trim it, or cut an earlier turn's reasoning."""
-        spoken = (index for index, turn in enumerate(messages) if turn.get("content") and not turn.get("tool_calls"))
-        marks = {index: _MARK.format(index) for index in spoken}  # some drop the words beside a call, by design
-        marked = [turn | {"content": marks[index]} if index in marks else turn for index, turn in enumerate(messages)]
+        marks: dict[str, int] = {}  # with the index of each one's message
+
+        def new_mark(index: int, _text: str) -> str:
+            mark = _MARK.format(len(marks))
+            marks[mark] = index
+            return mark
+
+        marked = list(messages)
+        for index, turn in enumerate(messages):
+            if turn.get("content") and not turn.get("tool_calls"):  # some drop the words beside a call, by design
+                marked[index] = turn | {"content": map_texts(partial(new_mark, index), str(turn["content"]))}
         found = set(_MARKS.findall(self._apply(marked, as_parts, reply, variables)))
-        for index, mark in marks.items():
+        for mark, index in marks.items():
             if mark not in found:
                 role = str(messages[index].get("role"))[:40]
                 raise Fp8KitError(f"the chat template leaves message {index + 1} (role {role!r}) out of the prompt")
@@ -74,9 +84,10 @@ class ChatTemplate:
             role, content = message.get("role"), message.get("content")
             if self._thinks_in_parts and role == "assistant" and message.get("thinking"):
                 thought = {"type": "thinking", "thinking": message["thinking"]}
-                return message | {"content": [thought, {"type": "text", "text": content}]}
-            if (role if role in _ROLES else "user") in as_parts and isinstance(content, str):
-                return message | {"content": [{"type": "text", "text": content}]}
+                return message | {"content": [thought, *_parts(content or "")]}
+            takes_parts = (role if role in _ROLES else "user") in as_parts
+            if isinstance(content, str) and (takes_parts or IMAGE_MARKS.search(content)):
+                return message | {"content": _parts(content)}
             return message
 
         try:
@@ -86,3 +97,14 @@ class ChatTemplate:
         except Exception as error:  # a template may raise anything
             raise Fp8KitError(f"the chat template refused these messages: {first_line(error)}") from None
         return text
+
+
+def _parts(content: str) -> list[dict[str, str]]:
+    texts = IMAGE_MARKS.split(content)[::2]
+    parts = []
+    for index, text in enumerate(texts):
+        if index:
+            parts.append({"type": "image"})
+        if text or len(texts) == 1:
+            parts.append({"type": "text", "text": text})
+    return parts

@@ -7,12 +7,15 @@ so that no filter changes it. Whatever is still spelled whole after rendering is
 import itertools
 import re
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 # Only its first digit is a 9, so digits beside it cannot shift where it is found.
 _MARK = "9" + "".join(secrets.choice("012345678") for _ in range(17))
+# Stands for an image in a message's content, until the template is given parts. It ends with the image's number.
+_IMAGE = "\0" + secrets.token_hex(12)
+IMAGE_MARKS = re.compile(rf"{_IMAGE}(\d+)\0")
 # Gemma has tokens for these, and was trained on them as text.
 _HTML = re.compile(
     r"</?(a|b|i|u|s|em|strong|su[bp]|code|h[1-6]|blockquote|table|caption|t(head|body|foot|[rhd])"
@@ -26,11 +29,31 @@ class ChatText(str):
     """A rendered prompt, which remembers what in it is only text. `Tokenizer.encode` heeds that."""
 
     marked: str
+    images: tuple[int, ...]  # their numbers, in the prompt's order
 
-    def __new__(cls, marked: str) -> "ChatText":
+    def __new__(cls, marked: str, images: Iterable[int] = ()) -> "ChatText":
         text = super().__new__(cls, marked.replace(_MARK, ""))
-        text.marked = marked
+        text.marked, text.images = marked, tuple(images)
         return text
+
+    def with_images(self, placeholder: str, texts: Sequence[str]) -> "ChatText":
+        """Each placeholder that the template wrote gives way to its image's text. `texts` are by number."""
+        first, *rest = self.marked.split(placeholder)
+        pieces = [texts[number] + after for number, after in zip(self.images, rest, strict=True)]
+        return ChatText(first + "".join(pieces), self.images)
+
+
+def image_mark(number: int) -> str:
+    """Put it in a message's content where the image stands. No client can spell it."""
+    return f"{_IMAGE}{number}\0"
+
+
+def map_texts(change: Callable[[str], str], content: str) -> str:
+    """Changes the texts between a content's images, or the whole of one that has none."""
+    pieces = IMAGE_MARKS.split(content)
+    pieces[::2] = [change(text) if text else "" for text in pieces[::2]]
+    pieces[1::2] = [image_mark(int(number)) for number in pieces[1::2]]
+    return "".join(pieces)
 
 
 def last_characters(text: str, count: int) -> str:

@@ -5,13 +5,14 @@ import hashlib
 import json
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
 from ..errors import Fp8KitError
 from .chat import REASONING_FIELDS, Messages
-from .control import ChatText, ControlTokens
+from .control import IMAGE_MARKS, ChatText, ControlTokens, image_mark, map_texts
 
 Message = dict[str, Any]
 
@@ -51,13 +52,26 @@ class Conversations:
                 self.parallel, self.shows_only_first_call = twice is not None, twice == text
                 break
 
-    def render(self, messages: Messages, reply: bool, variables: dict[str, Any], written_form: str) -> ChatText:
-        """Each content is a string. Calls that the template would drop are put in `written_form`, or refused."""
+    def render(
+        self, messages: Messages, reply: bool, variables: dict[str, Any], written_form: str, placeholder: str = ""
+    ) -> ChatText:
+        """Each content is a string. Calls that the template would drop are put in `written_form`, or refused.
+
+        A content has an `image_mark` for each of its images, and the template must write one `placeholder` for each.
+        """
         continued = len(messages) - 1 if variables.get("continue_final_message") else None
         try:
             turns = [self._turn(message, written_form, index == continued) for index, message in enumerate(messages)]
             variables = {name: self._control.as_text(value) for name, value in variables.items()}
-            return ChatText(self._render_adapted(turns, reply, variables))
+            turns = _with_results_in_order(turns)
+            images = [int(number) for turn in turns for number in IMAGE_MARKS.findall(turn["content"])]
+            if images:
+                turns = self._with_results_images_shown(turns, placeholder)
+            text = self._render_adapted(turns, reply, variables)
+            if images and (shown := text.count(placeholder)) != len(images):
+                fault = "drops" if shown < len(images) else "repeats"
+                raise Fp8KitError(f"the chat template {fault} images: it shows {shown} for the {len(images)} given")
+            return ChatText(text, images)
         except RecursionError:
             raise Fp8KitError("the messages, the tools or the template's variables are nested too deeply") from None
         except Fp8KitError as error:
@@ -65,7 +79,6 @@ class Conversations:
 
     def _render_adapted(self, turns: Messages, reply: bool, variables: dict[str, Any]) -> str:
         """Changes no more than the template needs."""
-        turns = _with_results_in_order(turns)
         if self.shows_only_first_call or not self.parallel:
             turns = _with_one_call_a_turn(turns)
         if not self._keeps_late_system:
@@ -80,6 +93,26 @@ class Conversations:
                 return self._render_chat(turns, reply, **variables)
             turns = adapted(turns)
         return self._render_chat(turns, reply, **variables)
+
+    def _with_results_images_shown(self, turns: Messages, placeholder: str) -> Messages:
+        """Many templates take a tool's result only as a string. It then holds what they write for a user's image."""
+        if not any(turn["role"] == "tool" and IMAGE_MARKS.search(turn["content"]) for turn in turns):
+            return turns
+        content = f"Sample0{image_mark(0)}Sample1"
+        call = {"id": "abcde1234", "function": {"name": "sample_tool", "arguments": SAMPLE_ARGUMENTS}}
+        asked = self._turn({"role": "assistant", "content": "", "tool_calls": [call]}, "{}", False)
+        probe = [_HELLO, asked, {"role": "tool", "tool_call_id": call["id"], "content": content}]
+        if placeholder in (self._attempt(_with_reasoning(probe), True, tools=SAMPLE_TOOLS) or ""):
+            return turns
+        shown = self._attempt([{"role": "user", "content": content}], True) or ""
+        between = shown.partition("Sample0")[2].partition("Sample1")[0]
+        written = between if placeholder in between else placeholder
+        return [
+            turn | {"content": written.join(IMAGE_MARKS.split(turn["content"])[::2])}
+            if turn["role"] == "tool"
+            else turn
+            for turn in turns
+        ]
 
     def _attempt(self, messages: Messages, reply: bool, /, **variables: Any) -> str | None:
         with contextlib.suppress(Fp8KitError):
@@ -111,9 +144,10 @@ class Conversations:
         if reasoning := reasoning_of(message):
             message |= dict.fromkeys(REASONING_FIELDS, reasoning)
         if role == "assistant":
-            content = self._control.as_answer(given["content"], may_think=not reasoning, continued=continued)
+            as_answer = partial(self._control.as_answer, may_think=not reasoning, continued=continued)
+            content = map_texts(as_answer, given["content"])
         else:
-            content = as_text(given["content"])
+            content = map_texts(as_text, given["content"])
         if not calls:
             return given | message | {"content": content}
         functions = as_text([_earlier_call(call) for call in calls])
