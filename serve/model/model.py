@@ -150,7 +150,9 @@ class Model:
         with trying(model_type, ops):
             encoder, no_images = None, "the server was told to take none"
             if images:
-                encoder, no_images = _attempt(partial(ImageEncoder, checkpoint, ops), split)
+                encoder, no_images = _attempt(
+                    partial(ImageEncoder, checkpoint, ops, exact=weight_only or not checkpoint.quant), split
+                )
             self._layout = encoder.layout if encoder else None
             reach = max(length, proved_length(encoder)) if encoder else length
             plan = ModelPlan(checkpoint, calls, reach, weight_only, swaps, images=self._layout)

@@ -27,7 +27,7 @@ from .kernel_check import check_kernels
 from .loading import asked_length, cache_dtype, choose_backend, load_model
 from .resources import available_memory
 from .sequence import PENDING, Chunk
-from .working_memory import cpu_attention_bytes, plain_attention_bytes, working_bytes
+from .working_memory import cpu_attention_bytes, image_bytes, plain_attention_bytes, working_bytes
 
 
 class ModelRunner:
@@ -70,7 +70,8 @@ class ModelRunner:
             logits = torch.empty(rows, spec.vocabulary, dtype=torch.float32, device=device)
 
             # The cache.
-            footprint, budget = self._budget(settings, length, sequences, len(buckets), retired)
+            for_images = image_bytes(self.model, checkpoint.inventory.config, length, self.step_tokens)
+            footprint, budget = self._budget(settings, length, sequences, len(buckets), retired, for_images)
             size = size_cache(footprint, budget, length, settings, self._least)
             self.snapshots = size.snapshots  # their rows follow the sequences'
             self.max_sequences = size.sequences
@@ -157,15 +158,15 @@ class ModelRunner:
         return plan_buckets(self.costs, sequences, self.step_tokens)
 
     def _budget(
-        self, settings: Settings, length: int, sequences: int, graphs: int, retired: list[str]
+        self, settings: Settings, length: int, sequences: int, graphs: int, retired: list[str], for_images: int
     ) -> tuple[Footprint, Budget]:
         model, dtype = self.model, self.cache_dtype
         footprint = Footprint.of(model.spec, self.ops, settings, dtype)
         if model.states and not model.spec.token_bytes:  # no attention, so a piece costs the same at any context
             model.states.narrowing = 0
         if not self._on_card:
-            return self._cpu_budget(footprint, settings, length)
-        working = working_bytes(model, self.table, dtype, sequences, self.step_tokens, graphs)
+            return self._cpu_budget(footprint, settings, length, for_images)
+        working = for_images + working_bytes(model, self.table, dtype, sequences, self.step_tokens, graphs)
         if model.spec.token_bytes or not self._compiles or not self._least("attention" not in retired):
             at_once, per_token = plain_attention_bytes(model, dtype, length)
             working += at_once
@@ -174,8 +175,11 @@ class ModelRunner:
         free, total = torch.cuda.mem_get_info(self.ops.device)
         return footprint, gpu_budget(free, total, working, settings)
 
-    def _cpu_budget(self, footprint: Footprint, settings: Settings, length: int) -> tuple[Footprint, Budget]:
-        free, states = available_memory() // self._sharers, self.model.states
+    def _cpu_budget(
+        self, footprint: Footprint, settings: Settings, length: int, for_images: int
+    ) -> tuple[Footprint, Budget]:
+        free = max(available_memory() // self._sharers - for_images, 0)
+        states = self.model.states
         if states and self.model.spec.token_bytes:
             room = settings.kv_cache_memory_bytes or cpu_budget(footprint, length, free).default
             at_once, per_token, narrowing = cpu_attention_bytes(states, self._least(room))

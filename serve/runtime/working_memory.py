@@ -1,12 +1,17 @@
 """What steps need beside the weights and the cache: measured on a GPU, and worked out on a CPU."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from fp8_format.errors import Fp8KitError
 from fp8_kernels.operands import PAGE, PIECE, WIDEST_CONTEXT, Batch, ceil_div
 
 from ..model.caches import Caches
 from ..model.forwards.states import States
+from ..model.images.memory import estimated_bytes, largest_image
 from ..model.model import Model
 from ..parallel.step import StepShape
 from .batches import SequenceTable, make_batch
@@ -41,6 +46,28 @@ def working_bytes(
     sampling = (rows + max(_SAMPLING_COPIES * sequences, 2 * rows)) * model.spec.vocabulary * 4
     # The graphs share a pool that eager steps cannot use.
     return forward * (1 + bool(graphs)) + sampling + graphs * _GRAPH_BYTES + _SLACK_BYTES
+
+
+def image_bytes(model: Model, config: Mapping[str, Any], length: int, step_tokens: int) -> int:
+    """What images add: a step's rows, as sent and as placed, and on the leader the tower's work on the largest."""
+    layout, ops = model.spec.images, model.ops
+    if layout is None:
+        return 0
+    rows = step_tokens * layout.width * (len(layout.inner) + 3) * torch.float32.itemsize
+    if model.encoder is None:
+        return rows
+    image = largest_image(model.encoder.processor, length)
+    if ops.device.type == "cpu":
+        return rows + estimated_bytes(config, image, ops.dtype)
+    torch.cuda.reset_peak_memory_stats(ops.device)
+    before = torch.cuda.memory_allocated(ops.device)
+    try:
+        model.encoder.encode(image)
+    except torch.OutOfMemoryError:
+        raise Fp8KitError(
+            "the tower has no memory for a large image: use --language-model-only, or more GPUs"
+        ) from None
+    return rows + torch.cuda.max_memory_allocated(ops.device) - before
 
 
 def plain_attention_bytes(model: Model, dtype: torch.dtype, length: int) -> tuple[int, int]:

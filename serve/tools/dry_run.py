@@ -12,11 +12,13 @@ import torch
 
 from fp8_format.checkpoint.validation import Checkpoint
 from fp8_format.errors import Fp8KitError, first_line
+from fp8_format.models.processor import Processor
 from fp8_format.numerics.scheme import Scheme
 from fp8_kernels.backends import create_backend
 from fp8_kernels.costs import GPU_COSTS
 from fp8_kernels.interface import Backend
 
+from ..model.images.memory import estimated_bytes, largest_image
 from ..model.split import Split
 from ..runtime.cache_size import Footprint, cpu_budget, gpu_budget, size_cache
 from ..runtime.loading import activation_dtype, asked_length, cache_dtype, check_model, choose_backend
@@ -64,6 +66,8 @@ class Report:
     usable_bytes_per_rank: int
     cache_bytes_per_sequence: int  # on each rank, at its peak
     cache_is_estimate: bool
+    tower_bytes: int  # of the weights, on the first rank
+    tower_working_bytes: int  # an estimate, which the cache does not get
     fit: Fit
     quantized: Fit | None  # by the default recipe, if it is not FP8 yet
     not_counted: str
@@ -90,6 +94,9 @@ class Report:
             "Cache": cache,
             "Fits": self._verdict(self.fit),
         }
+        if self.tower_bytes:
+            work = f"about {_size(self.tower_working_bytes)} to work in"
+            rows["Images"] = f"{_size(self.tower_bytes)} of those weights, and {work}. --language-model-only frees both"
         if self.quantized:
             weights = _size(self.quantized.weight_bytes_per_rank)
             rows["In FP8"] = f"{weights} of weights after fp8kit quantize. Fits: {self._verdict(self.quantized)}"
@@ -127,9 +134,12 @@ def dry_run(settings: Settings, device_memory: int | None = None) -> Report:
     pages = cache_dtype(checkpoint, settings, ops, len(spec.caches.attentions))
     footprint = Footprint.of(spec, ops, settings, pages)
 
+    tower, tower_work = _tower(checkpoint, rank, ops, length, settings, from_headers)
+    for_cache = memory._replace(free=memory.free - tower_work)
+
     quantized = None
     if not checkpoint.quant:
-        quantized = _fit(rank.weight_bytes_in(_DEFAULT_RECIPE), footprint, length, memory, settings)
+        quantized = _fit(rank.weight_bytes_in(_DEFAULT_RECIPE) + tower, footprint, length, for_cache, settings)
     return Report(
         model=settings.model,
         counted_from="tensors' headers" if from_headers else "config.json",
@@ -146,10 +156,28 @@ def dry_run(settings: Settings, device_memory: int | None = None) -> Report:
         usable_bytes_per_rank=_usable(memory, settings),
         cache_bytes_per_sequence=footprint.sequence_bytes(length),
         cache_is_estimate=not spec.packed,
-        fit=_fit(rank.weight_bytes, footprint, length, memory, settings),
+        tower_bytes=tower,
+        tower_working_bytes=tower_work,
+        fit=_fit(rank.weight_bytes + tower, footprint, length, for_cache, settings),
         quantized=quantized,
         not_counted=_NOT_COUNTED + _PLAIN_ATTENTION if spec.token_bytes else _NOT_COUNTED,
     )
+
+
+def _tower(
+    checkpoint: Checkpoint, rank: WeighedRank, ops: Backend, length: int, settings: Settings, whole: bool
+) -> tuple[int, int]:
+    """Its weights and its working memory. A `whole` checkpoint that has no processor takes no images."""
+    config = checkpoint.inventory.config
+    if settings.language_model_only or not rank.spec.packed or not config.get("vision_config"):
+        return 0, 0
+    try:
+        image = largest_image(Processor(checkpoint.source), length)
+    except Fp8KitError:
+        if whole:
+            return 0, 0
+        image = None
+    return rank.tower_bytes(), estimated_bytes(config, image, ops.dtype)
 
 
 def _memory(settings: Settings, given: int | None) -> Memory:

@@ -27,6 +27,7 @@ from fp8_kernels.reference import Reference
 from ..model.calls import Calls
 from ..model.forwards.base import Forward
 from ..model.forwards.by_sequence import BySequence
+from ..model.images.tower import Tower
 from ..model.layers import Linear
 from ..model.loader import TensorReader
 from ..model.model import ModelPlan, describe, trying
@@ -47,6 +48,7 @@ class WeighedRank:
     ) -> None:
         """`layout` is a backend on the CPU, which lays weights out as the one that will serve."""
         self._stand_ins = stand_ins = _StandIns()
+        self._layout = layout
         self._reader = _NoReader(checkpoint, stand_ins)
         calls = Calls(_NoWeights(layout, stand_ins), split)
         with trying(checkpoint.inventory.model_type, calls.ops):
@@ -58,6 +60,11 @@ class WeighedRank:
             self.spec = describe(plan, _run_once(plan, proof, calls.ops), proof, layout, split)
         self._projections = [linear for linear in plan.linears if not linear.by_head]
         self.weight_bytes = stand_ins.nbytes(plan)
+
+    def tower_bytes(self) -> int:
+        """The weights that the first rank holds for images."""
+        with trying(self._reader.checkpoint.inventory.model_type, self._layout):
+            return self._stand_ins.nbytes(Tower(self._reader, self._layout).model)
 
     def weight_bytes_in(self, scheme: Scheme) -> int:
         """If every projection of this 16-bit checkpoint were quantized. The ranks' shares do not depend on that."""

@@ -33,9 +33,9 @@ def first_seen(position, spec):
     return max(position + 1 - spec.window, 0) if spec.window else 0
 
 
-def in_float64(q, absorbed, k, v, spec):
-    """One token's queries [heads, width] over the keys and values [tokens, kv_heads, width] up to its own."""
-    k, v = (half[first_seen(len(k) - 1, spec) :].repeat_interleave(spec.heads // spec.kv_heads, 1) for half in (k, v))
+def in_float64(q, absorbed, k, v, spec, position):
+    """One token's queries [heads, width] over the keys and values [tokens, kv_heads, width] up to the last it sees."""
+    k, v = (half[first_seen(position, spec) :].repeat_interleave(spec.heads // spec.kv_heads, 1) for half in (k, v))
     scores = spec.scale * ((q * k).sum(2) + (absorbed * v).sum(2))
     weights = (spec.softcap * (scores / spec.softcap).tanh() if spec.softcap else scores).exp()
     total = weights.sum(0) + (0 if spec.sinks is None else spec.sinks.cpu().double().exp())
@@ -50,10 +50,11 @@ def pool_of_nan(ops, blocks, spec, dtype):
         return ops.new_caches(blocks, specs, dtype)[2], raw
 
 
-def assert_as_float64(ops, spec, runs, dtype=None, latent=False):
+def assert_as_float64(ops, spec, runs, dtype=None, latent=False, two_way=range(0)):
     """The step's own keys and values reach the cache through `rope_and_cache`, and the older ones by a copy.
 
     All that the step must not read is NaN. Table cells behind a window name a spare block, or another run's.
+    The tokens of each run at the offsets `two_way` all see each other.
     """
     sinks = None if spec.sinks is None else spec.sinks.to(ops.device)
     spec = replace(spec, sinks=sinks, k_scale=2**-4, v_scale=2**-5, group=1)
@@ -62,7 +63,7 @@ def assert_as_float64(ops, spec, runs, dtype=None, latent=False):
     cache, pool = pool_of_nan(ops, spare + 1, spec, ops.fp8 if fp8 else dtype)
     assert cache.values.shape[3] == spec.value_width and cache.values.stride(2) < spec.value_width + 16
 
-    rows, second_rows, slots, expected = [], [], [], []
+    rows, second_rows, slots, horizons, expected = [], [], [], [], []
     for (tokens, context), row in zip(runs, batch.table_rows.tolist(), strict=False):
         widths = spec.head_dim, spec.value_width
         q, absorbed = (torch.randn(tokens, spec.heads, width).to(ops.dtype).double() for width in widths)
@@ -79,8 +80,9 @@ def assert_as_float64(ops, spec, runs, dtype=None, latent=False):
         rows.append(torch.cat([part.flatten(1) for part in (q, k[old:], v[old:])], 1))
         second_rows.append(absorbed.flatten(1))
         slots += (blocks * PAGE + offsets)[old:].tolist()
-        ends = range(old + 1, context + 1)
-        expected.append([in_float64(q[i], absorbed[i], k[:end], v[:end], spec) for i, end in enumerate(ends)])
+        ends = [old + (two_way.stop if offset in two_way else offset + 1) for offset in range(tokens)]
+        horizons += [end - 1 for end in ends]
+        expected.append([in_float64(q[i], absorbed[i], k[:end], v[:end], spec, old + i) for i, end in enumerate(ends)])
 
     qkv, absorbed = (
         torch.cat([*parts, torch.randn(2, parts[0].shape[1])]).to(ops.device, ops.dtype)
@@ -89,6 +91,8 @@ def assert_as_float64(ops, spec, runs, dtype=None, latent=False):
     slots = torch.tensor([[-1] * len(qkv), [*slots, -1, -1]], dtype=torch.int32)
     tables = torch.stack([torch.full_like(batch.tables[0], spare), batch.tables[0]], 1).transpose(0, 1)
     batch = replace(batch, slots=slots, tables=tables)
+    if two_way:
+        batch = replace(batch, horizons=torch.tensor([*horizons, 0, 0], dtype=torch.int32))
     batch = replace(batch, **{name: part.to(ops.device) for name, part in vars(batch).items() if torch.is_tensor(part)})
     before = pool.clone()
     ops.rope_and_cache(qkv, spec, cache, batch)

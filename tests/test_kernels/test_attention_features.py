@@ -93,6 +93,11 @@ def test_nothing_behind_a_window_or_a_chunk_counts(name, reach, chunked):
     assert not isinstance(ops, Watched) or (ops.splits[0] > 1) == (window > 5)
 
 
+@pytest.mark.parametrize(("name", "window"), list(cases((0, 9), quick={("triton-float32", 9)})))
+def test_the_tokens_of_an_image_see_each_other_and_keep_their_own_windows(name, window):
+    assert_as_float64(backend(name), Attention(4, 2, 24, 0.3, window), [(40, 70), (38, 38)], two_way=range(3, 37))
+
+
 QUICK_TYPES = {("triton-bfloat16", torch.float16, True), ("triton-float32", torch.bfloat16, False)}
 
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
+from census_images import save_image_model
 from conftest import assert_one_line_error, download, run
 from fp8_format import Fp8KitError
 from fp8_format.checkpoint.validation import open_checkpoint
@@ -76,7 +77,7 @@ def plans(monkeypatch):
 
 
 def assert_exact(folder, plans, tmp_path, **settings):
-    settings = {"backend": "cpu", "dtype": "float32"} | settings
+    settings = {"backend": "cpu", "dtype": "float32", "language_model_only": True} | settings
     runner = runner_for(folder, **settings)
     runner.close()
     loaded = spanned_bytes(held_tensors(plans[-1]))
@@ -98,6 +99,18 @@ def assert_exact(folder, plans, tmp_path, **settings):
 )
 def test_the_weights_are_those_that_loading_allocates(tiny, quantized, plans, tmp_path, family, recipe):
     assert_exact(quantized(tiny(family), recipe) if recipe else tiny(family), plans, tmp_path)
+
+
+def test_a_tower_and_its_working_memory_are_counted(quantized, tmp_path):
+    out = quantized(save_image_model(tmp_path / "source", "idefics3"))
+    settings = {"backend": "cpu", "dtype": "float32"}
+    loaded = spanned_bytes(held_tensors(runner_for(out, **settings).model.encoder._tower.model))
+    text_only = report_of(out, 8 << 20, language_model_only=True, **settings)
+    for given in (out, config_only(out, tmp_path / "config")):
+        report = report_of(given, 8 << 20, **settings)
+        assert report.tower_bytes == loaded == report.fit.weight_bytes_per_rank - text_only.fit.weight_bytes_per_rank
+        assert report.tower_working_bytes and report.fit.sequences_that_fit < text_only.fit.sequences_that_fit
+    assert not text_only.tower_bytes and "--language-model-only" in str(report)
 
 
 @slow

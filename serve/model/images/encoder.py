@@ -25,7 +25,7 @@ _FEATURES = "get_image_features"  # transformers' name for the step from pixels 
 class ImageEncoder:
     """Any thread may use it."""
 
-    def __init__(self, checkpoint: Checkpoint, ops: Backend) -> None:
+    def __init__(self, checkpoint: Checkpoint, ops: Backend, exact: bool) -> None:
         """Raises Unpackable with the reason why this model can take no images."""
         if not structure_of(checkpoint.inventory.config).towers:
             raise Unpackable("it has no tower for them")
@@ -35,7 +35,7 @@ class ImageEncoder:
             self._check_placeholders()
         except Fp8KitError as error:
             raise Unpackable(str(error)) from None
-        self._tower = Tower(TensorReader(checkpoint), ops)
+        self._tower = Tower(TensorReader(checkpoint), ops, exact)
         self._features: dict[str, Any] = {}  # of the trial, by the module that made them
         makers = {path: module for path, module in self._tower.model.named_modules() if hasattr(module, _FEATURES)}
         noting = {path: partial(self._note, path, getattr(module, _FEATURES)) for path, module in makers.items()}

@@ -18,17 +18,21 @@ from fp8_format.discovery.mixing import Unpackable
 from fp8_format.discovery.parameters import Parameters
 from fp8_format.discovery.structure import structure_of
 from fp8_format.models.processor import Prepared
+from fp8_kernels.cpu.backend import CpuBackend
 from fp8_kernels.interface import Backend
 
 from ..loader import TensorReader
 from .encoded import EncodedImage, ImageLayout
+from .host_ops import HostOps
 
 _MARGIN = 2  # plain tokens before and after an image, which show where its positions start and go on
 _PLAIN_TOKEN = 10
 
 
 class Tower:
-    def __init__(self, reader: TensorReader, ops: Backend) -> None:
+    def __init__(self, reader: TensorReader, ops: Backend, exact: bool = True) -> None:
+        """Unless it is to be `exact`, a CPU may multiply in bfloat16."""
+        self._exact = exact
         inventory = reader.checkpoint.inventory
         self._ops = ops
         self._lock = threading.Lock()  # one image at a time, so that its working memory is bounded
@@ -40,9 +44,14 @@ class Tower:
     def look(self, prepared: Prepared) -> "Sight":
         inputs = {name: on_device(value, self._ops) for name, value in with_margins(prepared).items()}
         sight = Sight(inputs["input_ids"][0].tolist())
-        with self._lock, torch.inference_mode(), self._watched(sight), contextlib.suppress(_Enough):
+        with self._lock, torch.inference_mode(), self._watched(sight), self._speeded(), contextlib.suppress(_Enough):
             self.model(**inputs, use_cache=False)
         return sight
+
+    def _speeded(self) -> contextlib.AbstractContextManager[Any]:
+        if isinstance(self._ops, CpuBackend):
+            return HostOps(self._ops.library.isa, self._exact)
+        return contextlib.nullcontext()
 
     def _load(self, reader: TensorReader) -> None:
         """All but the language model and any tower for sound."""
