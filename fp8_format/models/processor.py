@@ -1,5 +1,6 @@
 """A model's own processor, which makes an image's pixels and placeholders, alike in calibration and in serving."""
 
+import contextlib
 import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -52,6 +53,15 @@ class Processor:
         except Exception as error:
             raise Fp8KitError(f"the model's processor refused it: {_cause(error)}") from None
         return {name: value for name, value in made.items() if name != "attention_mask"}
+
+    def sample_prompt(self) -> str:
+        """Two images with text between, among whatever tokens the processor's chat template puts around each."""
+        parts = [{"type": "image"}, {"type": "text", "text": "two"}, {"type": "image"}]
+        with contextlib.suppress(Exception), self._lock:  # a template may be missing, or raise anything
+            text: str = self._own.apply_chat_template([{"role": "user", "content": parts}], tokenize=False)
+            if text.count(self.placeholder) == 2:
+                return text
+        return f"one {self.placeholder} two {self.placeholder} three"
 
     def encode(self, text: str) -> list[int]:
         with self._lock:

@@ -27,7 +27,8 @@ def _sizes(table):
 CAUSAL = list(auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 WRAPPERS = _installed(
     "qwen3_vl qwen3_vl_moe qwen2_5_vl idefics3 smolvlm internvl paligemma llava_next glm4v qwen2_audio voxtral "
-    "granite_speech kimi_k25 aya_vision"
+    "granite_speech kimi_k25 aya_vision cohere2_vision deepseek_vl ernie4_5_vl_moe exaone4_5 glm46v glm4v_moe glm_ocr "
+    "granite4_vision idefics2 lfm2_vl lighton_ocr llava llava_onevision mistral3 ovis2 paddleocr_vl qwen2_vl vipllava"
 )
 WRAPPERS = [name for name in WRAPPERS if name not in CAUSAL]
 MOST_WANTED = _installed(
@@ -95,11 +96,17 @@ SPECIAL = {
     "dory": _layers(_SLIDING, _FULL, _SLIDING) | {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1},
     "dots3_note_text": {"per_layer_config": {}, "head_dim": 32},
     "emu3": {"vocabulary_map": {"<image>": 300}},
+    "ernie4_5_vl_moe_text": {
+        "rope_parameters": _ROPE | {"mrope_section": [3, 3, 2]},
+        "moe_intermediate_size": [48, 32],
+    },
     "falcon_h1": {"mamba_d_head": 16},
     "gemma3n_text": _SHARED_KV | {"intermediate_size": 128, "activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0]},
     "gemma4_text": _GEMMA4 | {"enable_moe_block": True, "top_k_experts": 2},
     "gemma4_unified_text": _GEMMA4,
+    "glm4v_moe_text": {"rope_parameters": _ROPE | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}},
     "glm4v_text": _MROPE,
+    "glm_ocr_text": _MROPE,
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": _layers(_LINEAR, _FULL),
     "hunyuan_v1_moe": {"num_experts": 8, "moe_topk": 2},
@@ -111,8 +118,10 @@ SPECIAL = {
     "mamba2": {"num_heads": 8},
     "mllama_text_model": {"num_hidden_layers": 3, "cross_attention_layers": [1]},
     "nemotron_h": {"moe_latent_size": 32} | _UNCLAMPED,
+    "paddleocr_vl_text": _MROPE,
     "prophetnet": {"pad_token_id": 0, "num_encoder_layers": 2, "num_decoder_layers": 2},
     "qwen2_5_vl_text": _MROPE,
+    "qwen2_vl_text": _MROPE,
     "qwen4_exp_text": {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 32, "indexer_budget": 16}
     | {"indexer_compress_ratio": 4},
     "recurrent_gemma": {"num_hidden_layers": 3},

@@ -31,9 +31,10 @@ def own_processor(folder, model_type):
     tower = TOWERS[model_type]
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder, model_specific_special_tokens=tower.named)
     tokenizer.add_tokens(tower.special, special_tokens=True)
+    tokenizer.pad_token = tokenizer.eos_token
     backend = "torchvision" if is_torchvision_available() else "pil"
-    pixels = getattr(transformers, IMAGE_PROCESSOR_MAPPING_NAMES[model_type][backend])(**tower.pixels)
-    kind = getattr(transformers, PROCESSOR_MAPPING_NAMES[model_type])
+    pixels = getattr(transformers, IMAGE_PROCESSOR_MAPPING_NAMES[tower.like or model_type][backend])(**tower.pixels)
+    kind = getattr(transformers, PROCESSOR_MAPPING_NAMES[tower.like or model_type])
     parts = dict.fromkeys(kind.get_attributes()) | {"tokenizer": tokenizer, "image_processor": pixels}
     unchecked = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
     return unchecked(**parts, **tower.processor, chat_template=_TEMPLATE.replace("IMAGE", tower.written))
@@ -52,5 +53,5 @@ def save_image_model(folder, model_type, dtype=torch.float32, **overrides):
     processor.tokenizer.chat_template = processor.chat_template
     present = [name for name in processor.get_attributes() if getattr(processor, name) is not None]
     type(processor).get_attributes = classmethod(lambda _: present)
-    processor.save_pretrained(folder)
+    transformers.ProcessorMixin.save_pretrained(processor, folder)  # a subclass may add a file for video
     return folder

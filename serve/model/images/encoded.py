@@ -33,6 +33,13 @@ class EncodedImage(NamedTuple):
         """How far the rotation of all later tokens is from their positions."""
         return 0 if self.places is None else int(self.places[0, -1]) - len(self.ids)
 
+    def find_in(self, tokens: list[int], first: int = 0) -> int:
+        """Where it next starts. Raises ValueError if it does not."""
+        start = tokens.index(self.ids[0], first)
+        while tokens[start : start + len(self.ids)] != self.ids:
+            start = tokens.index(self.ids[0], start + 1)
+        return start
+
 
 class PlacedImage(NamedTuple):
     start: int  # in its sequence

@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from fp8_format.checkpoint.validation import Checkpoint
 from fp8_format.discovery.mixing import Unpackable
 from fp8_format.discovery.structure import structure_of
@@ -15,10 +13,10 @@ from fp8_format.models.processor import Prepared, Processor
 from fp8_kernels.interface import Backend
 
 from ..loader import TensorReader
+from .company import check_company, check_tokens, trial_pictures
 from .encoded import EncodedImage
 from .tower import Tower
 
-_TRIAL_SIZE = 256, 64  # wide, so that a processor that enlarges it makes few tiles of it
 _FEATURES = "get_image_features"  # transformers' name for the step from pixels to rows
 
 
@@ -29,20 +27,20 @@ class ImageEncoder:
         """Raises Unpackable with the reason why this model can take no images."""
         if not structure_of(checkpoint.inventory.config).towers:
             raise Unpackable("it has no tower for them")
-        try:
+        with _as_reason():
             self.processor = Processor(checkpoint.source)
-            self.trial = self.processor.prepare(_noise(*_TRIAL_SIZE))
-            self._check_placeholders()
-        except Fp8KitError as error:
-            raise Unpackable(str(error)) from None
+            self.trial = self.processor.prepare(trial_pictures()[0])
+            check_tokens(self.processor, self.trial)
         self._tower = Tower(TensorReader(checkpoint), ops, exact)
         self._features: dict[str, Any] = {}  # of the trial, by the module that made them
         makers = {path: module for path, module in self._tower.model.named_modules() if hasattr(module, _FEATURES)}
         noting = {path: partial(self._note, path, getattr(module, _FEATURES)) for path, module in makers.items()}
-        with _with_features(self._tower.model, noting):
+        with _with_features(self._tower.model, noting), self._tower.finding_blocks():
             sight = self._tower.look(self.trial)
         self.layout = sight.layout
         self.trial_encoded = sight.encoded(self.layout)
+        with _as_reason():
+            check_company(self.processor, self._tower, self.layout, self.trial)
 
     def encode(self, prepared: Prepared) -> EncodedImage:
         return self._tower.look(prepared).encoded(self.layout)
@@ -56,12 +54,14 @@ class ImageEncoder:
         self._features[path] = make(*args, **kwargs)
         return self._features[path]
 
-    def _check_placeholders(self) -> None:
-        """Images are prepared one by one, so an image's tokens must not depend on the rest of the prompt."""
-        processor, form = self.processor, "one\n{0}{0} two {0}\nthree"
-        whole = processor.whole(form.format(processor.placeholder), [_noise(*_TRIAL_SIZE)] * 3)
-        if whole["input_ids"][0].tolist() != processor.encode(form.format(self.trial.text)):
-            raise Unpackable("its processor makes an image's tokens depend on the rest of the prompt")
+
+@contextlib.contextmanager
+def _as_reason() -> Iterator[None]:
+    """A processor's refusal must not stop the model from serving text."""
+    try:
+        yield
+    except Fp8KitError as error:
+        raise Unpackable(str(error)) from None
 
 
 @contextlib.contextmanager
@@ -75,9 +75,3 @@ def _with_features(model: Any, makers: Mapping[str, Callable[..., Any]]) -> Iter
 
 def _constant(value: Any, *_args: Any, **_kwargs: Any) -> Any:
     return value
-
-
-def _noise(width: int, height: int) -> Any:
-    from PIL import Image
-
-    return Image.fromarray(np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8))

@@ -33,7 +33,7 @@ def prove_images(
     ops, image = calls.ops, encoder.trial_encoded
     inputs = {name: on_device(value, ops) for name, value in with_margins(encoder.trial, _BEFORE, _AFTER).items()}
     tokens = inputs["input_ids"][0].tolist()
-    start = next(index for index in range(len(tokens)) if tokens[index : index + len(image.ids)] == image.ids)
+    start = image.find_in(tokens)
     placed = PlacedImage(start, b"", image)
     # A few of each kind, since every row of logits is as wide as the vocabulary.
     inside = list(range(start, placed.end, ceil_div(len(image.ids), _AFTER)))

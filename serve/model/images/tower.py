@@ -5,7 +5,7 @@ It has a second copy of transformers' model, whose decoder has no weights, so it
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -39,14 +39,36 @@ class Tower:
         self._layers = structure_of(inventory.config).layers
         self.model = blank_model(inventory.config, ops.dtype, attention=None)
         self._decoder = self._layers[0].rsplit(".", 2)[0]
+        self._blocks: set[nn.Module] = set()  # the tower's layers that may be skipped
         self._load(reader)
 
-    def look(self, prepared: Prepared) -> "Sight":
+    def look(self, prepared: Prepared, embedding: float = 0.0) -> "Sight":
+        """Every token's embedding is filled with `embedding`, so any other row is the tower's."""
         inputs = {name: on_device(value, self._ops) for name, value in with_margins(prepared).items()}
         sight = Sight(inputs["input_ids"][0].tolist())
-        with self._lock, torch.inference_mode(), self._watched(sight), self._speeded(), contextlib.suppress(_Enough):
+        watched = self._watched(sight, embedding)
+        with self._lock, torch.inference_mode(), watched, self._speeded(), contextlib.suppress(_Enough):
             self.model(**inputs, use_cache=False)
         return sight
+
+    @contextlib.contextmanager
+    def finding_blocks(self) -> Iterator[None]:
+        """Around a look: notes the tower's layers whose input could stand for their result."""
+        from transformers.modeling_layers import GradientCheckpointingLayer
+
+        def note(block: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
+            if isinstance(result, Tensor) and result.shape == _hidden(*args, **kwargs).shape:
+                self._blocks.add(block)
+
+        with contextlib.ExitStack() as hooks:
+            for path, module in self.model.named_modules():
+                if isinstance(module, GradientCheckpointingLayer) and path not in self._layers:
+                    hooks.enter_context(module.register_forward_hook(note, with_kwargs=True))
+            yield
+
+    def skimming(self) -> contextlib.AbstractContextManager[None]:
+        """For a while those layers are skipped, and with them nearly all of a look's cost."""
+        return _with_forwards(dict.fromkeys(self._blocks, _hidden))
 
     def _speeded(self) -> contextlib.AbstractContextManager[Any]:
         if isinstance(self._ops, CpuBackend):
@@ -68,22 +90,20 @@ class Tower:
         for maker in parameters.makers:
             if not maker.targets[0].startswith(prefixes):
                 reader.fill(parameters, maker, device)
-        for table in model.get_submodule(self._decoder).modules():
-            if isinstance(table, nn.Embedding):  # so a row that is not zero is the tower's
-                table.forward = partial(_zero_rows, table.embedding_dim, self._ops.dtype)  # type: ignore[method-assign]
 
     @contextlib.contextmanager
-    def _watched(self, sight: "Sight") -> Iterator[None]:
+    def _watched(self, sight: "Sight", embedding: float) -> Iterator[None]:
         decoder = self.model.get_submodule(self._decoder)
         with contextlib.ExitStack() as undoing:
             undoing.enter_context(decoder.register_forward_pre_hook(sight.enter, with_kwargs=True))
             for module in decoder.children():
                 hook = partial(sight.pass_child, self._layers[-1])
                 undoing.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
-            for name in self._layers:
-                layer = self.model.get_submodule(name)
-                layer.forward = partial(sight.pass_layer, name)
-                undoing.callback(delattr, layer, "forward")
+            forwards = {self.model.get_submodule(name): partial(sight.pass_layer, name) for name in self._layers}
+            for table in decoder.modules():
+                if isinstance(table, nn.Embedding):
+                    forwards[table] = partial(_filled_rows, embedding, table.embedding_dim, self._ops.dtype)
+            undoing.enter_context(_with_forwards(forwards))
             yield
 
 
@@ -95,38 +115,41 @@ class Sight:
     """What reaches the decoder. Each layer gives zeros, so the next is given only what was added between them."""
 
     def __init__(self, ids: list[int]) -> None:
-        self._ids = ids
+        self.ids = ids
         self._embedded: Tensor | None = None  # [tokens, width]
         self._added: dict[str, Tensor] = {}  # after each layer, if anything
-        self._horizons: dict[str, Tensor] = {}  # for each layer, if they are not its tokens' own positions
-        self._places: Tensor | None = None  # [axes, tokens]
+        self.horizons: dict[str, Tensor] = {}  # for each layer, if they are not its tokens' own positions
+        self.places: Tensor | None = None  # [axes, tokens]
         self._previous: str | None = None  # the layer
 
     @property
     def layout(self) -> ImageLayout:
         if self._embedded is None or not self._embedded.any():
             raise Unpackable("its tower's rows do not take the place of tokens")
-        axes = 1 if self._places is None else len(self._places)
-        return ImageLayout(self._embedded.shape[1], tuple(self._added), frozenset(self._horizons), axes)
+        axes = 1 if self.places is None else len(self.places)
+        return ImageLayout(self._embedded.shape[1], tuple(self._added), frozenset(self.horizons), axes)
+
+    def rows(self, layout: ImageLayout) -> Tensor:
+        """[1 + inner layers, tokens, width]"""
+        assert self._embedded is not None
+        nothing = torch.zeros_like(self._embedded)
+        return torch.stack([self._embedded, *(self._added.get(name, nothing) for name in layout.inner)])
 
     def encoded(self, layout: ImageLayout) -> EncodedImage:
-        assert self._embedded is not None
-        rows = torch.stack([self._embedded, *(self._added.get(name, 0 * self._embedded) for name in layout.inner)])
+        rows = self.rows(layout)
         if not rows.isfinite().all():
             raise FloatingPointError("the tower's output is not finite")
         replaced = rows.any(dim=2).any(dim=0).nonzero()[:, 0].cpu()
         first, end = int(replaced[0]), int(replaced[-1]) + 1
         places = None
-        if self._places is not None:
-            places = self._places[:, first : end + 1].cpu().numpy() - first
+        if self.places is not None:
+            places = self.places[:, first : end + 1].cpu().numpy() - first
         runs = []
-        for horizons in list(self._horizons.values())[:1]:
+        for horizons in list(self.horizons.values())[:1]:
             lasts, counts = horizons[first:end].unique_consecutive(return_counts=True)
             pairs = zip((lasts + 1 - first).tolist(), counts.tolist(), strict=True)
             runs = [range(stop - count, stop) for stop, count in pairs if count > 1]
-        return EncodedImage(
-            self._ids[first:end], replaced.numpy() - first, rows.cpu()[:, replaced], tuple(runs), places
-        )
+        return EncodedImage(self.ids[first:end], replaced.numpy() - first, rows.cpu()[:, replaced], tuple(runs), places)
 
     def enter(self, _decoder: nn.Module, _args: Any, kwargs: Any) -> None:
         if (embedded := kwargs.get("inputs_embeds")) is not None:
@@ -139,19 +162,20 @@ class Sight:
             self._note_added(tensors[0])
             raise _Enough
         for tensor in tensors:
-            several = tensor.dim() == 3 and len(tensor) > 1 and tensor.shape[1:] == (1, len(self._ids))
+            several = tensor.dim() == 3 and len(tensor) > 1 and tensor.shape[1:] == (1, len(self.ids))
             if several and not tensor.is_floating_point():
-                self._places = tensor[:, 0]
+                self.places = tensor[:, 0]
 
-    def pass_layer(self, name: str, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def pass_layer(self, name: str, *args: Any, **kwargs: Any) -> Tensor:
+        hidden = _hidden(*args, **kwargs)
         self._note_added(hidden)
         self._previous = name
-        count = len(self._ids)
+        count = len(self.ids)
         for mask in tree_leaves((args, kwargs)):
             if isinstance(mask, Tensor) and mask.shape == (1, 1, count, count):
                 visible = mask[0, 0] if mask.dtype == torch.bool else mask[0, 0] == 0
                 if visible.triu(1).any():
-                    self._horizons[name] = count - 1 - visible.flip(1).byte().argmax(dim=1)
+                    self.horizons[name] = count - 1 - visible.flip(1).byte().argmax(dim=1)
         return torch.zeros_like(hidden)
 
     def _note_added(self, hidden: Tensor) -> None:
@@ -175,5 +199,19 @@ def on_device(value: Any, ops: Backend) -> Any:
     return value.to(ops.device, ops.dtype if value.is_floating_point() else None)
 
 
-def _zero_rows(width: int, dtype: torch.dtype, ids: Tensor) -> Tensor:
-    return torch.zeros(*ids.shape, width, dtype=dtype, device=ids.device)
+@contextlib.contextmanager
+def _with_forwards(forwards: Mapping[nn.Module, Callable[..., Tensor]]) -> Iterator[None]:
+    with contextlib.ExitStack() as undoing:
+        for module, forward in forwards.items():
+            module.forward = forward
+            undoing.callback(delattr, module, "forward")
+        yield
+
+
+def _hidden(*args: Any, **kwargs: Any) -> Tensor:
+    """A layer's input."""
+    return next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
+
+
+def _filled_rows(value: float, width: int, dtype: torch.dtype, ids: Tensor) -> Tensor:
+    return torch.full((*ids.shape, width), value, dtype=dtype, device=ids.device)
