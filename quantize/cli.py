@@ -39,7 +39,7 @@ def main() -> None:
     add("--calibration-split", metavar="NAME", help="of a dataset (default: train)")
     add("--calibration-config", metavar="NAME", help="of a dataset that has several")
     add("--samples", type=int, metavar="N", help="calibration samples (default: 64)")
-    add("--max-length", type=int, metavar="N", help="tokens in a sample, at most (default: 512)")
+    add("--max-length", type=int, metavar="N", help="tokens in a sample, at most, beside its images (default: 512)")
     add("--text-column", metavar="NAME", help="the column to calibrate on")
     add("--keep-worst", type=int, metavar="N", help="leave the N most damaging fused groups in 16 bits")
     add("--max-kl", metavar="NATS", help="compensate, then spare the worst groups, until the KL is at most this")

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fp8_format.checkpoint.dialects import COMPRESSED_TENSORS, find_quant_config
@@ -18,11 +18,12 @@ from fp8_format.models.inventory import CONV1D, Matrix
 from fp8_format.models.tokenizer import Tokenizer, find_vocabulary, load_backend
 from fp8_format.process.heap import keep_few_kernels
 
-from .calibration.samples import load_samples
+from .calibration.samples import drawn_samples, load_samples, without_drawn
 from .compat.quirks import respellings
 from .compat.vllm_blocks import block_obstacles, dialect_for_blocks
 from .ignore import resolve_ignore
 from .inputs.adapters.merge import merge, open_fine_tune
+from .inputs.data.vision import Vision
 from .output.staging import check_destination, resolve_destination
 from .quality.allowance import allowed_seconds, allowed_tokens
 from .quality.outcome import Outcome
@@ -44,6 +45,8 @@ class Job:
     first_sample: str  # as text. It is no note, since those are published and the data may be private
     kept: tuple[str, ...] = ()  # the units that --keep-worst chose
     texts: Texts | None = None  # if the result is to be measured
+    drawn: list[list[int]] = field(default_factory=list)  # samples with pictures made by code, for the ranges alone
+    vision: Vision | None = None
 
     @property
     def ignored_units(self) -> list[str]:
@@ -81,14 +84,21 @@ def prepare(
     samples: list[list[int]] = []
     notes: list[str] = []
     first_sample = ""
-    texts = None
+    drawn: list[list[int]] = []
+    texts = vision = None
     if recipe.calibrates or recipe.verifies:
         tokenizer = Tokenizer(source)
+        vision = Vision(source, tokenizer, limits.context)
         if recipe.calibrates:
-            samples, notes = load_samples(recipe, tokenizer, limits)
-            first_sample = tokenizer.decode(samples[0], skip_special=False)
+            samples, notes = load_samples(recipe, tokenizer, limits, vision=vision)
+            first_sample = vision.shown(samples[0])
+        if recipe.fixes_ranges:
+            try:
+                drawn = drawn_samples(tokenizer, vision)
+            except Fp8KitError as error:
+                notes.append(without_drawn(error))
         if recipe.verifies:
-            texts = choose_texts(recipe, tokenizer, limits)
+            texts = choose_texts(recipe, tokenizer, limits, vision=vision)
             notes += texts.notes
     elif find_vocabulary(source):
         load_backend(source)  # one that cannot be loaded would make the output impossible to serve
@@ -124,7 +134,8 @@ def prepare(
         respellings(checkpoint.inventory.model_type),
         spared,
     )
-    return Job(plan, recipe, samples, destination, device, overwrite, notes + widened, first_sample, texts=texts)
+    job = Job(plan, recipe, samples, destination, device, overwrite, notes + widened, first_sample)
+    return replace(job, texts=texts, drawn=drawn, vision=vision)
 
 
 def _with_blocks_for_vllm(recipe: Recipe, checkpoint: Checkpoint, ignored: frozenset[str]) -> tuple[Recipe, list[str]]:

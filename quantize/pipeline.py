@@ -18,6 +18,8 @@ from fp8_format.models.inventory import Layer
 from fp8_format.process.heap import release_heap
 
 from .budget import Budget
+from .calibration.samples import without_drawn
+from .inputs.data.vision import ImageSample, count_images, identity
 from .job import Job, with_default_verdict
 from .layers import LayerQuantizer, empty_statistics
 from .output.staging import check_room
@@ -45,6 +47,7 @@ class _Rewrite(Exception):
 def run(job: Job) -> tuple[Job, list[Measurement], Outcome]:
     """Returns the job as it was carried out, which may spare more than was asked, and what was measured."""
     device = _device(job.device)
+    job = _with_images_encoded(job, device)
     if job.recipe.keep_worst:
         job = _keeping_worst(job, device)
     job, outcome = with_default_verdict(job, device.type)
@@ -75,6 +78,33 @@ def run(job: Job) -> tuple[Job, list[Measurement], Outcome]:
             return job, measurements, outcome
         except _Rewrite as rewrite:
             (job,) = rewrite.args
+
+
+def _with_images_encoded(job: Job, device: torch.device) -> Job:
+    """The tower runs here alone, for calibration, the ranking and both models of the verdict."""
+    own = [*job.samples, *(job.texts.held_out + job.texts.ranking if job.texts else ())]
+    if not count_images(own + job.drawn):
+        return job
+    from .calibration.tower import Tower  # imports transformers' models, which takes seconds
+
+    assert job.vision
+    check_room(job.out, job.plan.nbytes)
+    try:
+        with _status("Encoding images"):
+            tower = Tower(job.plan.checkpoint, job.vision.processor, device)
+            pictured = (sample for sample in own + job.drawn if isinstance(sample, ImageSample))
+            encoded = {tuple(identity(sample)): sample for sample in tower.run(pictured)}
+    except Fp8KitError as error:
+        if count_images(own):
+            raise Fp8KitError(f"the model cannot be given the data's images, so give it text alone: {error}") from None
+        logger.warning(without_drawn(error))  # it may name a local path, so it is not published
+        return replace(job, drawn=[], notes=[*job.notes, without_drawn("the model's tower could not be run")])
+
+    def ready(samples: list[list[int]]) -> list[list[int]]:
+        return [encoded.get(tuple(identity(sample)), sample) for sample in samples]
+
+    texts = job.texts and job.texts._replace(held_out=ready(job.texts.held_out), ranking=ready(job.texts.ranking))
+    return replace(job, samples=ready(job.samples), drawn=ready(job.drawn), texts=texts)
 
 
 def _write_layers(job: Job, writer: Writer, device: torch.device) -> list[Measurement]:
@@ -149,7 +179,7 @@ def _keeping_worst(job: Job, device: torch.device) -> Job:
 def _calibrator(job: Job, device: torch.device) -> "Calibrator":
     from .calibration.calibrator import Calibrator  # imports transformers' models, which takes seconds
 
-    return Calibrator(job.plan, job.samples, device, job.recipe.equalise)
+    return Calibrator(job.plan, job.samples, job.drawn, device, job.recipe.equalise)
 
 
 @contextlib.contextmanager

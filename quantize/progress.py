@@ -14,6 +14,7 @@ from torch import Tensor
 from fp8_format.checkpoint.validation import FORMAT_VERSION
 from fp8_format.errors import Fp8KitError, first_line
 
+from .inputs.data.vision import identity
 from .job import Job
 from .output import staging
 from .output.writer import Writer
@@ -21,7 +22,7 @@ from .report.pages import Measurement
 
 
 def work_key(job: Job, device: torch.device) -> str:
-    """Changes with the source's files, the recipe, the tokens and the kind of device."""
+    """Changes with the source's files, the recipe, the tokens, the images and the kind of device."""
     source = job.plan.checkpoint.source
     stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in source.files]
     work = [
@@ -30,7 +31,7 @@ def work_key(job: Job, device: torch.device) -> str:
         stamps,
         job.recipe.as_file(),
         sorted(job.plan.ignored),
-        job.samples,
+        [*map(identity, job.samples + job.drawn)],
         device.type,
     ]
     return _digest(json.dumps(work))

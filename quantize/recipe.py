@@ -66,6 +66,11 @@ class Recipe:
         return needs_inputs or self.kv_cache or self.keep_worst > 0
 
     @property
+    def fixes_ranges(self) -> bool:
+        """Whether a value beyond those that calibration saw would be clipped."""
+        return self.activations == "static" or self.kv_cache
+
+    @property
     def verifies(self) -> bool:
         """In full, however long it takes."""
         return bool(self.max_kl) or (self.calibrates if self.verify is None else self.verify)

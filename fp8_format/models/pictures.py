@@ -8,7 +8,7 @@ import io
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..errors import Fp8KitError, first_line, os_reason
+from ..errors import Fp8KitError, first_line
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -91,12 +91,12 @@ def base64_bytes(text: str) -> bytes:
 
 
 def file_bytes(path: Path) -> bytes:
-    """Only for a path that is the user's own."""
+    """Only for a path that is the user's own. An error leaves it out, for the caller to name or not."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise Fp8KitError(f"cannot be read: {os_reason(error)}") from None
+        raise Fp8KitError(f"cannot be read: {error.strerror}") from None
     except ValueError as error:  # a null in its name
         raise Fp8KitError(f"cannot be read: {error}") from None
     if len(data) > MAX_BYTES:

@@ -45,6 +45,10 @@ class InputStatistics:
         self.amax = torch.maximum(self.amax, squares.amax(dim=0).sqrt())
         self.energy += squares.sum(dim=0)
 
+    def widen(self, x: Tensor) -> None:
+        """For inputs that the range must hold, though they are not typical."""
+        self.amax = torch.maximum(self.amax, x.reshape(-1, x.shape[-1]).abs().amax(dim=0).float())
+
     def divide(self, factors: Tensor) -> None:
         """As if each column had been divided by its factor. `amax` is left to the caller."""
         factors = factors.to(self.energy)

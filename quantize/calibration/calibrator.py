@@ -20,8 +20,9 @@ from fp8_format.numerics import cast
 
 from ..algorithms.equalisation import Folded, foldable
 from ..algorithms.statistics import InputStatistics
+from ..inputs.data.vision import ImageSample, count_images, without_images
 from ..streaming.passes import Call, Pass
-from ..streaming.streamer import LayerStreamer
+from ..streaming.streamer import Batch, LayerStreamer, alone
 from ..streaming.taps import Tap, Taps
 from ..streaming.weights import PlainWeights
 
@@ -48,22 +49,24 @@ def fast_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
 class Calibrator(contextlib.ExitStack):
     """Holds each batch's pass between layers, and the weights of no more than one layer."""
 
-    def __init__(self, plan: Plan, samples: list[list[int]], device: torch.device, equalise: bool) -> None:
+    def __init__(
+        self, plan: Plan, samples: list[list[int]], drawn: list[list[int]], device: torch.device, equalise: bool
+    ) -> None:
+        """The `drawn` samples only widen the ranges."""
         super().__init__()
         checkpoint, inventory = plan.checkpoint, plan.inventory
         self._plan, self._samples, self._equalise = plan, samples, equalise
+        self._drawn = drawn
         self._dtype = fast_dtype(torch_dtype(checkpoint.stored[inventory.embedding.name].weight.dtype), device)
         self._weights = PlainWeights(checkpoint, device, self._dtype, with_head=False)
         self._streamer = LayerStreamer(self._weights)
-        self._passes: list[Pass] = []  # one per batch. The last is short, and only for trials
+        self._passes: list[Pass] = []  # one per batch, then per drawn sample. The last is short, and only for trials
 
     def __enter__(self) -> "Calibrator":
         with contextlib.ExitStack() as started, self._running():
-            for ids in (
-                *batches(self._samples, _BATCH_TOKENS),
-                torch.tensor([max(self._samples, key=len)[:_PROBE_TOKENS]]),
-            ):
-                self._passes.append(self._streamer.start(ids))
+            probe = max(map(without_images, self._samples), key=len)[:_PROBE_TOKENS]
+            for batch in (*batches(self._samples, _BATCH_TOKENS), *map(alone, self._drawn), alone(probe)):
+                self._passes.append(self._streamer.start(batch))
                 started.callback(self._passes[-1].abandon)
             self.push(started.pop_all())
         return self
@@ -71,7 +74,10 @@ class Calibrator(contextlib.ExitStack):
     @property
     def hidden(self) -> list[Tensor]:
         """The next layer's input, if that is all that a run needs in order to resume."""
-        return [batch.call.args[0] for batch in self._passes] if self._plan.inventory.chained else []
+        has_images = self._drawn or count_images(self._samples)  # whose rows may be added between layers
+        if has_images or not self._plan.inventory.chained:
+            return []
+        return [batch.call.args[0] for batch in self._passes]
 
     def catch_up(self, layers: Iterable[Layer], hidden: list[Tensor]) -> None:
         """Pass the layers of an interrupted run: at once if its `hidden` was saved, and otherwise by running them."""
@@ -90,9 +96,11 @@ class Calibrator(contextlib.ExitStack):
             # The members of a group read the same input, so the first speaks for all.
             firsts = [(weights.parameter(gemm.in_memory[0].name), gemm) for gemm in layer.gemms]
             watch = Taps(firsts, lambda group, product: inputs[group.name].observe(product.x))
+            widen = Taps(firsts, lambda group, product: inputs[group.name].widen(product.x))
             with weights.watching_cache(attentions) as kv_amax:
-                for batch in passes:
-                    self._go_on(layer, batch, self._output(layer, batch.call, watch))
+                for index, batch in enumerate(passes):
+                    taps = watch if index < len(passes) - len(self._drawn) else widen
+                    self._go_on(layer, batch, self._output(layer, batch.call, taps))
             proved = self._equalisable(layer) if self._equalise else []
             self._go_on(layer, probe, self._output(layer, probe.call))  # last, so that no trial's side effect lasts
         return Observed(inputs, kv_amax, proved)
@@ -146,9 +154,11 @@ def _magnified(factors: Tensor, _group: Group, product: Product) -> Tensor:
     return torch.nn.functional.linear(product.x * factors.to(product.x), product.weight, product.bias)
 
 
-def batches(samples: list[list[int]], tokens: int) -> list[Tensor]:
+def batches(samples: list[list[int]], tokens: int) -> list[Batch]:
     """Only samples of equal length share a batch, so there is no padding to leave out."""
     by_length = defaultdict(list)
     for sample in samples:
-        by_length[len(sample)].append(sample)
-    return [part for length, group in by_length.items() for part in torch.tensor(group).split(max(tokens // length, 1))]
+        if not isinstance(sample, ImageSample):
+            by_length[len(sample)].append(sample)
+    texts = (ids for length, group in by_length.items() for ids in torch.tensor(group).split(max(tokens // length, 1)))
+    return [*map(Batch, texts), *(alone(sample) for sample in samples if isinstance(sample, ImageSample))]

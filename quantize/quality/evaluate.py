@@ -19,7 +19,7 @@ from fp8_format.process.command import Parser
 from fp8_format.process.packages import load
 
 from ..inputs.data.reader import Reader, unseen_parts
-from ..streaming.streamer import LayerStreamer
+from ..streaming.streamer import LayerStreamer, alone
 from ..streaming.weights import PlainWeights
 from .distance import summarise, window_sums
 
@@ -48,7 +48,7 @@ class Reference:
     @torch.no_grad()
     def logits(self, window: list[int]) -> Tensor:
         with refusing(self._model_type, "cannot run it layer by layer"):
-            states = self._streamer.states(torch.tensor([window]))
+            states = self._streamer.states(alone(window))
             return self._streamer.logits(states, states.hidden[0])
 
 

@@ -25,8 +25,9 @@ from fp8_format.process.heap import release_heap
 from ..algorithms.equalisation import foldable, shrinkage
 from ..algorithms.statistics import InputStatistics
 from ..calibration.calibrator import batches, fast_dtype
+from ..inputs.data.vision import ImageSample, first_scored
 from ..streaming.passes import Call
-from ..streaming.streamer import LayerStreamer, States
+from ..streaming.streamer import LayerStreamer, States, alone
 from ..streaming.taps import Taps
 from ..streaming.weights import PlainWeights
 from .allowance import logit_rows
@@ -96,7 +97,7 @@ def predict_effects(plan: Plan, samples: list[list[int]], device: torch.device, 
     units = {group.name: gemm.unit for gemm in inventory.gemms for group in gemm.groups}
     divisible = [gemm for layer in inventory.layers for gemm in foldable(plan, layer)]
     equalised = {group.name for gemm in divisible for group in gemm.groups} if equalise else set()
-    tokens = sum(map(len, samples))
+    tokens = sum(len(sample) - first_scored(sample) for sample in samples)
     anchor = torch.zeros((), requires_grad=True)
     effects: Effects = defaultdict(float)
 
@@ -117,21 +118,24 @@ def predict_effects(plan: Plan, samples: list[list[int]], device: torch.device, 
         # Nothing in a layer is random. To keep random states, torch forbids CUDA to start here, as it may.
         return checkpoint(partial(run, layer, call), use_reentrant=False, preserve_rng_state=False)
 
+    texts = [sample for sample in samples if not isinstance(sample, ImageSample)]
+    scored = [(batch, 0) for batch in batches(texts, _BATCH_TOKENS)]
+    scored += [(alone(sample), first_scored(sample)) for sample in samples if isinstance(sample, ImageSample)]
     random = torch.Generator().manual_seed(0)
     with (
         refusing(inventory.model_type, "cannot rank its groups"),
         torch.enable_grad(),
         set_checkpoint_early_stop(False),
     ):
-        for ids in batches(samples, _BATCH_TOKENS):
-            _backward(streamer, streamer.states(ids, run_again_for_gradients), logit_rows(inventory), random)
+        for batch, first in scored:
+            _backward(streamer, streamer.states(batch, run_again_for_gradients), first, logit_rows(inventory), random)
             release_heap()
     return dict(effects)
 
 
-def _backward(streamer: LayerStreamer, states: States, step: int, random: torch.Generator) -> None:
-    """Through the head, `step` rows at a time, and then once through the layers."""
-    hidden = states.hidden.flatten(0, 1)
+def _backward(streamer: LayerStreamer, states: States, first: int, step: int, random: torch.Generator) -> None:
+    """Through the head from position `first` on, `step` rows at a time, and then once through the layers."""
+    hidden = states.hidden[:, first:].flatten(0, 1)
     gradients: list[Tensor] = []
     for rows in hidden.detach().split(step):
         logits = streamer.logits(states, rows.requires_grad_())

@@ -11,6 +11,7 @@ from fp8_format.models.tokenizer import Tokenizer
 
 from ..calibration.samples import load_samples
 from ..inputs.data.reader import Reader, unseen_parts
+from ..inputs.data.vision import ImageSample, Vision
 from ..recipe import Recipe
 
 HELD_OUT = Path(__file__).with_name("held_out.jsonl")  # model-written for this project
@@ -34,12 +35,14 @@ def source_tokens(tokens: int) -> int:
     return min(tokens // 4, 512)
 
 
-def choose_texts(recipe: Recipe, tokenizer: Tokenizer, limits: Limits, tokens: int = TOKENS) -> Texts:
+def choose_texts(
+    recipe: Recipe, tokenizer: Tokenizer, limits: Limits, tokens: int = TOKENS, vision: Vision | None = None
+) -> Texts:
     """The samples that follow the calibration's, or the built-in held-out text if they hold too little that is new."""
     count = recipe.samples if recipe.calibrates else min(recipe.samples, 8) if recipe.max_kl else 0
     length = max(recipe.max_length, _LEAST_LENGTH) if recipe.calibrates else recipe.max_length
     wanted = replace(recipe, samples=count + _MOST_SAMPLES, max_length=length)
-    samples, notes = load_samples(wanted, tokenizer, limits, exact=False)
+    samples, notes = load_samples(wanted, tokenizer, limits, exact=False, vision=vision)
     notes = [] if recipe.calibrates else notes  # the calibration's own say the same
     if recipe.calibration and Reader("calibration", recipe.calibration).is_running_text:
         count = min(count, math.ceil(count * recipe.max_length / (min(length, limits.context) - 1)))  # longer windows
@@ -67,7 +70,14 @@ def ranking_text(samples: list[list[int]]) -> list[list[int]]:
 
 
 def _starts(windows: list[list[int]], length: int, tokens: int) -> list[list[int]]:
-    return [start for start, _ in _first([(window[:length], 0) for window in windows], tokens)]
+    """A window with images stays whole, and counts as `length` tokens."""
+    starts = []
+    for window in windows:
+        if tokens <= 0:
+            break
+        starts.append(window if isinstance(window, ImageSample) else window[:length])
+        tokens -= min(len(window), length)
+    return starts
 
 
 def _scored(parts: list[Part]) -> list[int]:

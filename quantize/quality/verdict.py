@@ -15,7 +15,8 @@ from fp8_format.discovery.blank import refusing
 from fp8_format.errors import Fp8KitError
 from fp8_format.process.packages import load
 
-from ..streaming.streamer import LayerStreamer, States
+from ..inputs.data.vision import ImageSample
+from ..streaming.streamer import Batch, LayerStreamer, States, alone
 from .allowance import logit_rows
 from .distance import summarise, window_sums
 from .outcome import Verdict
@@ -44,7 +45,7 @@ class Judge:
         written = copy.copy(written)
         written.stored = written.stored | {name: self.original.stored[name] for name in ignored}
         batches = self._batches()
-        firsts = dict(zip(map(tuple, self.windows), self.firsts, strict=False))
+        firsts = dict(zip(map(id, self.windows), self.firsts, strict=False))
         step = logit_rows(written.inventory)
         sums, scored = [], []
         with refusing(written.inventory.model_type, "cannot run it layer by layer"):
@@ -53,9 +54,9 @@ class Judge:
             gc.collect()  # a model is a cycle, and the last one's embedding and head are large
             streamer = self._streamer(written, spared)
             for batch, theirs in zip(batches, self._states, strict=True):
-                ours = streamer.states(theirs.ids)
+                ours = streamer.states(_padded(batch))
                 for index, window in enumerate(batch):
-                    first = firsts.get(tuple(window), 0)
+                    first = firsts.get(id(window), 0)
                     total = torch.zeros(4, dtype=torch.float64)
                     for start in range(first, len(window) - 1, step):
                         stop = min(start + step, len(window) - 1)
@@ -73,17 +74,21 @@ class Judge:
         return LayerStreamer(served.PackedWeights(checkpoint, self.device, spared))
 
     def _batches(self) -> list[list[list[int]]]:
+        """A window with images has its own."""
         batches: list[list[list[int]]] = []
-        for window in sorted(self.windows, key=len, reverse=True):
+        texts = [window for window in self.windows if not isinstance(window, ImageSample)]
+        for window in sorted(texts, key=len, reverse=True):
             if not batches or (len(batches[-1]) + 1) * len(batches[-1][0]) > _BATCH_TOKENS:
                 batches.append([])
             batches[-1].append(window)
-        return batches
+        return batches + [[window] for window in self.windows if isinstance(window, ImageSample)]
 
 
-def _padded(batch: list[list[int]]) -> Tensor:
+def _padded(batch: list[list[int]]) -> Batch:
     """At the end, where no earlier token can see it."""
-    return torch.tensor([window + window[-1:] * (len(batch[0]) - len(window)) for window in batch])
+    if len(batch) == 1:
+        return alone(batch[0])
+    return Batch(torch.tensor([window + window[-1:] * (len(batch[0]) - len(window)) for window in batch]))
 
 
 def _verdict(sums: Tensor, windows: list[list[int]]) -> Verdict:

@@ -18,7 +18,7 @@ from ..job import Job
 from ..output.companions import needed_files, public_name
 from ..quality.outcome import Outcome
 from .markdown import plain
-from .pages import RECIPE, REPORT, describe_scheme, outcome_rows
+from .pages import RECIPE, REPORT, describe_images, describe_scheme, outcome_rows
 from .usage import FIRST_LINE, FIRST_LINE_IF_NOT_SERVED, LAST_LINE, describe_usage, working_engines
 
 _CARRIED = ("license", "license_name", "license_link", "language", "pipeline_tag")
@@ -52,7 +52,7 @@ def write_card(job: Job, outcome: Outcome, written: Checkpoint) -> str:
         ("Base model", f"{name}, with the adapter {adapter} merged" if adapter else name),
         ("Licence", f"as the base model's: {licence}"),
         ("Scheme", _scheme(job.plan)),
-        ("Calibration", job.recipe.data_name if job.samples else "none"),
+        ("Calibration", job.recipe.data_name + describe_images(job) if job.samples else "none"),
         *outcome_rows(job, outcome, advise=False),
     ]
     table = "\n".join(_row(label, text) for label, text in rows)

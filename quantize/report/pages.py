@@ -14,6 +14,7 @@ from fp8_format.checkpoint.plan import Plan
 from fp8_format.errors import printable
 from fp8_format.files.text_files import write_json
 
+from ..inputs.data.vision import count_images
 from ..job import Job
 from ..output.companions import public_name
 from ..quality.outcome import Outcome, Point, Source, advice
@@ -62,15 +63,31 @@ def describe_scheme(plan: Plan) -> str:
     return words
 
 
+def describe_images(job: Job) -> str:
+    """To follow the name of the calibration data."""
+    words = _with_images(job.samples)
+    if job.drawn:
+        words += f", and {len(job.drawn)} built-in drawn pictures for the ranges of image tokens"
+    return words
+
+
+def _with_images(samples: list[list[int]]) -> str:
+    count = count_images(samples)
+    if not count:
+        return ""
+    return ", with 1 image" if count == 1 else f", with {count} images"
+
+
 def outcome_rows(job: Job, outcome: Outcome, advise: bool = True) -> list[tuple[str, str]]:
     """For the terminal, the report and the card."""
     if not (job.texts and (verdict := outcome.verdict)):
         if outcome.failure:
             return [("Verdict", f"not measured: {outcome.failure}")]
         return [("Verdict", "not measured; add --verify" if advise else "not measured")]
+    origin = job.texts.origin + _with_images(job.texts.held_out)
     rows = [
         ("Verdict", verdict.reading),
-        ("Measured", f"{verdict}, on {verdict.tokens:,} unseen tokens of {job.texts.origin}"),
+        ("Measured", f"{verdict}, on {verdict.tokens:,} unseen tokens of {origin}"),
     ]
     if chosen := outcome.chosen:
         shares = f"{chosen.fp8_activations:.0%} has FP8 activations and {chosen.fp8_weights:.0%} FP8 weights"
@@ -112,6 +129,8 @@ def write_report(folder: Path, job: Job, measurements: list[Measurement], outcom
         "source_bytes": source.nbytes,
         "output_bytes": job.plan.nbytes,
         "calibration_tokens": sum(map(len, job.samples)),
+        "calibration_images": count_images(job.samples),
+        "drawn_pictures": len(job.drawn),
         "ignored": job.ignored_units,
         "notes": job.notes,
         "recipe": recipe,
@@ -127,6 +146,7 @@ def write_report(folder: Path, job: Job, measurements: list[Measurement], outcom
     )
     page = template.render(
         report,
+        images=describe_images(job),
         charts=_charts(job, outcome.sources),
         rows=outcome_rows(job, outcome),
         plot=_plot(job, outcome),

@@ -11,7 +11,7 @@ from ..compat.finding import ENGINES, Finding, about, verdict
 from ..job import Job
 from ..output.companions import left_behind
 from ..quality.outcome import Outcome
-from .pages import REPORT, Measurement, describe_scheme, outcome_rows, worth_ignoring
+from .pages import REPORT, Measurement, describe_images, describe_scheme, outcome_rows, worth_ignoring
 
 _SHOWN = 300  # characters of the first sample: enough to get past a chat template's own system prompt
 
@@ -37,7 +37,7 @@ def describe_plan(job: Job, whole: bool) -> str:
         *_kept_rows(job, whole),
     ]
     if job.samples:
-        data = job.recipe.calibration or job.recipe.data_name
+        data = (job.recipe.calibration or job.recipe.data_name) + describe_images(job)
         rows.append(("Calibration", f"{len(job.samples)} samples, {sum(map(len, job.samples)):,} tokens, from {data}"))
         ellipsis = "..." if len(job.first_sample) > _SHOWN else ""
         rows.append(("First sample", repr(job.first_sample[:_SHOWN]) + ellipsis))

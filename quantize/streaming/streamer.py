@@ -8,10 +8,12 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from fp8_format.models.inventory import Inventory, Layer
 from fp8_format.process.heap import release_heap
 
+from ..inputs.data.vision import DecoderCall, ImageSample
 from .passes import Call, Pass, hand_over
 
 Step = Callable[[Layer, Call], Any]  # stands in for a layer, and returns its output
@@ -24,8 +26,26 @@ class Weights(Protocol):
     inventory: Inventory
     device: torch.device  # of the layers
     home: torch.device  # of all else
+    dtype: torch.dtype
 
     def loaded(self, layer: Layer) -> AbstractContextManager[None]: ...
+
+
+class Batch(NamedTuple):
+    ids: Tensor  # [windows, tokens]
+    call: DecoderCall | None = None  # for one window with images: it replaces what the ids alone would give
+
+
+def alone(sample: list[int]) -> Batch:
+    if not isinstance(sample, ImageSample):
+        return Batch(torch.tensor([sample]))
+    assert sample.call is not None, "the tower has not run"
+    return Batch(torch.tensor([sample]), sample.call)
+
+
+def decoder_of(model: Any, inventory: Inventory) -> Any:
+    """The module that holds the layers."""
+    return model.get_submodule(inventory.path(inventory.layers[-1]).rsplit(".", 2)[0])
 
 
 class States(NamedTuple):
@@ -42,12 +62,13 @@ class LayerStreamer:
         self._model = weights.model
         self._step: Step = self._load_and_run
         self._forwards = {}
-        paths = [weights.inventory.path(layer) for layer in weights.inventory.layers]
-        for layer, path in zip(weights.inventory.layers, paths, strict=True):
-            module = self._model.get_submodule(path)
+        for layer in weights.inventory.layers:
+            module = self._model.get_submodule(weights.inventory.path(layer))
             self._forwards[layer.name] = module.forward
             module.forward = partial(self._reach, layer)
-        self._body = self._model.get_submodule(paths[-1].rsplit(".", 2)[0])
+        self._body = decoder_of(self._model, weights.inventory)
+        self._call: DecoderCall | None = None  # of the batch that is entering the model
+        self._body.register_forward_pre_hook(self._enter, with_kwargs=True)
 
     def run(self, layer: Layer, call: Call) -> Any:
         """A layer that the caller has loaded."""
@@ -55,12 +76,12 @@ class LayerStreamer:
         kwargs = {key: _moved(value, self._weights.device) for key, value in call.kwargs.items()}
         return _moved(self._forwards[layer.name](*args, **kwargs), self._weights.home)
 
-    def start(self, ids: Tensor) -> Pass:
+    def start(self, batch: Batch) -> Pass:
         """A pass that waits before each layer, so that many batches can share one loading of it."""
         self._step = lambda _layer, call: hand_over(call)
-        return Pass(partial(self._forward, ids))
+        return Pass(partial(self._forward, batch))
 
-    def states(self, ids: Tensor, step: Step | None = None) -> States:
+    def states(self, batch: Batch, step: Step | None = None) -> States:
         """One batch through all the layers."""
         self._step = step or self._load_and_run
         outputs, hidden = [], []
@@ -73,21 +94,29 @@ class LayerStreamer:
             self._body.register_forward_hook(lambda _body, _args, output: outputs.append(output)),
             self._model.get_output_embeddings().register_forward_pre_hook(keep_input),
         ):
-            self._forward(ids)
+            self._forward(batch)
         release_heap()
-        return States(ids, outputs[0], hidden[0])
+        return States(batch.ids, outputs[0], hidden[0])
 
     def logits(self, states: States, rows: Tensor) -> Tensor:
         """For a few `rows` of `states.hidden`: the head, and whatever the model does to its logits."""
         self._body.forward = lambda *_args, **_kwargs: states.output
         try:
             with self._model.get_output_embeddings().register_forward_pre_hook(lambda *_: rows[None]):
-                return self._forward(states.ids).logits[0].float().cpu()
+                return self._forward(Batch(states.ids)).logits[0].float().cpu()
         finally:
             del self._body.forward
 
-    def _forward(self, ids: Tensor) -> Any:
-        return self._model(input_ids=ids.to(self._weights.home), use_cache=False)
+    def _forward(self, batch: Batch) -> Any:
+        self._call = batch.call
+        return self._model(input_ids=batch.ids.to(self._weights.home), use_cache=False)
+
+    def _enter(self, _body: nn.Module, _args: Any, _kwargs: Any) -> Any:
+        def own_copy(tensor: Tensor) -> Tensor:
+            dtype = self._weights.dtype if tensor.is_floating_point() else None
+            return tensor.to(self._weights.home, dtype, copy=True)
+
+        return self._call and tree_map_only(Tensor, own_copy, tuple(self._call))
 
     def _reach(self, layer: Layer, *args: Any, **kwargs: Any) -> Any:
         return self._step(layer, Call(args, kwargs))

@@ -24,6 +24,7 @@ class PlainWeights:
     ) -> None:
         self.inventory = inventory = checkpoint.inventory
         self.device = device
+        self.dtype = dtype
         self.model = blank_model(inventory.config, dtype, fast_attention(inventory.config))
         self._entries = checkpoint.entries
         self._parameters = Parameters(self.model, inventory, self._entries, dtype)

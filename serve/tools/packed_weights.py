@@ -25,6 +25,7 @@ class PackedWeights:
         # In float32. On a card that is plain torch: it needs no compiler, and no kernel there has been checked yet.
         self._ops = create_backend("auto" if device.type == "cpu" else "reference", device)
         self.device = self.home = self._ops.device
+        self.dtype = self._ops.dtype
         self.inventory = checkpoint.inventory
         loader = Loader(checkpoint, Calls(self._ops, Split()), spared, fast_attention(self.inventory.config))
         self.model = loader.model

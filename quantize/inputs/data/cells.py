@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import itertools
 import json
 import math
 import re
@@ -12,6 +13,7 @@ from fp8_format.errors import Fp8KitError
 from fp8_format.models.conversation import REASONING_FIELDS
 
 from .calls import read_calls
+from .parts import PIECES, Slot, is_image_part, slot_of
 
 _CHAT_AS_TEXT = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value|reasoning_content|tool_calls)["']""")
 _STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<=\})\s+(?=\{)""")
@@ -61,7 +63,11 @@ def read_cell(value: Any, chat: bool = False) -> str | Chat:
             "expected text or a conversation, but found a list: token ids and lists of lines are not read"
         )
     turns = [*map(_turn, value if isinstance(value, list) else [value])]
-    return turns if any(turn["content"] or "tool_calls" in turn or "reasoning" in turn for turn in turns) else ""
+    return turns if has_text(turns) or any(PIECES in turn for turn in turns) else ""
+
+
+def has_text(turns: Chat) -> bool:
+    return any(turn["content"] or "tool_calls" in turn or "reasoning" in turn for turn in turns)
 
 
 def _turn(given: Any) -> dict[str, Any]:
@@ -85,7 +91,17 @@ def _turn(given: Any) -> dict[str, Any]:
     if reasoning := next(filter(None, candidates), ""):
         turn["reasoning"] = reasoning
     turn[UNREAD] = [part["type"] for part in parts if part["type"] not in ("text", *_THOUGHTS) and not part.get("text")]
+    if any(map(is_image_part, parts)):
+        turn[PIECES] = [*_pieces(said or given.get("value"))]
     return turn if is_empty(calls) or not (calls := read_calls(calls)) else turn | {"tool_calls": calls}
+
+
+def _pieces(content: Any) -> Iterator[str | Slot]:
+    for are_images, run in itertools.groupby(content, is_image_part):
+        if are_images:
+            yield from map(slot_of, run)
+        else:
+            yield text_of([*run])
 
 
 def _typed_parts(content: Any) -> Iterator[dict[str, Any]]:

@@ -11,6 +11,7 @@ from fp8_format.models.conversation import REASONING_FIELDS
 
 from .calls import read_tools
 from .cells import Chat, is_chat, is_empty, python_or_json, read_cell, restored, text_of
+from .parts import is_image_part, slots, with_images
 
 _CHATS = ("messages", "conversations", "conversation")
 _TEXTS = ("text", "content", "article", "document", "sentence")
@@ -19,6 +20,7 @@ _CHOSEN = ("chosen", "chosen_response")  # the better answer of a preference pai
 _RESPONSES = ("response", "completion", "output", "answer", *_CHOSEN)
 _SYSTEMS = ("system", "system_prompt", "system_message")
 _HISTORIES = ("history", "chat_history")
+_IMAGES = ("images", "image", "image_url", "image_path")
 KNOWN = {*_CHATS, *_TEXTS, *_PROMPTS, *_RESPONSES}
 BESIDE = {"context", "tools", *_SYSTEMS, *_HISTORIES, *REASONING_FIELDS}  # add to a conversation, but make none
 
@@ -54,6 +56,21 @@ class Row:
             self.tools = read_tools(python_or_json(self._left.pop("tools", None)) or [])
 
     @property
+    def has_images(self) -> bool:
+        return bool(self._first(_IMAGES) or (isinstance(self.content, list) and slots(self.content)))
+
+    def take_images(self) -> Chat:
+        """The conversation, with a column's images in their places. Plain text becomes a user's message."""
+        turns = self.content if isinstance(self.content, list) else [{"role": "user", "content": self.content}]
+        given = slots(turns)
+        if given and all(slot.image is not None for slot in given):
+            return turns
+        cell = self._left.pop(self._first(_IMAGES), [])
+        if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
+            cell = python_or_json(cell, "the list of images")
+        return with_images(turns, [*cell] if isinstance(cell, list | tuple) else [cell])
+
+    @property
     def unused(self) -> list[str]:
         """The columns that hold more than a number, and are no part of the sample."""
         return [key for key, value in self._left.items() if key and not _is_scalar(value)]
@@ -77,8 +94,10 @@ class Row:
                 del left[key]
             plain = [part for part in (*prompts.values(), left.pop("context", None)) if not is_chat(part)]
             turns = [turn for part in prompts.values() if is_chat(part) for turn in part]
-            if question := "\n\n".join(filter(None, map(text_of, plain))):
-                turns.append({"role": "user", "content": question})
+            question = "\n\n".join(filter(None, map(text_of, plain)))
+            images = [part for parts in plain if isinstance(parts, list) for part in parts if is_image_part(part)]
+            if question or images:
+                turns.append({"role": "user", "content": [*images, question]})
             return self._answered(_chat(turns))
         if not texts and (key := self._response()) in _CHOSEN:  # the prompt is a part of it
             return read_cell(restored(left.pop(key)))

@@ -54,12 +54,24 @@ def dataset_rows(name: str, config: str | None, split: str | None, known: set[st
 
     with _library_errors(f"{name} is not a file, and cannot be loaded as a dataset"):
         if Path(name, "state.json").is_file():  # from Dataset.save_to_disk
-            return (yield from datasets.load_from_disk(name))
+            return (yield from undecoded(datasets.load_from_disk(name)))
         files = chosen(datasets.load_dataset_builder(name, config).config.data_files) if Path(name).is_dir() else []
         if files and all(Path(file).suffix.lower() in READERS for file in files):
             yield from chain.from_iterable(file_rows(Path(file), known) for file in files)
         else:
-            yield from chosen(datasets.load_dataset(name, config, streaming=True))
+            yield from undecoded(chosen(datasets.load_dataset(name, config, streaming=True)))
+
+
+def undecoded(rows: Any) -> Any:
+    """`datasets` would fetch an image's link, and stop at the first image that is broken."""
+    if not (features := getattr(rows, "features", None)) or not hasattr(rows, "column_names"):
+        return rows
+    from datasets.features.features import require_decoding
+
+    if not any(map(require_decoding, features.values())):
+        return rows
+    streamed = rows.to_iterable_dataset() if hasattr(rows, "to_iterable_dataset") else rows
+    return streamed.decode(False)
 
 
 @contextlib.contextmanager
