@@ -21,6 +21,8 @@ PYTEST_SLOW := $(PYTEST) $(if $(READY),--dist worksteal)
 OLDEST ?= build/oldest
 # vLLM lies beside the environment, with only what its loaders import: it would bring its own torch.
 VLLM := build/vllm/vllm-0.36.0.dist-info
+# So does the extra `vision`, less torchvision's compiled ops: they import only beside the build of torch that they were made for.
+VISION := build/torchvision/torchvision/__init__.py
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_REVISION := 12fd25f77366fa6b3b4b768ec3050bf629380bac
 
@@ -68,7 +70,7 @@ lint: $(READY) ## ruff on everything, mypy on the source
 test: $(READY) ## The quick tests
 	$(PYTEST) -m "not slow" $(value ARGS)
 
-test-all: clients $(if $(READY),$(VLLM)) ## Everything in one run: test, each test-slow part, test-oldest and vllm-check
+test-all: clients $(if $(READY),$(VLLM) $(VISION)) ## Everything in one run: test, each test-slow part, test-oldest and vllm-check
 	$(PYTEST_SLOW) $(value ARGS)
 	$(MAKE) test-oldest
 	$(MAKE) vllm-check ARGS=
@@ -76,7 +78,7 @@ test-all: clients $(if $(READY),$(VLLM)) ## Everything in one run: test, each te
 test-slow-format: $(READY) ## The slow tests of the format
 	$(PYTEST_SLOW) -m slow tests/test_format $(value ARGS)
 
-test-slow-quantize: $(READY) ## The slow tests of the quantizer, with every architecture
+test-slow-quantize: $(READY) $(if $(READY),$(VISION)) ## The slow tests of the quantizer, with every architecture
 	$(PYTEST_SLOW) -m slow tests/test_quantize $(value ARGS)
 
 test-slow-kernels: $(READY) ## The slow tests of the kernels, with every GPU target
@@ -97,8 +99,16 @@ test-oldest: ## The quick tests on the oldest torch, transformers and Triton [OL
 	"$(OLDEST)/bin/python" -m pip install --quiet -c constraints-oldest.txt --editable '.[dev]'
 	OMP_NUM_THREADS=1 "$(OLDEST)/bin/python" -m pytest --numprocesses 2 --dist loadfile -m "not slow" $(value ARGS)
 
-census: $(READY) ## Try every architecture of transformers, and rewrite docs/architectures.md
+census: $(READY) $(VISION) ## Try every architecture of transformers, and rewrite docs/architectures.md
 	OMP_NUM_THREADS=1 $(PYTHON) tests/support/census_proof.py
+
+# torchvision 0.28 goes with torch 2.13.
+$(VISION): constraints.txt | $(READY)
+	rm -rf build/torchvision build/torchvision.partial
+	$(PYTHON) -m pip install --quiet --no-deps --no-compile --target build/torchvision.partial num2words \
+		"torchvision==0.$$($(PYTHON) -c 'import torch; print(int(torch.__version__.split(".")[1]) + 15)').*"
+	rm -rf build/torchvision.partial/torchvision/*.so build/torchvision.partial/torchvision.libs
+	mv build/torchvision.partial build/torchvision
 
 $(VLLM): | $(READY)
 	rm -rf build/vllm build/vllm.partial

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, settings
 
 from warm import can_fork, run_forked
 
-pytest.register_assert_rewrite("models", "census_proof", "census_serving")
+pytest.register_assert_rewrite("models", "census_proof", "census_serving", "census_sight")
 
 ROOT = Path(__file__).resolve().parents[1]
 LONGEST = ("test_real_models", "test_compilation", "test_attention_compilation", "test_gpu_check", "test_card")

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 
 from ..errors import first_line
@@ -245,12 +246,21 @@ def _expansion(module: Any, rotated: Tensor, latent: Tensor) -> Expansion | None
 def _mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **given: Any) -> Tensor:
     """Stands for a mask, and remembers its window if it is a plain one. Any change to it makes another tensor."""
     mask: Any = torch.zeros(1, 1, _TOKENS, _TOKENS, dtype=given["dtype"])
-    with contextlib.suppress(IndexError):  # it depends on the tokens
+    with contextlib.suppress(IndexError), _Prolonged():  # it depends on the tokens
         for chunked in (False, True):
             if _is_causal(mask_function, local_size or 0, chunked):
                 mask.window = local_size or 0, chunked
                 break
     return mask
+
+
+class _Prolonged(TorchFunctionMode):
+    """A table that says the same of each of the trial's tokens, as that none is an image's, says so of later ones."""
+
+    def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.__getitem__ and args[0].shape == (1, _TOKENS) and len(args[0].unique()) == 1:
+            args = args[0], tree_map_only(Tensor, torch.zeros_like, args[1])
+        return function(*args, **kwargs or {})
 
 
 def _is_causal(mask: Callable[..., Tensor], window: int, chunked: bool) -> bool:

@@ -11,6 +11,7 @@ from ..files.text_files import read_json_object
 from .tokenizer import load_backend
 
 _SETTINGS = ("processor_config.json", "preprocessor_config.json")
+_EXTRA = ("torchvision", "num2words")  # the packages of fp8kit[vision]
 
 
 class Prepared(NamedTuple):
@@ -90,6 +91,7 @@ def _load(source: Source) -> Any:
 
 
 def _cause(error: Exception) -> str:
-    if isinstance(error, ImportError | ValueError) and "torchvision" in str(error).lower():
-        return "it needs torchvision, so install 'fp8kit[vision]'"
+    for package in _EXTRA:
+        if isinstance(error, ImportError | ValueError) and package in str(error).lower():
+            return f"it needs {package}, so install 'fp8kit[vision]'"
     return first_line(error)[:200]

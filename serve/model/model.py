@@ -177,15 +177,17 @@ class Model:
         assert self._layout
         layout, device = self._layout, self.ops.device
         tokens, rows, places, horizons = (torch.from_numpy(array).to(device) for array in images)
-        rotations = {}
+        rotations, by_axis = {}, None
         if len(places):
-            rotations = self._rotaries.rotations(places.view(layout.axes, -1).long())
+            by_axis = places.view(layout.axes, -1).long()
+            rotations = self._rotaries.rotations(by_axis)
             batch = replace(batch, angles=torch.arange(len(batch.tokens), dtype=torch.int32, device=device))
         return ImageBatch(
             **vars(batch),
             replaced=tokens.long(),
             rows=rows.view(torch.float32).view(1 + len(layout.inner), len(tokens), layout.width),
             image_horizons=horizons if len(horizons) else None,
+            places=by_axis,
             rotations=rotations,
         )
 

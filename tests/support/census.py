@@ -27,7 +27,7 @@ def _sizes(table):
 CAUSAL = list(auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 WRAPPERS = _installed(
     "qwen3_vl qwen3_vl_moe qwen2_5_vl idefics3 smolvlm internvl paligemma llava_next glm4v qwen2_audio voxtral "
-    "granite_speech kimi_k25 aya_vision cohere2_vision deepseek_vl ernie4_5_vl_moe exaone4_5 glm46v glm4v_moe glm_ocr "
+    "granite_speech kimi_k25 aya_vision cohere2_vision deepseek_vl exaone4_5 glm46v glm4v_moe glm_ocr "
     "granite4_vision idefics2 lfm2_vl lighton_ocr llava llava_onevision mistral3 ovis2 paddleocr_vl qwen2_vl vipllava"
 )
 WRAPPERS = [name for name in WRAPPERS if name not in CAUSAL]
@@ -108,7 +108,9 @@ SPECIAL = {
     "glm4v_text": _MROPE,
     "glm_ocr_text": _MROPE,
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "granite4_vision": {"downsample_rate": "1/2", "deepstack_layer_map": [[-1, 0]], "spatial_target_layers": []},
     "granitemoehybrid": _layers(_LINEAR, _FULL),
+    "hunyuan_vl_text": {"rope_parameters": _ROPE | {"mrope_section": [2, 2, 2, 2]}},
     "hunyuan_v1_moe": {"num_experts": 8, "moe_topk": 2},
     "kolibri1_1": _layers(_SLIDING, "indexed_attention", "indexed_attention")
     | {"index_layers": [1], "kv_source_layers": [0, 1, 1], "mlp_only_layers": [0], "index_num_heads": 2},

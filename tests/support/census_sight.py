@@ -1,20 +1,23 @@
 """Proves by value that the server shows a tiny model two images as transformers does."""
 
+import contextlib
+
 import torch
 
 from census import weights_in_transformers
-from census_images import own_processor, picture
+from census_images import own_processor, picture, save_image_model
 from census_serving import assert_rows_close
-from census_towers import TOWERS
+from census_towers import NEED_EXTRA, TOWERS
 from fp8_kernels.operands import PAGE, ceil_div
 from models import TOKENS, config_of, runner_for
+from quantize import quantize
 from serve.model.caches import spread
 from serve.model.images.encoded import PlacedImage
 from serve.runtime.sequence import Chunk, Sequence
 
 PICTURES = [picture(48, 24, seed=1), picture(24, 40, seed=2)]
 PROMPT = "Look: {0} and then at {0}, and say how they differ."
-_DECODED = 12  # tokens, which is more than the census models' windows
+_DECODED = 20  # tokens
 _CHUNK = 7  # tokens, which is fewer than an image has
 
 
@@ -92,3 +95,17 @@ def assert_sees(runner, out, tolerance=5e-4):
 
 def image_runner(out, **settings):
     return runner_for(out, **{"weight_only": True, "max_model_len": 256, "backend": "cpu"} | settings)
+
+
+@torch.no_grad()
+def image_cell(model_type, folder):
+    """What the census says of a type. One that refuses images must still serve text."""
+    out = quantize(save_image_model(folder / "source", model_type), folder / "out")
+    with contextlib.closing(image_runner(out)) as runner:
+        if not runner.model.spec.no_images:
+            assert_sees(runner, out)
+            return "yes, with the extra" if model_type in NEED_EXTRA else "yes"
+        assert not runner.model.encoder
+        logits = runner.run([Chunk(TOKENS, 0, spread([0, 1, 2], runner.groups), len(TOKENS))])
+        assert_rows_close(logits, weights_in_transformers(out)(input_ids=torch.tensor([TOKENS])).logits[0])
+        return "refused"

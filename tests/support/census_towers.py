@@ -49,6 +49,7 @@ _GEMMA3 = Tower(
     | {"boi_token_index": "<start_of_image>", "eoi_token_index": "<end_of_image>"},
     {"size": _square(32)},
     {"image_seq_length": 16},
+    {"sliding_window": 16},
 )
 _GEMMA4 = Tower(
     "<|image|>",
@@ -106,6 +107,13 @@ _LLAVA = Tower(
 _PINPOINTS = {"image_grid_pinpoints": [[16, 32], [32, 16]]}
 _LLAVA_NEXT = _LLAVA.but(config=_PINPOINTS, pixels=_PINPOINTS)
 _TILES = {"size": _square(16), "max_patches": 3, "crop_to_patches": True}
+_INTERNVL = Tower(
+    "<IMG_CONTEXT>\n",
+    "start_image_token=<img> end_image_token=</img> context_image_token=<IMG_CONTEXT> video_token=<video>",
+    _vision([16, 16], [4, 4]) | {"image_token_id": "<IMG_CONTEXT>"},
+    _TILES,
+    {"image_seq_length": 4},
+)
 _COHERE_TOKENS = "boi_token=<|START_OF_IMG|> eoi_token=<|END_OF_IMG|> img_line_break_token=<|IMG_LINE_BREAK|>"
 _COHERE = _vision(16) | {"alignment_intermediate_size": 64}
 
@@ -123,12 +131,25 @@ TOWERS = {
         _COHERE | {"image_token_id": "<|IMG_PATCH|>"},
         _TILES | {"patch_size": 2},
     ),
+    "cohere_compass": _QWEN3._replace(
+        written="<|VISION_START|><|IMAGE_PAD|><|VISION_END|>",
+        tokens=_QWEN3.tokens.upper(),
+        config={key: value.upper() if isinstance(value, str) else value for key, value in _QWEN3.config.items()},
+        text={"rope_parameters": {"full_attention": _QWEN3.text["rope_parameters"]}},
+        like="",
+    ),
     "deepseek_vl": Tower(
         "<image_placeholder>",
         "image_token=<image_placeholder>",
         _vision(16) | {"image_token_id": "<image_placeholder>"},
         {"size": _square(16), "min_size": 4},
         {"num_image_tokens": 16},
+    ),
+    "dots3_note": Tower(
+        "<|imgpad|>",
+        "<|imgpad|> <|video_pad|> <|audio_comp_pad|>",
+        {"vision_config": {"patch_size": 4}, "image_token_id": "<|imgpad|>"},
+        _ANY_SIZE | {"temporal_patch_size": 1},
     ),
     "ernie4_5_vl_moe": Tower(
         "<|IMAGE_START|><|IMAGE|><|IMAGE_END|>",
@@ -140,7 +161,7 @@ TOWERS = {
     "exaone4_5": _QWEN2._replace(text={}).but(config=_WINDOWED),
     "gemma3": _GEMMA3,
     "gemma4": _GEMMA4,
-    "gemma4_unified": _GEMMA4,
+    "gemma4_unified": _GEMMA4.but(text={"sliding_window": 72}),  # its window does not hold within an image
     "glm46v": _GLM,
     "glm4v": _GLM,
     "glm4v_moe": _GLM.but("glm4v", text=_axes(2, 1, 1, partial_rotary_factor=0.5)),
@@ -155,6 +176,14 @@ TOWERS = {
         config={"downsample_rate": "1/2", "deepstack_layer_map": [[-1, 0], [-2, 1]], "spatial_target_layers": []},
         processor={"downsample_rate": "1/2"},
     ),
+    "hunyuan_vl": Tower(
+        "<|start|><|image|><|end|>",
+        "image_start_token=<|start|> image_end_token=<|end|> image_token=<|image|>",
+        {"vision_config": {"patch_size": 4, "max_image_size": 64}, "image_token_id": "<|image|>"},
+        _ANY_SIZE,
+        text=_axes(2, 2, 2, 2),
+    ),
+    "hyperclovax_vision_v2": _QWEN2._replace(text={}).but(config=_WINDOWED),
     "idefics2": Tower(
         "<image>",
         "<image> <fake_token_around_image> <end_of_utterance>",
@@ -163,12 +192,13 @@ TOWERS = {
         {"image_seq_len": 8},
     ),
     "idefics3": _IDEFICS3,
-    "internvl": Tower(
-        "<IMG_CONTEXT>\n",
-        "start_image_token=<img> end_image_token=</img> context_image_token=<IMG_CONTEXT> video_token=<video>",
-        _vision([16, 16], [4, 4]) | {"image_token_id": "<IMG_CONTEXT>"},
-        _TILES,
-        {"image_seq_length": 4},
+    "internvl": _INTERNVL,
+    "janus": Tower(
+        "<image_placeholder>",
+        "image_token=<image_placeholder> boi_token=<begin_of_image> eoi_token=<end_of_image>",
+        _vision(16) | {"image_token_id": "<image_placeholder>"},
+        {"size": _square(16), "min_size": 4},
+        {"num_image_tokens": 16},
     ),
     "kimi_k25": Tower(
         "<|media_begin|><|media_pad|><|media_end|>",
@@ -182,6 +212,7 @@ TOWERS = {
         {"vision_config": {"patch_size": 4}, "image_token_id": "<image>", "projector_hidden_size": 64},
         {"encoder_patch_size": 4, "tile_size": 32, "min_image_tokens": 4, "max_image_tokens": 24, "max_tiles": 2},
     ),
+    "lfm3_vl": _QWEN2._replace(text={}).but(config={"projector_hidden_size": 64}),
     "lighton_ocr": _PIXTRAL,
     "llama4": Tower(
         "<|image|>",
@@ -196,12 +227,20 @@ TOWERS = {
         pixels=_PINPOINTS | {"size": _square(16)},
         processor={"num_image_tokens": 16, "vision_feature_select_strategy": "full"},
     ),
+    "llava_onevision1_5": _QWEN2._replace(text={}).but(pixels={"temporal_patch_size": 1}),
     "mistral3": _PIXTRAL,
     "mllama": Tower(
         "<|image|>",
         "<|image|> <|python_tag|>",
         _vision(16, intermediate_layers_indices=[0], vision_output_dim=128) | {"image_token_index": "<|image|>"},
         {"size": _square(16)},
+    ),
+    "muse_glimmer": Tower(
+        "<|patch|>",
+        "<|patch|> <|image_start|> <|image_end|> <|video|>",
+        {"vision_config": {"patch_size": 4}, "image_token_id": "<|patch|>"}
+        | {"out_hidden_size": 256, "projector_hidden_size": 64},
+        {"patch_size": 4, "max_image_tokens": 36},
     ),
     "ovis2": Tower(
         "<image>\n",
@@ -219,6 +258,7 @@ TOWERS = {
         _vision(16) | {"image_token_index": "<image>"},
         {"size": _square(16), "image_seq_length": 16},
     ),
+    "qianfan_ocr": _INTERNVL._replace(written="<image>\n"),
     "qwen2_5_vl": _QWEN2.but(config=_WINDOWED),
     "qwen2_vl": _QWEN2,
     "qwen3_5": _QWEN3_5,
@@ -229,5 +269,7 @@ TOWERS = {
     "qwen4_exp": _QWEN3_5,
     "qwen4_moe": _QWEN3_5,
     "smolvlm": _IDEFICS3,
+    "video_llama_3": _QWEN2._replace(text={}).but(pixels={"merge_size": 2}),
     "vipllava": _LLAVA.but(config={"vision_feature_layers": [-2, -1], "vision_feature_layer": [-2, -1]}),
 }
+NEED_EXTRA = {"cohere2_vision", "gemma4_unified", "kimi_k25", "lfm2_vl", "llama4", "smolvlm"}  # fp8kit[vision]

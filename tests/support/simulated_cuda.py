@@ -41,6 +41,8 @@ class DeviceError(RuntimeError):
 
 
 def on_device(tensor):
+    while torch._C._functorch.is_batchedtensor(tensor):  # transformers makes some masks with vmap
+        tensor = torch._C._functorch.get_unwrapped(tensor)
     return hasattr(tensor.untyped_storage(), "simulated")
 
 

@@ -15,6 +15,7 @@ from fp8_kernels.operands import Attention, Batch, Recurrence
 
 from ..caches import Caches, CacheSpec, grouped
 from ..calls import Calls
+from ..images.batch import ImageBatch
 from ..images.encoded import ImageLayout
 from ..layers import AttentionLayer, StateLayer
 from .base import selecting
@@ -41,6 +42,7 @@ class Packed:
         self._mixing = mixing
         self._calls = calls
         self._layers = _attention_layers(model, mixing, calls, kv_scales, length)
+        self._has_axes = bool(images and images.axes > 1)
         self._image_levels = []  # the modules whose results images change
         if images:
             self._image_levels = [model.get_input_embeddings(), *map(model.get_submodule, images.inner)]
@@ -67,7 +69,8 @@ class Packed:
                 changes.enter_context(module.register_forward_pre_hook(partial(_count, positions[0]), with_kwargs=True))
             for level, module in enumerate(self._image_levels):
                 changes.enter_context(module.register_forward_hook(partial(step.place, level)))
-            return model(input_ids=ids, position_ids=positions, use_cache=False).logits[0]
+            places = _places(batch) if self._has_axes else positions
+            return model(input_ids=ids, position_ids=places, use_cache=False).logits[0]
 
 
 class _Step:
@@ -128,6 +131,13 @@ class _Positions:
 
     def update(self, keys: Tensor, values: Tensor, *_args: Any, **_kwargs: Any) -> tuple[Tensor, Tensor]:
         return keys, values
+
+
+def _places(batch: Batch) -> Tensor:
+    """The positions of a rotation with several axes, which images move."""
+    if isinstance(batch, ImageBatch) and batch.places is not None:
+        return batch.places[:, None]
+    return batch.angles[None].long()
 
 
 def _count(positions: Tensor, module: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:

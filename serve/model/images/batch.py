@@ -13,4 +13,5 @@ class ImageBatch(Batch):
     replaced: Tensor  # [k] int64 tokens
     rows: Tensor  # [1 + inner layers, k, width]
     image_horizons: Tensor | None  # the `horizons` of the layers that look both ways
+    places: Tensor | None  # [axes, T] int64 positions of the rotation, if it has several
     rotations: Mapping[int, Tensor]  # by the id of a rotary table: a row for each token, in that table's place

@@ -48,7 +48,7 @@ def check_company(processor: Processor, tower: Tower, layout: ImageLayout, trial
 def _compare(sight: Sight, placed: list[PlacedImage], layout: ImageLayout) -> None:
     """The embeddings of the sight's text are NaN."""
     count = len(sight.ids)
-    step = describe_images([(0, count, placed)], unshifted=True)
+    step = describe_images([(0, count, placed)])
     rows = sight.rows(layout).float().cpu()
     if rows[0].isfinite().all(dim=1).nonzero()[:, 0].tolist() != step.tokens.tolist():
         raise Unpackable("its tower's rows do not simply take the place of tokens")

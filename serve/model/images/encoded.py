@@ -60,10 +60,10 @@ class ImageInput(NamedTuple):
     horizons: np.ndarray = _NONE  # [T] the last position that each token sees, unless that is its own
 
 
-def describe_images(runs: Iterable[tuple[int, int, Sequence[PlacedImage]]], unshifted: bool = False) -> ImageInput:
+def describe_images(runs: Iterable[tuple[int, int, Sequence[PlacedImage]]]) -> ImageInput:
     """Each run is its first position, its length, and all the images of its sequence.
 
-    The table of sequences shifts the rotation of what follows a sequence's last image, unless it is `unshifted`.
+    The table of sequences shifts the rotation of what follows a sequence's last image.
     """
     tokens, rows, places, horizons = [], [], [], []
     first = 0  # of the run, in the step
@@ -77,7 +77,7 @@ def describe_images(runs: Iterable[tuple[int, int, Sequence[PlacedImage]]], unsh
                 tokens.append(image.replaced[low:high] + (placed.start - start + first))
                 rows.append(image.rows[:, low:high])
                 two_way |= bool(image.two_way)
-            if image.places is not None and (unshifted or start < placed.end):
+            if image.places is not None and start < placed.end:
                 axes = len(image.places)
         places.append(_places(positions, images))
         horizons.append(_horizons(positions, images))

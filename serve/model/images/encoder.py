@@ -35,7 +35,7 @@ class ImageEncoder:
         self._features: dict[str, Any] = {}  # of the trial, by the module that made them
         makers = {path: module for path, module in self._tower.model.named_modules() if hasattr(module, _FEATURES)}
         noting = {path: partial(self._note, path, getattr(module, _FEATURES)) for path, module in makers.items()}
-        with _with_features(self._tower.model, noting), self._tower.finding_blocks():
+        with _as_reason(), _with_features(self._tower.model, noting), self._tower.finding_blocks():
             sight = self._tower.look(self.trial)
         self.layout = sight.layout
         self.trial_encoded = sight.encoded(self.layout)
@@ -57,7 +57,7 @@ class ImageEncoder:
 
 @contextlib.contextmanager
 def _as_reason() -> Iterator[None]:
-    """A processor's refusal must not stop the model from serving text."""
+    """An image's refusal must not stop the model from serving text."""
     try:
         yield
     except Fp8KitError as error:

@@ -17,7 +17,7 @@ from .encoder import ImageEncoder
 from .tower import on_device, with_margins
 
 _BEFORE, _AFTER = 5, 8  # tokens of text
-_BESIDE = [11, 12, 13]  # the other sequence, which takes a token in each step
+_BESIDE = [11, 12, 13, 14]  # the other sequence, which takes a token in each step
 
 
 def proved_length(encoder: ImageEncoder) -> int:
@@ -46,13 +46,17 @@ def prove_images(
 
     expected = Expected(plain, calls)
     middle = start + (image.two_way[0].start if image.two_way else len(image.ids) // 2)
-    ends, done, groups = (middle, len(tokens) - 1, len(tokens)), [0, 0], len(forward.caches.groups)
+    ends = middle, len(tokens) - _AFTER // 2, len(tokens) - 1, len(tokens)
+    done, groups = [0, 0], len(forward.caches.groups)
     caches = forward.caches.allocate(ops, 2 * ceil_div(len(tokens), PAGE) * groups, rows=2)
     logits = []
     with calls.switched(unrounded=True):
         for end in ends:
             batch = trial_batch(((1, 1), (0, end - done[0])), done, groups, ops.device, (tokens, _BESIDE))
-            batch = with_images(batch, describe_images([(done[1], 1, ()), (done[0], end - done[0], [placed])], True))
+            if done[0] < placed.end:
+                batch = with_images(batch, describe_images([(done[1], 1, ()), (done[0], end - done[0], [placed])]))
+            else:
+                batch.angles[1:] += image.shift  # as the table of sequences does
             wanted = checked[(done[0] <= checked) & (checked < end)] - done[0] + 1
             logits.append(forward(batch, caches, wanted.int()).float())
             done = [end, done[1] + 1]

@@ -17,6 +17,7 @@ from fp8_format.discovery.blank import blank_model
 from fp8_format.discovery.mixing import Unpackable
 from fp8_format.discovery.parameters import Parameters
 from fp8_format.discovery.structure import structure_of
+from fp8_format.errors import Fp8KitError
 from fp8_format.models.processor import Prepared
 from fp8_kernels.cpu.backend import CpuBackend
 from fp8_kernels.interface import Backend
@@ -36,7 +37,9 @@ class Tower:
         inventory = reader.checkpoint.inventory
         self._ops = ops
         self._lock = threading.Lock()  # one image at a time, so that its working memory is bounded
-        self._layers = structure_of(inventory.config).layers
+        structure = structure_of(inventory.config)
+        self._layers = structure.layers
+        self._windows = {call.module: call.window for call in structure.mixing.calls if call.window}
         self.model = blank_model(inventory.config, ops.dtype, attention=None)
         self._decoder = self._layers[0].rsplit(".", 2)[0]
         self._blocks: set[nn.Module] = set()  # the tower's layers that may be skipped
@@ -49,6 +52,9 @@ class Tower:
         watched = self._watched(sight, embedding)
         with self._lock, torch.inference_mode(), watched, self._speeded(), contextlib.suppress(_Enough):
             self.model(**inputs, use_cache=False)
+        for layer, reach in sight.reaches.items():
+            if any(module.startswith(f"{layer}.") and window < reach for module, window in self._windows.items()):
+                raise Fp8KitError("an image's tokens would see each other from beyond the model's sliding window")
         return sight
 
     @contextlib.contextmanager
@@ -119,6 +125,7 @@ class Sight:
         self._embedded: Tensor | None = None  # [tokens, width]
         self._added: dict[str, Tensor] = {}  # after each layer, if anything
         self.horizons: dict[str, Tensor] = {}  # for each layer, if they are not its tokens' own positions
+        self.reaches: dict[str, int] = {}  # for those layers: the most tokens that one sees up to itself
         self.places: Tensor | None = None  # [axes, tokens]
         self._previous: str | None = None  # the layer
 
@@ -176,6 +183,7 @@ class Sight:
                 visible = mask[0, 0] if mask.dtype == torch.bool else mask[0, 0] == 0
                 if visible.triu(1).any():
                     self.horizons[name] = count - 1 - visible.flip(1).byte().argmax(dim=1)
+                    self.reaches[name] = int(visible.tril().sum(dim=1).max())
         return torch.zeros_like(hidden)
 
     def _note_added(self, hidden: Tensor) -> None:
