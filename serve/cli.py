@@ -51,7 +51,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.model_group.required = False  # a list may have swallowed it
     args = parser.parse_args()
     if args.model is None:
-        args.model = _take_model(parser, [*args.api_key, *args.served_model_name])
+        args.model = _take_model(parser, [*args.api_key, *args.served_model_name, args.allowed_media_domains or []])
     args.api_key = args.api_key[-1] if args.api_key else _keys_from_environment()
     args.served_model_name = args.served_model_name[-1] if args.served_model_name else [args.model]
     if args.max_tokens is not None and args.prompt is None:
@@ -79,7 +79,7 @@ def _take_model(parser: Parser, lists: list[list[str]]) -> str:
     if not longer:
         parser.error("one of the arguments --model model is required")
     if len(longer) > 1:
-        parser.error("the model cannot be told from the keys and names: put it first, or after --model")
+        parser.error("the model cannot be told from the keys, names and hosts: put it first, or after --model")
     return longer[0].pop()
 
 

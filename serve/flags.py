@@ -38,6 +38,8 @@ def add_flag(add_argument: Callable[..., object], name: str) -> None:
         options |= {"choices": flag.choices, "type": _named}
     else:
         options |= {"metavar": flag.metavar, "type": flag.parse}
+        if flag.several:
+            options["nargs"] = "+"
         if isinstance(default, int | float):
             options["help"] += f" (default: {default})"
     names = ["--" + name.replace("_", "-")]

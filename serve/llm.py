@@ -4,7 +4,7 @@ import contextlib
 import numbers
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fp8_format.errors import Fp8KitError
@@ -16,6 +16,8 @@ from .settings import Settings
 
 if TYPE_CHECKING:
     from .chat.answers import Answer, Whole
+
+    Batch = list[tuple[Request, list[Answer]]]
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -63,13 +65,16 @@ class LLM:
         """Answer one conversation or many, through the model's chat template.
 
         The options are as in the HTTP API: `tools`, `tool_choice`, `parallel_tool_calls`, `chat_template_kwargs`,
-        `add_generation_prompt` and `continue_final_message`.
+        `add_generation_prompt` and `continue_final_message`. A message's parts may be images, as in the HTTP API or as
+        `{"type": "image", "image": ...}` with a path, bytes or a Pillow image.
         """
         from .chat.dicts import read_conversation
 
-        many: list[Any] = list(messages) if messages and isinstance(messages[0], list | tuple) else [messages]
-        conversations = [read_conversation(turns, **options) for turns in many]
-        paired = zip(conversations, _for_each(sampling_params, len(many)), strict=True)
+        named: dict[str, Any] = {"messages": messages}
+        if messages and isinstance(messages[0], list | tuple):
+            named = {f"messages[{index}]": turns for index, turns in enumerate(messages)}
+        conversations = [read_conversation(turns, name, True, **options) for name, turns in named.items()]
+        paired = zip(conversations, _for_each(sampling_params, len(named)), strict=True)
         return self._run([Request(params=params, conversation=asked) for asked, params in paired], use_tqdm)
 
     def close(self) -> None:
@@ -77,10 +82,36 @@ class LLM:
         self._engine.runner.close()
 
     def _run(self, requests: list[Request], show: bool) -> list[RequestOutput]:
-        prepared = [self._frontend.prepare(request) for request in requests]
-        wholes = iter(self._generate([answer for answers in prepared for answer in answers], show))
         outputs = []
-        for request, answers in zip(requests, prepared, strict=True):
+        for batch in self._batches(requests):
+            outputs += self._outputs(batch, show)
+            batch.clear()  # before the next one's images are encoded
+        return outputs
+
+    def _batches(self, requests: list[Request]) -> "Iterator[Batch]":
+        """One, unless the images' rows would take too much memory. All prompts and images are checked first."""
+        from .chat.images.reader import MAX_HELD_ROW_BYTES, row_bytes
+
+        frontend, checked = self._frontend, []
+        for request in requests:
+            images = frontend.measure(request)
+            ((ids, chat),) = frontend.prompts(request, images)
+            checked.append((request, ids, chat, images))
+        batch: Batch = []
+        held = 0
+        for request, ids, chat, images in checked:
+            if held > MAX_HELD_ROW_BYTES:
+                yield batch
+                batch, held = [], 0
+            encoded = [frontend.images.encode(image) for image in images]
+            batch.append((request, frontend.answers(request, ids, chat, images, encoded)))
+            held += row_bytes(encoded)
+        yield batch
+
+    def _outputs(self, batch: "Batch", show: bool) -> list[RequestOutput]:
+        wholes = iter(self._generate([answer for _, answers in batch for answer in answers], show))
+        outputs = []
+        for request, answers in batch:
             first = answers[0].generation
             text = next((prompt for prompt in request.prompts if isinstance(prompt, str)), None)
             scores = None if first.params.prompt_logprobs is None else first.prompt_logprobs

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, get_type_hints
@@ -10,6 +10,7 @@ from typing import Annotated, Any, NamedTuple, get_type_hints
 from fp8_format.errors import Fp8KitError
 from fp8_format.files.text_files import read_json_object
 
+from .image_settings import MOST_IMAGES, read_hosts, read_image_limit
 from .params import SamplingParams, with_defaults
 from .sizes import parse_length, parse_size
 
@@ -29,6 +30,7 @@ class Flag(NamedTuple):
     short: str | None = None
     positive: bool = False  # a whole number of at least 1
     shared: bool = True  # every rank must have the same value
+    several: bool = False  # it takes one or more words
 
 
 def _count(help: str, parse: Callable[[str], int] = int, **more: Any) -> Flag:
@@ -124,6 +126,14 @@ class Settings:
 
     # Images.
     language_model_only: Annotated[bool, Flag("take no images, and leave the model's tower unloaded")] = False
+    limit_mm_per_prompt: Annotated[
+        Json, Flag(f'images in a request, such as {{"image": 4}} (default: {MOST_IMAGES})', "JSON", shared=False)
+    ] = None
+    allowed_media_domains: Annotated[
+        Sequence[str] | None,
+        Flag("the hosts whose links to images are fetched (default: none)", "HOST", shared=False, several=True),
+    ] = None
+    mm_processor_cache_gb: Annotated[float, Flag("of encoded images, in GiB of RAM", "SIZE", float, shared=False)] = 1
 
     # Sampling.
     generation_config: Annotated[
@@ -141,9 +151,20 @@ class Settings:
             raise Fp8KitError(
                 f"gpu_memory_utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}"
             )
+        if not isinstance(self.mm_processor_cache_gb, int | float) or not 0 <= self.mm_processor_cache_gb < 2**20:
+            raise Fp8KitError(f"mm_processor_cache_gb must be a size of 0 or more, not {self.mm_processor_cache_gb!r}")
+        if not self.image_limit():
+            object.__setattr__(self, "language_model_only", True)
+        self.media_hosts()
         self.speculation()
         self.sampling_defaults({})
         self.template_variables()
+
+    def image_limit(self) -> int:
+        return read_image_limit(self.limit_mm_per_prompt)
+
+    def media_hosts(self) -> frozenset[str]:
+        return read_hosts(self.allowed_media_domains)
 
     def template_variables(self) -> dict[str, Any]:
         return self._json_object("default_chat_template_kwargs", '{"enable_thinking": false}')

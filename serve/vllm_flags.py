@@ -8,7 +8,7 @@ from fp8_format.process.command import Parser
 
 logger = logging.getLogger(__name__)
 
-# They tune vLLM's own speed, memory or logs, concern images, or ask for what is always done.
+# They tune vLLM's own speed, memory or logs, or ask for what is always done.
 _SWITCHES = (
     "--async-scheduling",
     "--disable-custom-all-reduce",
@@ -28,13 +28,12 @@ _VALUES = (
     "--max-cudagraph-capture-size",
     "--max-seq-len-to-capture",
     "--mm-encoder-tp-mode",
-    "--mm-processor-cache-gb",
     "--mm-processor-cache-type",
     "--moe-backend",
     "--safetensors-load-strategy",
     "--swap-space",
 )
-_OBJECTS = ("--compilation-config -cc", "--limit-mm-per-prompt", "--mm-processor-kwargs", "--model-loader-extra-config")
+_OBJECTS = ("--compilation-config -cc", "--model-loader-extra-config")
 # The values that ask for nothing, and what to do about any other.
 _LIMITED = {
     "--data-parallel-size -dp": (("1",), "start a server for each replica, or use --tensor-parallel-size"),
@@ -49,6 +48,8 @@ _LIMITED = {
     "--tokenizer": ((), "put the tokenizer's files in the model's folder"),
     "--hf-overrides": ((), "edit config.json in a copy of the model's folder"),
     "--rope-scaling": ((), "edit config.json in a copy of the model's folder"),
+    "--mm-processor-kwargs": (("{}",), "edit the processor's settings in a copy of the model's folder"),
+    "--allowed-local-media-path": ((), "the server reads no local files, so send them as data URLs"),
     "--lora-modules": ((), "merge the adapter with fp8kit quantize"),
     "--config": ((), "give the file's settings as flags"),
 }

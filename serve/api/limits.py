@@ -16,7 +16,8 @@ from fp8_format.errors import ContextOverflow
 from ..params import SamplingParams
 from .errors import ApiError
 
-MAX_BODY_BYTES = 8 << 20
+MAX_BODY_BYTES = 8 << 20  # not counting its images
+MAX_BODY_BYTES_WITH_IMAGES = 48 << 20
 MAX_HELD_BYTES = 128 << 20  # of large bodies, over all requests that are being read or prepared
 BODY_SECONDS = 300
 MAX_VALUES = 1 << 17  # JSON arrays, objects and strings: each can take 25 times its text to hold
@@ -38,15 +39,17 @@ T = TypeVar("T")
 class Lanes:
     """Threads for the work around the engine. They are few, since each takes the interpreter from it."""
 
-    def __init__(self) -> None:
+    def __init__(self, takes_images: bool) -> None:
+        self._most_bytes = MAX_BODY_BYTES_WITH_IMAGES if takes_images else MAX_BODY_BYTES
+        self._held_scale = self._most_bytes // MAX_BODY_BYTES  # so that as many bodies fit
         self._small, self._medium, self._large, self._spelling = (ThreadPoolExecutor(count) for count in (2, 1, 1, 1))
         self._grammars = ThreadPoolExecutor(4)  # these leave the interpreter free
         self._held_bytes = 0
 
     @contextlib.asynccontextmanager
     async def body(self, request: Request) -> AsyncIterator[bytearray]:
-        too_large = ApiError(413, f"the body is over {MAX_BODY_BYTES} bytes")
-        if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        too_large = ApiError(413, f"the body is over {self._most_bytes} bytes")
+        if int(request.headers.get("content-length", 0)) > self._most_bytes:
             raise too_large
         body = bytearray()
         try:
@@ -54,9 +57,9 @@ class Lanes:
                 async for piece in request.stream():
                     body += piece
                     self._held_bytes += len(piece)
-                    if len(body) > MAX_BODY_BYTES:
+                    if len(body) > self._most_bytes:
                         raise too_large
-                    if len(body) > _SMALL_BYTES and self._held_bytes > MAX_HELD_BYTES:
+                    if len(body) > _SMALL_BYTES and self._held_bytes > MAX_HELD_BYTES * self._held_scale:
                         raise ApiError(429, "too many large requests: try again shortly", code="rate_limit_exceeded")
             yield body
         except TimeoutError:
@@ -94,10 +97,17 @@ class Turnstile:
 
 def check_values(raw: bytes | bytearray) -> None:
     """The parser holds the interpreter until it is done, so a body's values are counted first."""
+    if len(raw) > MAX_BODY_BYTES:
+        check_bytes_beside_images(2 * raw.count(b","))  # a number takes two with its comma, and base64 has no commas
     if raw.count(b"[") + raw.count(b"{") + raw.count(b'"') // 2 > MAX_VALUES:  # text may hold these too
         bare, strings = _JSON_STRING.subn(b"", raw, MAX_VALUES + 1)
         if strings + bare.count(b"[") + bare.count(b"{") > MAX_VALUES:
             raise ApiError(400, f"the body has over {MAX_VALUES} arrays, objects and strings, keys included")
+
+
+def check_bytes_beside_images(count: int) -> None:
+    if count > MAX_BODY_BYTES:
+        raise ApiError(413, f"the body is over {MAX_BODY_BYTES} bytes, not counting images")
 
 
 def fitted(params: SamplingParams, asked: int | None, prompt: int, sequences: int, context: int) -> SamplingParams:

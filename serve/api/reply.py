@@ -46,7 +46,7 @@ class Reply(Response):
         respond = self._stream if self._streamed else self._whole
         with self._bridge.submit(list(self._indices), self._answers[0].tells_cached) as inbox:
             answering = asyncio.create_task(respond(self._updates(inbox, record), record, send))
-            leaving = asyncio.create_task(_disconnect(receive))
+            leaving = asyncio.create_task(disconnect(receive))
             try:
                 done, _ = await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
             finally:
@@ -137,6 +137,6 @@ async def _send_body(send: Send, body: bytes, last: bool) -> None:
     await send({"type": "http.response.body", "body": body[start:], "more_body": not last})
 
 
-async def _disconnect(receive: Receive) -> None:
+async def disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

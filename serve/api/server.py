@@ -40,6 +40,7 @@ class Server:
         log_requests: bool = True,
     ) -> None:
         self.bridge, self._listener, self._name = Bridge(engine, max_queued), listener, names[0]
+        self._images = frontend.images.description
         app = create_app(frontend, self.bridge, names, keys, origins, log_requests)
         # Idle connections outlast clients' pools, which would otherwise reuse one just as it closes.
         config = uvicorn.Config(
@@ -77,7 +78,8 @@ class Server:
         http.start()
         threading.Thread(target=self._watch, daemon=True).start()
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        logger.info("serving %s at http://%s with %s", self._name, address, self.bridge.engine.description)
+        description = "; ".join(filter(None, [self.bridge.engine.description, self._images]))
+        logger.info("serving %s at http://%s with %s", self._name, address, description)
 
         self.bridge.run(lambda: http.is_alive() and not self.bridge.failure and time.monotonic() < self._deadline)
         died = self.bridge.failure is not None

@@ -2,22 +2,28 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from fp8_format.errors import Fp8KitError
+from fp8_format.models.control import image_mark
 from fp8_format.models.conversation import REASONING_FIELDS, function_of, reasoning_of
 
 from ..outputs import ToolCall
 from .events import Reasoning, Text
-from .messages import Conversation, Media, Message, Part, Tool, ToolResult
+from .images.parts import read_image
+from .messages import Conversation, Image, Media, Message, Part, Shown, Tool, ToolResult
 
 MAX_TOOLS = 256
 _TYPED_KEYS = ("role", "content", "tool_calls", "tool_call_id", *REASONING_FIELDS)
+_BAD_CONTENT = "a message's content must be a string or a list of parts"
 
 
 def read_conversation(
     messages: Any,
+    name: str = "messages",
+    local: bool = False,
+    /,
     *,
     tools: Any = None,
     tool_choice: Any = None,
@@ -26,6 +32,7 @@ def read_conversation(
     continue_final_message: bool = False,
     chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> Conversation:
+    """`name` is that of the messages, for errors. Only the images of a `local` caller may be files."""
     if not messages or not all(isinstance(turn, dict) and isinstance(turn.get("role"), str) for turn in messages):
         raise Fp8KitError("a conversation is a list of one or more messages, each with a role and content")
     only_tool = None
@@ -35,7 +42,7 @@ def read_conversation(
     if not isinstance(tools, list | tuple | None):
         raise Fp8KitError(f"tools must be a list of up to {MAX_TOOLS} tools")
     return Conversation(
-        messages=tuple(map(_read_message, messages)),
+        messages=tuple(_read_message(turn, f"{name}[{index}]", local) for index, turn in enumerate(messages)),
         tools=read_tools(function_of(tool, "each of the tools") for tool in tools or ()),
         tool_choice=tool_choice or "auto",
         only_tool=only_tool,
@@ -59,7 +66,7 @@ def read_tools(functions: Iterable[Mapping[str, Any]]) -> tuple[Tool, ...]:
     return tools
 
 
-def _read_message(turn: dict[str, Any]) -> Message:
+def _read_message(turn: dict[str, Any], place: str, local: bool) -> Message:
     extra = {key: value for key, value in turn.items() if key not in _TYPED_KEYS}
     calls = turn.get("tool_calls") or []
     if not isinstance(calls, list):
@@ -67,7 +74,7 @@ def _read_message(turn: dict[str, Any]) -> Message:
     content = turn.get("content")
     if content is None and turn["role"] in ("assistant", "tool"):
         content = []
-    shown = _read_content(content)
+    shown = _read_content(content, f"{place}.content", local)
     if turn["role"] == "tool":
         return Message("tool", (ToolResult(turn.get("tool_call_id"), shown),), extra)
     parts: list[Part] = [*shown, *map(_read_call, calls)]
@@ -76,15 +83,19 @@ def _read_message(turn: dict[str, Any]) -> Message:
     return Message(turn["role"], tuple(parts), extra)
 
 
-def _read_content(content: Any) -> tuple[Text | Media, ...]:
+def _read_content(content: Any, place: str, local: bool) -> tuple[Shown, ...]:
     if isinstance(content, str):
         return (Text(content),)
-    if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
-        raise Fp8KitError("a message's content must be a string or a list of text parts")
-    return tuple(map(_read_part, content))
+    if not isinstance(content, list):
+        raise Fp8KitError(_BAD_CONTENT)
+    return tuple(_read_part(part, f"{place}[{index}]", local) for index, part in enumerate(content))
 
 
-def _read_part(part: dict[str, Any]) -> Text | Media:
+def _read_part(part: Any, place: str, local: bool) -> Shown:
+    if image := read_image(part, place, local):
+        return image
+    if not isinstance(part, dict):
+        raise Fp8KitError(_BAD_CONTENT)
     if part.get("type") == "text" and isinstance(part.get("text"), str):
         return Text(part["text"])
     return Media(str(part.get("type")))
@@ -117,12 +128,12 @@ def spell_call(call: ToolCall) -> dict[str, Any]:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
-def spell_message(message: Message) -> dict[str, Any]:
+def spell_message(message: Message, image_numbers: Iterator[int]) -> dict[str, Any]:
     turn: dict[str, Any] = {"role": message.role, "content": "", **message.extra}
     thoughts = [part.text for part in message.parts if isinstance(part, Reasoning)]
     if thoughts:
         turn["reasoning"] = "".join(thoughts)
-    shown: list[Text | Media] = []
+    shown: list[Shown] = []
     for part in message.parts:
         match part:
             case ToolCall():
@@ -131,13 +142,22 @@ def spell_message(message: Message) -> dict[str, Any]:
                 shown += parts
                 if call_id is not None:
                     turn["tool_call_id"] = call_id
-            case Text() | Media():
+            case Text() | Image() | Media():
                 shown.append(part)
-    turn["content"] = "\n".join(map(_text_of, shown))
+    turn["content"] = _content_of(shown, image_numbers)
     return turn
 
 
-def _text_of(part: Text | Media) -> str:
-    if isinstance(part, Media):
-        raise Fp8KitError(f"content of type {part.kind[:40]!r} is not supported: only text parts are")
-    return part.text
+def _content_of(parts: list[Shown], image_numbers: Iterator[int]) -> str:
+    """A line break parts two texts. What stands around an image is the template's choice."""
+    pieces = []
+    for index, part in enumerate(parts):
+        if isinstance(part, Media):
+            raise Fp8KitError(f"content of type {part.kind[:40]!r} is not supported: only text and images are")
+        if isinstance(part, Image):
+            pieces.append(image_mark(next(image_numbers)))
+        elif index and isinstance(parts[index - 1], Text):
+            pieces += ["\n", part.text]
+        else:
+            pieces.append(part.text)
+    return "".join(pieces)

@@ -20,11 +20,14 @@ from ..engine.core import Engine
 from ..engine.generation import Generation
 from ..engine.grammar import Constraint, Grammars, Shape
 from ..engine.text import TextStream
+from ..model.images.encoded import EncodedImage, PlacedImage
 from ..parallel.ranks import Ranks
 from ..params import SamplingParams, with_defaults
 from ..settings import Settings
 from .answers import Answer
 from .conventions import ChatConventions
+from .images.placing import find_runs
+from .images.reader import ImageReader, Measured
 from .messages import Conversation, Request
 from .prompt import PromptEncoder
 from .requests import Chat, prepare_chat
@@ -44,7 +47,8 @@ def open_model(settings: Settings, ranks: Ranks | None = None, streaming: bool =
     checkpoint = open_checkpoint(settings.model, settings.revision)
     conventions = read_conventions(checkpoint, settings)  # a fault here should not cost a model load
     engine = Engine(checkpoint, settings, ranks, streaming)
-    return Frontend(conventions, engine.vocabulary, engine.max_length, settings.seed), engine
+    images = ImageReader(engine, checkpoint.inventory.model_type, conventions.tokenizer.control_tokens, settings)
+    return Frontend(conventions, images, engine.vocabulary, engine.max_length, settings.seed), engine
 
 
 def read_conventions(checkpoint: Checkpoint, settings: Settings) -> Conventions:
@@ -70,8 +74,11 @@ def read_conventions(checkpoint: Checkpoint, settings: Settings) -> Conventions:
 class Frontend:
     """Holds no state of any request, so any thread may use it."""
 
-    def __init__(self, conventions: Conventions, vocab: int, max_length: int, seed: int | None = None) -> None:
+    def __init__(
+        self, conventions: Conventions, images: ImageReader, vocab: int, max_length: int, seed: int | None = None
+    ) -> None:
         self.tokenizer, self._defaults, self._eos, self._chat, self._variables = conventions
+        self.images = images
         self.vocab = vocab
         self.max_length = max_length
         self.encoder = PromptEncoder(self.tokenizer, max_length)
@@ -80,24 +87,57 @@ class Frontend:
 
     def prepare(self, request: Request) -> list[Answer]:
         """`n` answers for each prompt, in order."""
-        return [answer for ids, chat in self.prompts(request) for answer in self.answers(request, ids, chat)]
+        images = self.measure(request)
+        prompts = list(self.prompts(request, images))
+        encoded = [self.images.encode(image) for image in images]
+        return [answer for ids, chat in prompts for answer in self.answers(request, ids, chat, images, encoded)]
 
-    def prompts(self, request: Request) -> Iterable[tuple[Sequence[int], Chat | None]]:
+    def measure(self, request: Request) -> list[Measured]:
+        """Its images, in order. The tower does not run."""
+        images: list[Measured] = []
+        for image in self.images.accept(request.conversation):
+            images.append(self.images.measure(self.images.load(image, scope_of(request.owner))))
+            self.check_images_fit(images)
+        return images
+
+    def check_images_fit(self, images: Sequence[Measured]) -> None:
+        """So that a request's further images need not be decoded."""
+        count = sum(len(image.ids) for image in images)
+        if count > self.max_length:
+            raise ContextOverflow(self.max_length, count, f"the prompt's images have at least {count}")
+
+    def prompts(self, request: Request, images: Sequence[Measured] = ()) -> Iterable[tuple[Sequence[int], Chat | None]]:
         """Each is tokenized only when it is asked for, so that a caller can refuse the rest."""
         params = request.params
         if request.conversation is not None:
-            chat = self.render(request.conversation, params.structured_outputs is not None)
-            yield self.encoder.encode(chat.text, params, rendered=True), chat
+            chat = self.render(request.conversation, params.structured_outputs is not None, images)
+            ids = self.encoder.encode(chat.text, params, rendered=True)
+            if images:  # whatever would refuse it after the tower has run
+                self._room(ids, params)
+                self._check_uncut(ids, [images[number] for number in chat.text.images], params)
+            yield ids, chat
         for prompt in request.prompts:
             yield self.encoder.encode(prompt, params), None
 
-    def render(self, conversation: Conversation, structured: bool = False) -> Chat:
+    def render(self, conversation: Conversation, structured: bool = False, images: Sequence[Measured] = ()) -> Chat:
         conversation = replace(conversation, variables={**self._variables, **conversation.variables})
-        return prepare_chat(self.tokenizer, self._chat, conversation, structured)
+        if not images:
+            return prepare_chat(self.tokenizer, self._chat, conversation, structured)
+        placeholder = self.images.placeholder
+        chat = prepare_chat(self.tokenizer, self._chat, conversation, structured, placeholder)
+        return chat._replace(text=chat.text.with_images(placeholder, [image.text for image in images]))
 
-    def answers(self, request: Request, ids: Sequence[int], chat: Chat | None) -> list[Answer]:
+    def answers(
+        self,
+        request: Request,
+        ids: Sequence[int],
+        chat: Chat | None,
+        images: Sequence[Measured] = (),
+        encoded: Sequence[EncodedImage] = (),
+    ) -> list[Answer]:
+        placed = _placed(ids, chat.text.images, images, encoded) if chat and images else ()
         answers = []
-        for generation in self.generations(ids, request.params, chat, _scope(request.owner)):
+        for generation in self.generations(ids, request.params, chat, scope_of(request.owner), placed):
             reader = chat.reader() if chat else None
             if request.keep_stop_string:
                 generation.unspelled = generation.stop_tokens.difference(request.params.stop_token_ids or ())
@@ -105,15 +145,15 @@ class Frontend:
         return answers
 
     def generations(
-        self, ids: Sequence[int], params: SamplingParams, chat: Chat | None = None, scope: bytes = b""
+        self,
+        ids: Sequence[int],
+        params: SamplingParams,
+        chat: Chat | None = None,
+        scope: bytes = b"",
+        images: tuple[PlacedImage, ...] = (),
     ) -> list[Generation]:
         """Without a `chat`, the answer's text follows the prompt's directly."""
-        if not len(ids):
-            raise Fp8KitError("the prompt is empty")
-        room = self.max_length - len(ids)
-        if room < (params.max_tokens != 0):
-            need = f"the prompt has {len(ids)}, which leaves none for the answer"
-            raise ContextOverflow(self.max_length, len(ids), need)
+        room = self._room(ids, params)
         prompt = self.token_ids(ids, "the prompt")
         self.token_ids(params.logit_bias or (), "logit_bias")
         stop_tokens = self._stop_tokens(params)
@@ -129,7 +169,9 @@ class Frontend:
         for index in range(params.n):
             text = self._text_stream(prompt, params, chat)
             constraint = Constraint(grammar, len(prompt)) if grammar else None
-            generation = Generation(prompt, params, index, text, stop_tokens, limit, self.vocab, constraint, scope)
+            generation = Generation(
+                prompt, params, index, text, stop_tokens, limit, self.vocab, constraint, scope, images
+            )
             generations.append(generation)
         return generations
 
@@ -141,6 +183,21 @@ class Frontend:
         if ids and not 0 <= min(ids) <= max(ids) < self.vocab:
             raise Fp8KitError(f"{what} has a token id outside the vocabulary, 0 to {self.vocab - 1}")
         return ids
+
+    def _room(self, ids: Sequence[int], params: SamplingParams) -> int:
+        """For the answer."""
+        if not len(ids):
+            raise Fp8KitError("the prompt is empty")
+        room = self.max_length - len(ids)
+        if room < (params.max_tokens != 0):
+            need = f"the prompt has {len(ids)}, which leaves none for the answer"
+            raise ContextOverflow(self.max_length, len(ids), need)
+        return room
+
+    def _check_uncut(self, ids: Sequence[int], images: list[Measured], params: SamplingParams) -> None:
+        """`images` are in the prompt's order."""
+        if params.truncate_prompt_tokens and find_runs(ids, (image.ids for image in images)) is None:
+            raise Fp8KitError(f"truncate_prompt_tokens would cut {images[0].loaded.name}: raise it, or leave that out")
 
     def _stop_tokens(self, params: SamplingParams) -> set[int]:
         tokens = set(self.token_ids(params.stop_token_ids or (), "stop_token_ids"))
@@ -154,7 +211,17 @@ class Frontend:
         return TextStream(self.tokenizer, [], params.stop_strings, params.skip_special_tokens, chat.delimiters)
 
 
-def _scope(owner: tuple[str | None, ...]) -> bytes:
+def _placed(
+    ids: Sequence[int], order: Sequence[int], images: Sequence[Measured], encoded: Sequence[EncodedImage]
+) -> tuple[PlacedImage, ...]:
+    starts = find_runs(ids, (encoded[number].ids for number in order))
+    if starts is None:
+        raise Fp8KitError("the prompt lacks an image's tokens: the model's tokenizer and its processor disagree")
+    pairs = zip(starts, order, strict=True)
+    return tuple(PlacedImage(start, images[number].loaded.digest, encoded[number]) for start, number in pairs)
+
+
+def scope_of(owner: tuple[str | None, ...]) -> bytes:
     """Empty for a client with no name."""
     if not any(owner):
         return b""

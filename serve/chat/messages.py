@@ -2,29 +2,54 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from ..outputs import ToolCall
 from ..params import SamplingParams
 from .events import Reasoning, Text
 
+if TYPE_CHECKING:
+    from PIL.Image import Image as Picture
+
 Prompt = str | Sequence[int]
+
+
+class Base64(NamedTuple):
+    text: str
+
+
+# A string is a URL. No protocol makes a Path, so no client can have a file read.
+ImageSource: TypeAlias = "str | Base64 | bytes | Path | Picture"
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    source: ImageSource = field(repr=False)
+    place: str  # in the request, such as messages[0].content[1]
+
+    @property
+    def name(self) -> str:
+        return f"the image at {self.place}"
 
 
 @dataclass(frozen=True)
 class Media:
-    """An image, a sound, a file or the like. It is refused by this name."""
+    """A sound, a video, a file or the like. It is refused by this name."""
 
     kind: str
+
+
+Shown = Text | Image | Media  # what a message's content holds
 
 
 @dataclass(frozen=True)
 class ToolResult:
     call_id: str | None
-    parts: tuple[Text | Media, ...]
+    parts: tuple[Shown, ...]
 
 
-Part = Text | Media | Reasoning | ToolCall | ToolResult
+Part = Shown | Reasoning | ToolCall | ToolResult
 
 
 @dataclass(frozen=True)
@@ -58,6 +83,16 @@ class Conversation:
     reply: bool = True  # the template opens the assistant's turn
     continues: bool = False  # the answer goes on from the last message
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
+
+    @property
+    def images(self) -> list[Image]:
+        """In order. An image's number is its index here."""
+        images = []
+        for message in self.messages:
+            for part in message.parts:
+                shown = part.parts if isinstance(part, ToolResult) else (part,)
+                images += [inner for inner in shown if isinstance(inner, Image)]
+        return images
 
 
 @dataclass(frozen=True, kw_only=True)

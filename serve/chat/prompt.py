@@ -1,9 +1,10 @@
 """From a conversation to the prompt's text, and from any prompt to tokens that fit the context."""
 
+import itertools
 from collections.abc import Sequence
 
 from fp8_format.errors import ContextOverflow, Fp8KitError
-from fp8_format.models.control import last_characters
+from fp8_format.models.control import ChatText, last_characters
 from fp8_format.models.tokenizer import Tokenizer
 
 from ..params import SamplingParams
@@ -15,7 +16,7 @@ _CUT_TOKENS = 32  # more than cutting a text in two can add
 _LONGEST_TOKEN = 128  # characters, for cutting a text of which only the last tokens are wanted
 
 
-def render(tokenizer: Tokenizer, conversation: Conversation, written_form: str) -> str:
+def render(tokenizer: Tokenizer, conversation: Conversation, written_form: str, placeholder: str = "") -> ChatText:
     """`written_form` is how earlier calls go into the text, if the template shows none."""
     if conversation.reply and conversation.continues:
         raise Fp8KitError("continue_final_message needs add_generation_prompt to be false")
@@ -26,8 +27,9 @@ def render(tokenizer: Tokenizer, conversation: Conversation, written_form: str) 
         variables["tools"] = [spell_tool(tool) for tool in conversation.tools]
     if conversation.continues:
         variables["continue_final_message"] = True
-    turns = [spell_message(message) for message in conversation.messages]
-    return tokenizer.conversations.render(turns, conversation.reply, variables, written_form)
+    image_numbers = itertools.count()
+    turns = [spell_message(message, image_numbers) for message in conversation.messages]
+    return tokenizer.conversations.render(turns, conversation.reply, variables, written_form, placeholder)
 
 
 class PromptEncoder:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fp8_format.errors import Fp8KitError
+from fp8_format.models.control import ChatText
 from fp8_format.models.tokenizer import Tokenizer
 
 from ..engine.grammar import Shape
@@ -22,7 +23,7 @@ ChatReader = AnswerReader | OwnReader
 
 
 class Chat(NamedTuple):
-    text: str  # the prompt
+    text: ChatText  # the prompt
     shape: Shape
     reading: Reading | OwnReading | None  # None if an answer is all content
     delimiters: dict[int, str]  # the control tokens that the reader must see
@@ -34,9 +35,13 @@ class Chat(NamedTuple):
 
 
 def prepare_chat(
-    tokenizer: Tokenizer, conventions: ChatConventions, conversation: Conversation, structured: bool
+    tokenizer: Tokenizer,
+    conventions: ChatConventions,
+    conversation: Conversation,
+    structured: bool,
+    placeholder: str = "",
 ) -> Chat:
-    """`structured` says that the answer has a schema or the like."""
+    """`structured` says that the answer has a schema or the like. The template writes a `placeholder` for an image."""
     tools, forced = _chosen(conversation)
     free = bool(tools) and not forced
     form, alphabet = conventions.format, conventions.alphabet
@@ -44,7 +49,7 @@ def prepare_chat(
     _check(conventions, tools, free)
     if free and structured and not marker:
         raise Fp8KitError("this model cannot choose between tools and structured output: drop one, or set tool_choice")
-    text = render(tokenizer, conversation, conventions.written_form)
+    text = render(tokenizer, conversation, conventions.written_form, placeholder)
 
     begun, closed = _state_of_thought(conventions, text)
     bound = forced or structured

@@ -1,4 +1,4 @@
-"""Chat with a model in the terminal. Ctrl-D leaves, and /clear starts a new conversation."""
+"""Chat with a model in the terminal. /image PATH adds a picture, /clear starts again, and Ctrl-D leaves."""
 
 import sys
 

@@ -143,7 +143,7 @@ def test_logit_bias_and_ignore_eos(live):
         ({"response_format": {"type": "xml"}}, "response_format"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]},
-            "image_url",
+            "takes no images",
         ),
         ({"messages": [{"role": "function", "content": "x"}]}, "function"),
         ({"messages": [{"role": "user"}]}, "content"),

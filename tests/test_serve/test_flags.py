@@ -64,6 +64,8 @@ def test_vllms_spellings_give_vllms_values(parsed, flags, name, value):
         ("m -dp 8", "start a server for each replica"),
         ("m --load-format dummy", "only auto or"),
         ("m --hf-overrides {}", "edit config.json"),
+        ("m --mm-processor-kwargs.max_pixels 1000", "edit the processor's settings"),
+        ("m --allowed-local-media-path /", "reads no local files"),
         ("m --max-model-len 1.5K", "is not a size"),
         ("--api-key m", "model is required"),
         ("--api-key secret m --served-model-name a b", "put it first"),
@@ -91,6 +93,33 @@ def test_a_refusal_names_the_flag_at_fault(parsed, capsys, line, words):
 def test_a_bare_model_never_becomes_a_key_or_a_name(parsed, line, keys, names):
     args = parsed(line)
     assert (args.model, args.api_key, args.served_model_name) == ("m", keys, names)
+
+
+@pytest.mark.parametrize(
+    ("flags", "limit"),
+    [
+        ("", 100),
+        ("""--limit-mm-per-prompt '{"image": 4, "video": 0}'""", 4),
+        ("""--limit-mm-per-prompt '{"image": {"count": 3, "width": 512}}'""", 3),
+        ("--limit-mm-per-prompt image=2,video=1", 2),
+        ("--limit-mm-per-prompt.video 0", 100),
+        ("--limit-mm-per-prompt.image 0", 0),
+    ],
+)
+def test_the_count_of_images_is_read_as_in_vllm(parsed, flags, limit):
+    settings = read_settings(parsed(f"m {flags}"))
+    assert (settings.image_limit(), settings.language_model_only) == (limit, limit == 0)
+
+
+def test_media_domains_are_whole_host_names_and_never_the_model(parsed):
+    settings = read_settings(parsed("--allowed-media-domains A.example ::1 m"))
+    assert (settings.model, settings.media_hosts()) == ("m", {"a.example", "::1"})
+    for flags in ("--allowed-media-domains https://a.example", "--allowed-media-domains '*.example'"):
+        with pytest.raises(Fp8KitError, match="whole host names"):
+            read_settings(parsed(f"m {flags}"))
+    for limit in ("4", "images=4", """'{"image": -1}'""", """'{"image": "4"}'"""):
+        with pytest.raises(Fp8KitError, match="must give a count"):
+            read_settings(parsed(f"m --limit-mm-per-prompt {limit}"))
 
 
 def test_either_variable_guards_the_server_and_the_flag_replaces_both(parsed, monkeypatch):

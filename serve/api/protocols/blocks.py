@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 from ...chat.events import Text
-from ...chat.messages import Media, Message
+from ...chat.messages import Base64, Image, Media, Message, Shown
 from ..errors import ApiError
 from ..limits import MAX_MESSAGES
 from .exchange import Json
@@ -30,14 +30,27 @@ def read_string(block: Json, key: str, field: str) -> str:
     return value
 
 
-def read_part(block: Json, field: str) -> Text | Media:
+def read_part(block: Json, field: str, place: str) -> Shown:
+    """`place` is the block's in the body, such as input[0].content[1]."""
     if block.get("type") in _TEXT_TYPES:
         return Text(read_string(block, "text", field))
+    match block:
+        case {"type": "input_image", "image_url": str(url) | {"url": str(url)}}:
+            return Image(url, place)
+        case {"type": "image", "source": {"type": "url", "url": str(url)}}:
+            return Image(url, place)
+        case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+            return Image(Base64(data), place)
+        case {"type": "input_image"}:
+            raise ApiError(400, f"the 'input_image' at {place} needs an image_url: no files are stored here", field)
+        case {"type": "image"}:
+            raise ApiError(400, f"the 'image' at {place} needs a source with base64 data or a url", field)
     return Media(str(block.get("type")))
 
 
-def read_parts(content: Any, field: str) -> tuple[Text | Media, ...]:
-    return tuple(read_part(block, field) for block in read_blocks(content, field))
+def read_parts(content: Any, field: str, place: str) -> tuple[Shown, ...]:
+    blocks = read_blocks(content, field)
+    return tuple(read_part(block, field, f"{place}[{index}]") for index, block in enumerate(blocks))
 
 
 def as_turns(messages: Iterable[Message], joined_roles: tuple[str, ...], field: str) -> tuple[Message, ...]:

@@ -38,6 +38,8 @@ UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "logits_processors": ([],),
     "logprob_token_ids": ([],),
     "vllm_xargs": ({},),
+    "mm_processor_kwargs": ({},),
+    "media_io_kwargs": ({},),
     "watermarking": (False,),
     "truncation_side": ("left",),
     "return_token_ids": (False,),

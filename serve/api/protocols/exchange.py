@@ -1,7 +1,7 @@
 """What the server asks of a protocol."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -9,7 +9,7 @@ from fp8_format.models.tokenizer import Tokenizer
 
 from ...chat.answers import Answer, Whole
 from ...chat.events import Event
-from ...chat.messages import Request
+from ...chat.messages import Conversation, Request
 from ..errors import ApiError
 from .body import Body
 
@@ -22,6 +22,14 @@ class Frame(NamedTuple):
 
     data: Json | str  # a string is sent as it is
     name: str = ""
+
+
+class FromPrompt(NamedTuple):
+    """What a route that needs no engine returns, if its answer is made from a conversation's rendered prompt."""
+
+    conversation: Conversation
+    answer: Callable[[str], Json]
+    owner: tuple[str | None, ...] = ()
 
 
 @dataclass(frozen=True)

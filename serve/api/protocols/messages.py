@@ -2,6 +2,7 @@
 
 import json
 import uuid
+from functools import partial
 from typing import Any
 
 from ...chat.answers import Whole
@@ -11,7 +12,7 @@ from ...chat.messages import Request
 from ...outputs import ToolCall
 from ..errors import ApiError, Overflow
 from ..limits import MAX_TOKENIZED
-from .exchange import Context, Exchange, Frame, Json
+from .exchange import Context, Exchange, Frame, FromPrompt, Json
 from .messages_body import MessagesBody
 
 # Clients send back only the thinking that has a signature. They are trusted with their own history, so none is checked.
@@ -116,9 +117,12 @@ class Messages(Exchange):
         return _event("content_block_delta", index=self._index, delta={"type": kind, **fields})
 
 
-def count_tokens(frontend: Frontend, body: MessagesBody) -> Json:
+def count_tokens(frontend: Frontend, body: MessagesBody) -> FromPrompt:
     """Also of a prompt that is too long for the context."""
-    text = frontend.render(body.conversation()).text
+    return FromPrompt(body.conversation(), partial(_count, frontend), body.owner)
+
+
+def _count(frontend: Frontend, text: str) -> Json:
     if len(text) > MAX_TOKENIZED:
         raise ApiError(400, f"up to {MAX_TOKENIZED} characters can be tokenized at once", "messages")
     return {"input_tokens": len(frontend.tokenizer.encode(text, special_tokens=False))}

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from ...chat.dicts import read_tools
 from ...chat.events import Reasoning, Text
-from ...chat.messages import Conversation, Media, Message, Part, Request, ToolResult
+from ...chat.messages import Conversation, Message, Part, Request, Shown, ToolResult
 from ...outputs import ToolCall
 from ...params import SamplingParams, StructuredOutputs
 from ..errors import ApiError
@@ -84,15 +84,19 @@ class MessagesBody(Body):
             top_k=self.top_k,
             structured_outputs=StructuredOutputs(json=form.json_schema) if form else None,
         )
-        return Request(params=params, conversation=conversation, owner=(self.metadata.user_id, self.cache_salt))
+        return Request(params=params, conversation=conversation, owner=self.owner)
+
+    @property
+    def owner(self) -> tuple[str | None, ...]:
+        return self.metadata.user_id, self.cache_salt
 
     def conversation(self) -> Conversation:
         given = self.messages
         if not isinstance(given, list) or not given or not all(isinstance(message, dict) for message in given):
             raise ApiError(400, "messages must be a list of one or more objects with a role and content", "messages")
-        messages = _read_system(self.system, "system")
-        for message in given:
-            messages += _read_message(message)
+        messages = _read_system(self.system, "system", "system")
+        for index, message in enumerate(given):
+            messages += _read_message(message, f"messages[{index}].content")
         turns = as_turns(messages, ("user", "assistant"), "messages")
         prefilled = turns[-1].role == "assistant" and isinstance(turns[-1].parts[-1], Text)
         choice = self.tool_choice
@@ -128,9 +132,9 @@ def _function(tool: Json) -> Json:
     return {key: value for key, value in function.items() if value is not None}
 
 
-def _read_system(content: Any, field: str) -> list[Message]:
+def _read_system(content: Any, field: str, place: str) -> list[Message]:
     parts = []
-    for part in read_parts(content, field):
+    for part in read_parts(content, field, place):
         if isinstance(part, Text):
             part = Text(_BILLING_LINE.sub("", part.text))
         if part != Text(""):
@@ -138,41 +142,46 @@ def _read_system(content: Any, field: str) -> list[Message]:
     return [Message("system", tuple(parts))] if parts else []
 
 
-def _read_message(message: Json) -> list[Message]:
+def _read_message(message: Json, place: str) -> list[Message]:
     role = message.get("role")
     if role == "system":
-        return _read_system(message.get("content"), "messages")
-    blocks = read_blocks(message.get("content"), "messages")
+        return _read_system(message.get("content"), "messages", place)
+    blocks = _placed_blocks(message.get("content"), place)
     if role == "user":
         return list(_read_user(blocks))
     if role == "assistant":
-        parts = [_read_assistant_block(block) for block in blocks if block.get("type") != "redacted_thinking"]
+        parts = [_read_assistant_block(block, at) for block, at in blocks if block.get("type") != "redacted_thinking"]
         return [Message("assistant", (part,)) for part in parts if part != Text("")]
     raise ApiError(400, f"the role {str(role)[:40]!r} is not supported: use user, assistant or system", "messages")
 
 
-def _read_user(blocks: list[Json]) -> Iterator[Message]:
-    for block in blocks:
+def _placed_blocks(content: Any, place: str) -> list[tuple[Json, str]]:
+    return [(block, f"{place}[{index}]") for index, block in enumerate(read_blocks(content, "messages"))]
+
+
+def _read_user(blocks: list[tuple[Json, str]]) -> Iterator[Message]:
+    for block, place in blocks:
         if block.get("type") == "tool_result":
-            yield Message("tool", (_read_result(block),))
+            yield Message("tool", (_read_result(block, place),))
         else:
-            yield Message("user", (read_part(block, "messages"),))
+            yield Message("user", (read_part(block, "messages", place),))
 
 
-def _read_result(block: Json) -> ToolResult:
-    parts = [_read_result_block(inner) for inner in read_blocks(block.get("content") or [], "messages")]
+def _read_result(block: Json, place: str) -> ToolResult:
+    blocks = _placed_blocks(block.get("content") or [], f"{place}.content")
+    parts = [_read_result_block(inner, at) for inner, at in blocks]
     if block.get("is_error"):  # no template has a field for it
         parts.insert(0, Text("Error:"))
     return ToolResult(read_string(block, "tool_use_id", "messages"), tuple(parts))
 
 
-def _read_result_block(block: Json) -> Text | Media:
+def _read_result_block(block: Json, place: str) -> Shown:
     if block.get("type") == "tool_reference":  # found by a search among tools, all of which the model is shown
         return Text(read_string(block, "tool_name", "messages"))
-    return read_part(block, "messages")
+    return read_part(block, "messages", place)
 
 
-def _read_assistant_block(block: Json) -> Part:
+def _read_assistant_block(block: Json, place: str) -> Part:
     match block.get("type"):
         case "thinking":
             return Reasoning(read_string(block, "thinking", "messages"))
@@ -181,4 +190,4 @@ def _read_assistant_block(block: Json) -> Part:
                 raise ApiError(400, "each 'tool_use' in messages needs an object as its input", "messages")
             call_id = read_string(block, "id", "messages")
             return ToolCall(call_id, read_string(block, "name", "messages"), json.dumps(block["input"]))
-    return read_part(block, "messages")
+    return read_part(block, "messages", place)

@@ -43,6 +43,7 @@ class ResponsesBody(OpenAIBody):
         "background": (False,),
         "truncation": ("disabled",),
         "top_logprobs": (0,),
+        **dict.fromkeys(("mm_processor_kwargs", "media_io_kwargs"), ({},)),
         **dict.fromkeys(("previous_response_id", "conversation", "prompt", "moderation", "structured_outputs"), ()),
     }
 
@@ -100,7 +101,8 @@ class ResponsesBody(OpenAIBody):
         return self.input
 
     def _conversation(self) -> Conversation:
-        messages = [message for message in map(_read_item, self._items()) if message]
+        read = (_read_item(item, f"input[{index}]") for index, item in enumerate(self._items()))
+        messages = [message for message in read if message]
         if self.instructions:
             messages.insert(0, Message("system", (Text(self.instructions),)))
         tools = read_tools(tool.function for tool in self.offered)
@@ -127,7 +129,7 @@ class ResponsesBody(OpenAIBody):
         )
 
 
-def _read_item(item: Json) -> Message | None:
+def _read_item(item: Json, place: str) -> Message | None:
     """None for an item that says nothing to the model."""
     kind = item.get("type") or "message"
     match kind:
@@ -135,9 +137,9 @@ def _read_item(item: Json) -> Message | None:
             role = str(item.get("role"))
             if role not in _ROLES:
                 raise ApiError(400, f"the role {role[:40]!r} is not supported: use {', '.join(_ROLES)}", "input")
-            return Message(_ROLES[role], read_parts(item.get("content"), "input"))
+            return Message(_ROLES[role], read_parts(item.get("content"), "input", f"{place}.content"))
         case "reasoning":
-            parts = read_parts(item.get("content") or item.get("summary") or [], "input")
+            parts = read_parts(item.get("content") or item.get("summary") or [], "input", place)
             thought = "\n".join(part.text for part in parts if isinstance(part, Text))
             return Message("assistant", (Reasoning(thought),)) if thought else None
         case "function_call":
@@ -145,8 +147,8 @@ def _read_item(item: Json) -> Message | None:
         case "custom_tool_call":
             return _earlier_call(item, json.dumps({"input": read_string(item, "input", "input")}))
         case "function_call_output" | "custom_tool_call_output":
-            result = ToolResult(read_string(item, "call_id", "input"), read_parts(item.get("output"), "input"))
-            return Message("tool", (result,))
+            call_id = read_string(item, "call_id", "input")
+            return Message("tool", (ToolResult(call_id, read_parts(item.get("output"), "input", f"{place}.output")),))
         case "additional_tools" | "web_search_call":
             return None
     raise ApiError(400, f"input of type {str(kind)[:40]!r} is not supported", "input", "unsupported_parameter")

@@ -1,0 +1,1 @@
+"""From the image parts of a conversation to the rows that the engine is given."""
