@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 
+from fp8_format.discovery.mixing import Unpackable
 from fp8_kernels.operands import Batch
 
 from .calls import Calls
@@ -96,6 +97,8 @@ class Rotaries:
 
     def rotations(self, places: Tensor) -> dict[int, Tensor]:
         """By the id of each table: its rows for tokens with these positions, [axes, tokens]."""
+        if self.switch and self.switch < self.longest:
+            raise Unpackable("its rotation has several axes, and changes with a sequence's length")
         return {
             table: fold(rotary.at(places)).transpose(0, 1).flatten(1).contiguous()
             for table, (rotary, fold) in self._makers.items()

@@ -28,7 +28,8 @@ CAUSAL = list(auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 WRAPPERS = _installed(
     "qwen3_vl qwen3_vl_moe qwen2_5_vl idefics3 smolvlm internvl paligemma llava_next glm4v qwen2_audio voxtral "
     "granite_speech kimi_k25 aya_vision cohere2_vision deepseek_vl exaone4_5 glm46v glm4v_moe glm_ocr "
-    "granite4_vision idefics2 lfm2_vl lighton_ocr llava llava_onevision mistral3 ovis2 paddleocr_vl qwen2_vl vipllava"
+    "granite4_vision idefics2 lfm2_vl lighton_ocr llava llava_onevision mistral3 ovis2 paddleocr_vl qwen2_vl vipllava "
+    "cohere_compass hunyuan_vl hyperclovax_vision_v2 janus lfm3_vl llava_onevision1_5 muse_glimmer video_llama_3"
 )
 WRAPPERS = [name for name in WRAPPERS if name not in CAUSAL]
 MOST_WANTED = _installed(

@@ -10,9 +10,13 @@ from typing import NamedTuple
 import pytest
 import torch
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from census import CAUSAL, WRAPPERS, Unbuildable, load_plain, save_census_model
 from census_serving import proved_runner, torch_ops_in_a_layer
+from census_sight import image_cell
+from census_towers import NEED_EXTRA, TOWERS
+from census_vision import cells_with_vision
 from fp8_format import Fp8KitError
 from fp8_format.checkpoint.in_transformers import STOP
 from fp8_format.checkpoint.validation import open_checkpoint
@@ -22,6 +26,11 @@ from quantize.compat.engines import findings
 
 PAGE = Path(__file__).parents[2] / "docs/architectures.md"
 TYPES = sorted({*CAUSAL, *WRAPPERS})
+WITH_IMAGES = [kind for kind in TYPES if kind in TOWERS]
+UNTRIED = {*MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES} - {
+    *TOWERS,
+    "mistral4",
+}  # which is listed there, but has no tower
 ROUNDING = 0.035  # FP8 moves a matrix of normal values by 2.7%
 # What makers' own FP8 releases always quantize, by the names that most models use.
 _USUAL = re.compile(r"(self_attn\.(q|k|v|o|qkv)_proj|mlp\.(gate|up|down|gate_up)_proj)\.weight$|\.experts\.(?!.*bias)")
@@ -34,6 +43,7 @@ class Row(NamedTuple):
     in_transformers: str = ""
     served: str = ""
     torch_ops: str = ""  # left in a layer, if it is traced
+    images: str = ""
 
     def __str__(self):
         return f"| {' | '.join(self)} |"
@@ -151,13 +161,33 @@ def _row(model_type):
             return Row(f"`{model_type}`", f"FAILED: {error!r:.300}")
 
 
-if __name__ == "__main__":
-    with ProcessPoolExecutor() as pool:
-        rows = list(pool.map(_row, TYPES))
+def _images(model_type):
+    if model_type not in TOWERS:
+        return "not tried" if model_type in UNTRIED else ""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            if model_type in NEED_EXTRA:
+                return cells_with_vision([model_type], Path(folder))[model_type]
+            return image_cell(model_type, Path(folder))
+        except Exception as error:
+            return f"FAILED: {error!r:.300}"
+
+
+def _whole_row(model_type):
+    return _row(model_type)._replace(images=_images(model_type))
+
+
+def write_page(rows):
     head, header = re.match(r"(?s)(.*)## The census\n.*?(\| .*?\|\n\|-.*?\n)", PAGE.read_text()).groups()
     counts = f"Of {len(rows)} types, {sum(row.quantized.startswith('yes') for row in rows)} quantize"
     served = [row.served for row in rows if row.served not in ("", "refused")]
     counts += f", and {len(served)} are served: {served.count('packed')} packed, and"
-    counts += f" {sum(bool(row.torch_ops) for row in rows)} traced,"
+    counts += f" {sum(bool(row.torch_ops) for row in rows)} traced."
+    counts += f" {sum(row.images.startswith('yes') for row in rows)} take images. That is"
     intro = f"## The census\n\n{counts} with transformers {transformers.__version__}.\n\n"
     PAGE.write_text(head + intro + header + "".join(f"{row}\n" for row in rows))
+
+
+if __name__ == "__main__":
+    with ProcessPoolExecutor() as pool:
+        write_page(list(pool.map(_whole_row, TYPES)))

@@ -258,7 +258,6 @@ TOWERS = {
         _vision(16) | {"image_token_index": "<image>"},
         {"size": _square(16), "image_seq_length": 16},
     ),
-    "qianfan_ocr": _INTERNVL._replace(written="<image>\n"),
     "qwen2_5_vl": _QWEN2.but(config=_WINDOWED),
     "qwen2_vl": _QWEN2,
     "qwen3_5": _QWEN3_5,
@@ -272,4 +271,14 @@ TOWERS = {
     "video_llama_3": _QWEN2._replace(text={}).but(pixels={"merge_size": 2}),
     "vipllava": _LLAVA.but(config={"vision_feature_layers": [-2, -1], "vision_feature_layer": [-2, -1]}),
 }
-NEED_EXTRA = {"cohere2_vision", "gemma4_unified", "kimi_k25", "lfm2_vl", "llama4", "smolvlm"}  # fp8kit[vision]
+# Their processors need fp8kit[vision].
+NEED_EXTRA = {
+    "cohere2_vision",
+    "gemma4_unified",
+    "kimi_k25",
+    "lfm2_vl",
+    "llama4",
+    "mistral3",
+    "muse_glimmer",
+    "smolvlm",
+}

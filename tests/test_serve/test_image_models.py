@@ -21,6 +21,9 @@ from census_sight import (
     prompt_with,
     stepped_logits,
 )
+from census_towers import TOWERS
+from fp8_format.files.source import open_source
+from fp8_format.models.processor import Processor
 from models import DEVICE
 from quantize import quantize
 from serve.model import model as model_module
@@ -33,14 +36,13 @@ pytestmark = pytest.mark.slow
 TEXT_ONLY = dict.fromkeys(range(256, 512), -100)  # transformers would want pixels for a placeholder in the answer
 
 
+def quantized_in(folder, kind, **overrides):
+    return quantize(save_image_model(folder / "source", kind, **overrides), folder / "out")
+
+
 @pytest.fixture(scope="module")
 def seeing(tmp_path_factory):
-    @cache
-    def make(kind, **overrides):
-        folder = tmp_path_factory.mktemp(kind)
-        return quantize(save_image_model(folder / "source", kind, **overrides), folder / "out")
-
-    return make
+    return cache(lambda kind: quantized_in(tmp_path_factory.mktemp(kind), kind))
 
 
 def started(out, **settings):
@@ -169,6 +171,17 @@ def test_a_model_whose_images_are_seen_beyond_its_window_is_refused(seeing, monk
 
 def test_a_model_with_other_experts_for_images_is_refused(seeing):
     assert "from the plain forward's" in refusal(seeing("ernie4_5_vl_moe"))
+
+
+def test_a_model_with_several_axes_and_other_angles_for_a_long_context_is_refused(tmp_path):
+    factors = {"short_factor": [1.0] * 8, "long_factor": [2.0] * 8, "original_max_position_embeddings": 128}
+    rope = TOWERS["qwen3_vl"].text["rope_parameters"] | factors | {"rope_type": "longrope", "factor": 2.0}
+    assert "changes with a sequence's length" in refusal(quantized_in(tmp_path, "qwen3_vl", rope_parameters=rope))
+
+
+def test_company_is_checked_in_the_chat_templates_own_words(seeing):
+    prompt = Processor(open_source(str(seeing("qwen3_vl")))).sample_prompt()
+    assert prompt == "<s>[user]{0}two{0}\n".format(TOWERS["qwen3_vl"].written)
 
 
 def test_the_check_of_company_runs_none_of_the_towers_layers(seeing, monkeypatch):
