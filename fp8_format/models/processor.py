@@ -72,7 +72,8 @@ class Processor:
 
 def _load(source: Source) -> Any:
     """Without its parts for video and sound, which need packages that images do not."""
-    from transformers import AutoImageProcessor
+    # In transformers 5.17, the top-level name needs torchvision.
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
     from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES, processor_class_from_name
 
     files = [read_json_object(path) for name in _SETTINGS if (path := source.find(name))]

@@ -1,6 +1,7 @@
 """A tiny random model that takes images, saved with its real processor."""
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from PIL import Image
@@ -49,7 +50,12 @@ def save_image_model(folder, model_type, dtype=torch.float32, **overrides):
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     tokenizer.add_tokens(tower.special, special_tokens=True)
     tokenizer.save_pretrained(folder)
-    processor = own_processor(folder, model_type)
+    try:
+        processor = own_processor(folder, model_type)
+    except ImportError:
+        if not transformers.__version__.startswith("5.17."):
+            raise
+        pytest.skip(f"transformers 5.17 has the processor of {model_type} only with torchvision")
     processor.tokenizer.chat_template = processor.chat_template
     present = [name for name in processor.get_attributes() if getattr(processor, name) is not None]
     type(processor).get_attributes = classmethod(lambda _: present)
