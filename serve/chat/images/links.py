@@ -19,7 +19,6 @@ from fp8_format.models.pictures import MAX_BYTES, TOO_MANY_BYTES
 SECONDS = 10  # for a link, with its redirects
 MAX_REDIRECTS = 5
 
-_CONNECTIONS = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
 _HEADERS = {"User-Agent": f"fp8kit/{__version__}", "Accept": "image/png, image/jpeg, image/webp, */*;q=0.5"}
 _REDIRECTS = (301, 302, 303, 307, 308)
 _RESERVED = "%/?:@!$&'()*+,;=[]"
@@ -64,7 +63,7 @@ def _allowed(url: str, hosts: Collection[str], verb: str) -> SplitResult:
 @contextlib.contextmanager
 def _response(link: SplitResult, deadline: float) -> Iterator[http.client.HTTPResponse]:
     """A socket's own timeout starts afresh with each byte, so a timer cuts the connection at the deadline."""
-    kind = _CONNECTIONS[link.scheme]
+    kind = http.client.HTTPSConnection if link.scheme == "https" else http.client.HTTPConnection
     left = max(deadline - time.monotonic(), 0.001)
     connection = kind(link.hostname or "", link.port or kind.default_port, timeout=left)
     target = (link.path or "/") + (f"?{link.query}" if link.query else "")
