@@ -74,6 +74,13 @@ class Calls:
         return _rotation(table, batch).index_select(0, batch.angles)
 
     @traced
+    def places(self, batch: Batch) -> Tensor:
+        """The positions of a rotation with several axes, which images move. A traced model uses `angles`."""
+        if isinstance(batch, ImageBatch) and batch.places is not None:
+            return batch.places[:, None]
+        return batch.angles[None].long()
+
+    @traced
     def place(self, x: Tensor, level: int, batch: Batch) -> Tensor:
         """Images' rows take the place of their tokens' embeddings at level 0, and are added at the others."""
         if not isinstance(batch, ImageBatch) or not len(batch.replaced):

@@ -103,6 +103,7 @@ def image_cell(model_type, folder):
     out = quantize(save_image_model(folder / "source", model_type), folder / "out")
     with contextlib.closing(image_runner(out)) as runner:
         if not runner.model.spec.no_images:
+            assert runner.model.spec.traced, runner.model.spec.faults
             assert_sees(runner, out)
             return "yes, with the extra" if model_type in NEED_EXTRA else "yes"
         assert not runner.model.encoder

@@ -15,7 +15,6 @@ from fp8_kernels.operands import Attention, Batch, Recurrence
 
 from ..caches import Caches, CacheSpec, grouped
 from ..calls import Calls
-from ..images.batch import ImageBatch
 from ..images.encoded import ImageLayout
 from ..layers import AttentionLayer, StateLayer
 from .base import selecting
@@ -69,7 +68,7 @@ class Packed:
                 changes.enter_context(module.register_forward_pre_hook(partial(_count, positions[0]), with_kwargs=True))
             for level, module in enumerate(self._image_levels):
                 changes.enter_context(module.register_forward_hook(partial(step.place, level)))
-            places = _places(batch) if self._has_axes else positions
+            places = self._calls.places(batch) if self._has_axes else positions
             return model(input_ids=ids, position_ids=places, use_cache=False).logits[0]
 
 
@@ -93,7 +92,10 @@ class _Step:
         if layer.absorbed:
             unrotated, queries = queries.split_with_sizes([layer.absorbed.to_latent.columns, keys.shape[3]], dim=3)
             latent = [self._rows(unrotated), calls.by_head(self._batch, len(layer.heads))]
-        qkv = torch.cat([self._rows(part) for part in (queries, keys, values)], dim=1)
+        parts: list[Any] = [self._rows(part) for part in (queries, keys, values)]
+        if layer.absorbed:
+            parts[2] = calls.linear(parts[2], layer.absorbed.rounding)
+        qkv = torch.cat(parts, dim=1)
         mixed = calls.attend(qkv, layer, self._batch, self._caches, *latent)
         return mixed.view(1, len(mixed), layer.whole.heads, -1).to(queries.dtype), None
 
@@ -131,13 +133,6 @@ class _Positions:
 
     def update(self, keys: Tensor, values: Tensor, *_args: Any, **_kwargs: Any) -> tuple[Tensor, Tensor]:
         return keys, values
-
-
-def _places(batch: Batch) -> Tensor:
-    """The positions of a rotation with several axes, which images move."""
-    if isinstance(batch, ImageBatch) and batch.places is not None:
-        return batch.places[:, None]
-    return batch.angles[None].long()
 
 
 def _count(positions: Tensor, module: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
