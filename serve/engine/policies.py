@@ -55,7 +55,7 @@ def make_speculator(
     speculation = settings.speculation()
     if speculation is None:
         return None
-    if settings.speculative_config == "auto" and not (spec.exact and costs.exact):
+    if settings.speculative_config == "auto" and (spec.stateful or not (spec.exact and costs.exact)):
         return None
     if spec.stateful:
         logger.warning("speculation is off: this model keeps a state, which a wrong guess would spoil")

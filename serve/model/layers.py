@@ -25,7 +25,7 @@ class Linear:
     precise: bool = False  # its result is float32
     own_rows: Tensor | None = None  # ascending; None is all
     own_columns: range | None = None  # then the ranks' results are summed
-    by_head: bool = False  # it has this rank's heads for experts, and so is not split again
+    derived: bool = False  # made for this rank from another's weight, and so not split again
     overlaps: bool = False  # other ranks may hold some of `own_rows` too
     weight: Weight | None = None
     quantizer: Quantizer | None = None  # of its input
@@ -33,7 +33,7 @@ class Linear:
 
     def load(self, split: Split) -> None:
         """Unless a better share was found, each rank computes some of the rows, and all are gathered."""
-        undecided = self.own_rows is None and self.own_columns is None and not self.by_head
+        undecided = self.own_rows is None and self.own_columns is None and not self.derived
         if undecided and 1 < split.size <= self.rows:
             self.own_rows = indices(split.share(self.rows))
         self.weight, self.quantizer = self.read(self.own_rows, self.own_columns)
@@ -52,8 +52,9 @@ class Linear:
 
 
 class Absorbed(NamedTuple):
-    """Latent attention's expansion, moved out of the cache. Each has one of this rank's heads for an expert."""
+    """Latent attention's expansion, moved out of the cache. The last two have this rank's heads for experts."""
 
+    rounding: Linear  # the identity, with the expansion's quantizer: the cache holds what that would have been given
     to_latent: Linear  # from the part of a query that is not rotated
     from_latent: Linear  # from the mixed latents to a head's result
 

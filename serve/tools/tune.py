@@ -66,7 +66,7 @@ def tune_model(settings: Settings, timer: "Timer", most_rows: int = 2048) -> Non
 def _in_turn(linears: list[Linear], split: Split) -> Iterator[Linear]:
     """One is loaded at a time, since layers of one shape may still be quantized differently.
 
-    A matrix `by_head` is read off its layer's expansion. That is unloaded by then, and gives stand-in values of the
+    A `derived` matrix is read off its layer's expansion. That is unloaded by then, and gives stand-in values of the
     right shape, which is all that a timing needs.
     """
     for linear in linears:
@@ -94,7 +94,7 @@ def _tune_gemms(
         assert weight is not None
         for rows in (min(most, most_rows) for most, _ in tiles.TABLE):
             tokens, routing = rows, None
-            if linear.by_head:  # a row for each head of each token
+            if linear.derived and weight.experts > 1:  # a row for each head of each token
                 heads = torch.arange(weight.experts, dtype=torch.int32, device=ops.device).repeat(rows, 1)
                 tokens, routing = heads.numel(), ops.sort_pairs(heads, heads.float(), weight.experts)
             elif weight.experts > 1:

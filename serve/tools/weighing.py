@@ -58,7 +58,7 @@ class WeighedRank:
                 linear.load(split)
             proof = Proof(plan.module, calls)
             self.spec = describe(plan, _run_once(plan, proof, calls.ops), proof, layout, split)
-        self._projections = [linear for linear in plan.linears if not linear.by_head]
+        self._projections = [linear for linear in plan.linears if not linear.derived]
         self.weight_bytes = stand_ins.nbytes(plan)
 
     def tower_bytes(self) -> int:

@@ -69,6 +69,8 @@ def _split_columns(gemm: Any, needs: dict[Node, Needs], split: Split) -> Needs |
     _, x, linear, *_ = gemm.args
     if linear.weight is not None:
         return None
+    if linear.derived:  # it takes all of its input, which need not stop a source from keeping to its other rows
+        return _needs(x, torch.arange(linear.columns))
     if not all(_may_be_local(source, needs) or source.target in SMALL_PRODUCTS for source in sources(x)):
         return None
     shared = [source for source in sources(x) if source.target not in SMALL_PRODUCTS]
