@@ -57,7 +57,8 @@ def rows(count):
 def inputs_for(source, kind, given):
     processor = own_processor(source, kind)
     prompt = processor.apply_chat_template(given["messages"])
-    return processor(text=[prompt], images=[given["images"]], add_special_tokens=False, return_tensors="pt")
+    inputs = processor(text=[prompt], images=[given["images"]], add_special_tokens=False, return_tensors="pt")
+    return inputs.to(torch.float32)
 
 
 @torch.no_grad()

@@ -141,8 +141,8 @@ def test_a_link_is_an_error_and_is_never_followed(load, tmp_path):
         ([PATHS[0], "pictures/private.png"], "image 2 cannot be read"),
         ([PATHS[0], "pictures/cut.png"], "image 2 is broken"),
         ([PATHS[0], 7], "image 2 is not a path"),
-        (PATHS[:1], "its column gives 1 images, but its text has places for 2"),
-        (None, "its column gives 0 images"),
+        (PATHS[:1], "its images do not match their places: its column has 1, and its text wants 2"),
+        (None, "its images do not match their places: its column has 0"),
     ],
 )
 def test_a_bad_image_names_its_row_and_no_file(load, folder, images, reason):

@@ -20,7 +20,7 @@ _CHOSEN = ("chosen", "chosen_response")  # the better answer of a preference pai
 _RESPONSES = ("response", "completion", "output", "answer", *_CHOSEN)
 _SYSTEMS = ("system", "system_prompt", "system_message")
 _HISTORIES = ("history", "chat_history")
-_IMAGES = ("images", "image", "image_url", "image_path")
+_IMAGES = ("images", "image", "image_path")
 KNOWN = {*_CHATS, *_TEXTS, *_PROMPTS, *_RESPONSES}
 BESIDE = {"context", "tools", *_SYSTEMS, *_HISTORIES, *REASONING_FIELDS}  # add to a conversation, but make none
 

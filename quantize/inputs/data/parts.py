@@ -40,7 +40,9 @@ def with_images(turns: list[dict[str, Any]], images: list[Any]) -> list[dict[str
         opened = first | {PIECES: [*[Slot(None)] * len(images), first["content"]]}
         turns = [opened if turn is first else turn for turn in turns]
     if (places := sum(slot.image is None for slot in slots(turns))) != len(images):
-        raise Fp8KitError(f"its column gives {len(images)} images, but its text has places for {places}")
+        raise Fp8KitError(
+            f"its images do not match their places: its column has {len(images)}, and its text wants {places}"
+        )
     waiting = iter(images)
 
     def filled(piece: str | Slot) -> str | Slot:
