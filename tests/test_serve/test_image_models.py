@@ -6,6 +6,7 @@ from functools import cache
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from census import weights_in_transformers
 from census_engine import SAMPLED, TOLERANCE, exact_llm
@@ -177,6 +178,17 @@ def test_a_model_with_several_axes_and_other_angles_for_a_long_context_is_refuse
     factors = {"short_factor": [1.0] * 8, "long_factor": [2.0] * 8, "original_max_position_embeddings": 128}
     rope = TOWERS["qwen3_vl"].text["rope_parameters"] | factors | {"rope_type": "longrope", "factor": 2.0}
     assert "changes with a sequence's length" in refusal(quantized_in(tmp_path, "qwen3_vl", rope_parameters=rope))
+
+
+@pytest.mark.parametrize(("lost", "used"), [("vision_tower", True), ("1.mlp.fc2.bias", True), (".head.", False)])
+def test_a_checkpoint_that_lacks_a_weight_which_its_tower_uses_refuses_images(tmp_path, lost, used):
+    file = save_image_model(tmp_path / "source", "gemma3") / "model.safetensors"
+    tensors = load_file(file)
+    assert any(lost in name for name in tensors)
+    save_file({name: tensor for name, tensor in tensors.items() if lost not in name}, file, {"format": "pt"})
+    with started(quantize(file.parent, tmp_path / "out")) as runner:
+        reason = runner.model.spec.no_images
+    assert reason.startswith("the checkpoint lacks") and lost in reason if used else not reason
 
 
 def test_company_is_checked_in_the_chat_templates_own_words(seeing):

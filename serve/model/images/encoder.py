@@ -1,14 +1,14 @@
 """Turns pictures into a model's rows. It is tried on one as it is made, and so learns what images do to the decoder."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 from fp8_format.checkpoint.validation import Checkpoint
 from fp8_format.discovery.mixing import Unpackable
 from fp8_format.discovery.structure import structure_of
-from fp8_format.errors import Fp8KitError
+from fp8_format.errors import Fp8KitError, some
 from fp8_format.models.processor import Prepared, Processor
 from fp8_kernels.interface import Backend
 
@@ -18,6 +18,7 @@ from .encoded import EncodedImage
 from .tower import Tower
 
 _FEATURES = "get_image_features"  # transformers' name for the step from pixels to rows
+Method = tuple[str, str]  # a module's path, and a name
 
 
 class ImageEncoder:
@@ -25,51 +26,57 @@ class ImageEncoder:
 
     def __init__(self, checkpoint: Checkpoint, ops: Backend, exact: bool) -> None:
         """Raises Unpackable with the reason why this model can take no images."""
-        if not structure_of(checkpoint.inventory.config).towers:
+        towers = structure_of(checkpoint.inventory.config).towers
+        if not towers:
             raise Unpackable("it has no tower for them")
-        with _as_reason():
+        self._features: dict[Method, Any] = {}  # of the trial, by the outermost calls that made them
+        try:
             self.processor = Processor(checkpoint.source)
             self.trial = self.processor.prepare(trial_pictures()[0])
             check_tokens(self.processor, self.trial)
-        self._tower = Tower(TensorReader(checkpoint), ops, exact)
-        self._features: dict[str, Any] = {}  # of the trial, by the module that made them
-        makers = {path: module for path, module in self._tower.model.named_modules() if hasattr(module, _FEATURES)}
-        noting = {path: partial(self._note, path, getattr(module, _FEATURES)) for path, module in makers.items()}
-        with _as_reason(), _with_features(self._tower.model, noting), self._tower.finding_blocks():
-            sight = self._tower.look(self.trial)
-        self.layout = sight.layout
-        self.trial_encoded = sight.encoded(self.layout)
-        with _as_reason():
+            self._tower = Tower(TensorReader(checkpoint), ops, exact)
+            with self._noting_features(towers), self._tower.finding_blocks():
+                sight = self._tower.look(self.trial)
+            self.layout = sight.layout
+            self.trial_encoded = sight.encoded(self.layout)
             check_company(self.processor, self._tower, self.layout, self.trial)
+        except Fp8KitError as error:  # it must still serve text
+            raise Unpackable(str(error)) from None
+        except FloatingPointError as error:
+            missing = self._tower.missing
+            raise Unpackable(f"the checkpoint lacks {some(missing)}" if missing else str(error)) from None
 
     def encode(self, prepared: Prepared) -> EncodedImage:
         return self._tower.look(prepared).encoded(self.layout)
 
     def lending_trial(self, model: Any) -> contextlib.AbstractContextManager[None]:
         """For a while, a copy of the model that has no tower gets the trial's features from any pixels."""
-        lent = {path: partial(_constant, features) for path, features in self._features.items()}
-        return _with_features(model, lent)
+        lent = {method: partial(_constant, features) for method, features in self._features.items()}
+        return _with_methods(model, lent)
 
-    def _note(self, path: str, make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._features[path] = make(*args, **kwargs)
-        return self._features[path]
+    def _noting_features(self, towers: Iterable[str]) -> contextlib.AbstractContextManager[None]:
+        """Some wrappers call a part of their tower, such as its projector, outside the usual method."""
+        modules = dict(self._tower.model.named_modules())
+        methods = [(path, _FEATURES) for path, module in modules.items() if hasattr(module, _FEATURES)]
+        methods += [(path, "forward") for path in towers]
+        noting = {
+            (path, name): partial(self._note, (path, name), getattr(modules[path], name)) for path, name in methods
+        }
+        return _with_methods(self._tower.model, noting)
+
+    def _note(self, method: Method, make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        before = dict(self._features)
+        features = make(*args, **kwargs)
+        self._features = before | {method: features}
+        return features
 
 
 @contextlib.contextmanager
-def _as_reason() -> Iterator[None]:
-    """An image's refusal must not stop the model from serving text."""
-    try:
-        yield
-    except Fp8KitError as error:
-        raise Unpackable(str(error)) from None
-
-
-@contextlib.contextmanager
-def _with_features(model: Any, makers: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+def _with_methods(model: Any, stand_ins: Mapping[Method, Callable[..., Any]]) -> Iterator[None]:
     with contextlib.ExitStack() as undoing:
-        for path, make in makers.items():
-            setattr(model.get_submodule(path), _FEATURES, make)
-            undoing.callback(delattr, model.get_submodule(path), _FEATURES)
+        for (path, name), stand_in in stand_ins.items():
+            setattr(model.get_submodule(path), name, stand_in)
+            undoing.callback(delattr, model.get_submodule(path), name)
         yield
 
 

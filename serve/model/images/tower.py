@@ -43,7 +43,7 @@ class Tower:
         self.model = blank_model(inventory.config, ops.dtype, attention=None)
         self._decoder = self._layers[0].rsplit(".", 2)[0]
         self._blocks: set[nn.Module] = set()  # the tower's layers that may be skipped
-        self._load(reader)
+        self.missing = self._load(reader)  # parameters that the checkpoint lacks. Each is NaN, so its use shows
 
     def look(self, prepared: Prepared, embedding: float = 0.0) -> "Sight":
         """Every token's embedding is filled with `embedding`, so any other row is the tower's."""
@@ -81,8 +81,8 @@ class Tower:
             return HostOps(self._ops.library.isa, self._exact)
         return contextlib.nullcontext()
 
-    def _load(self, reader: TensorReader) -> None:
-        """All but the language model and any tower for sound."""
+    def _load(self, reader: TensorReader) -> list[str]:
+        """All but the language model and any tower for sound. Returns what it could not find."""
         model, inventory, device = self.model, reader.checkpoint.inventory, self._ops.device
         parameters = Parameters(model, inventory, reader.distinct_names(), self._ops.dtype)
         parameters.hollow([name for name, _ in model.named_parameters(remove_duplicate=False)], device)
@@ -96,6 +96,10 @@ class Tower:
         for maker in parameters.makers:
             if not maker.targets[0].startswith(prefixes):
                 reader.fill(parameters, maker, device)
+        found = {target for maker in parameters.makers for target in maker.targets}
+        missing = [name for name, _ in model.named_parameters() if name not in found and not name.startswith(prefixes)]
+        parameters.hollow(missing, device, torch.nan)
+        return missing
 
     @contextlib.contextmanager
     def _watched(self, sight: "Sight", embedding: float) -> Iterator[None]:
