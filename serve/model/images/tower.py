@@ -93,11 +93,11 @@ class Tower:
             model
         }
         prefixes = tuple(f"{path}." for path, module in model.named_modules() if module in unused)
+        blanks = {name: blank for name, blank in model.named_parameters() if not name.startswith(prefixes)}
         for maker in parameters.makers:
             if not maker.targets[0].startswith(prefixes):
                 reader.fill(parameters, maker, device)
-        found = {target for maker in parameters.makers for target in maker.targets}
-        missing = [name for name, _ in model.named_parameters() if name not in found and not name.startswith(prefixes)]
+        missing = [name for name, blank in blanks.items() if model.get_parameter(name) is blank]
         parameters.hollow(missing, device, torch.nan)
         return missing
 
