@@ -84,7 +84,7 @@ def _load(source: Source) -> Any:
     local = {"local_files_only": True}
     settings, _ = kind.get_processor_dict(source.folder, **local)
     parts = dict.fromkeys(kind.get_attributes())
-    parts["tokenizer"] = load_backend(source)
+    parts["tokenizer"] = load_backend(source, quiet=True)
     parts["image_processor"] = AutoImageProcessor.from_pretrained(source.folder, trust_remote_code=False, **local)
     taken = kind.__init__.__code__.co_varnames[: kind.__init__.__code__.co_argcount]
     partial_kind = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})

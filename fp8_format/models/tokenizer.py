@@ -126,8 +126,8 @@ class Tokenizer:
         return self._decode(ids, skip_special)
 
 
-def load_backend(source: Source) -> Any:
-    """transformers' tokenizer, with the steps of the model's own files."""
+def load_backend(source: Source, quiet: bool = False) -> Any:
+    """transformers' tokenizer, with the steps of the model's own files. A second copy should be `quiet`."""
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
     from transformers.utils import logging as library_logging
 
@@ -143,7 +143,7 @@ def load_backend(source: Source) -> Any:
         backend = AutoTokenizer.from_pretrained(folder, **options)
         # A subclass takes only the vocabulary from the file, and builds the other steps its own way.
         rebuilt = isinstance(backend, PreTrainedTokenizerFast) and type(backend) is not PreTrainedTokenizerFast
-        if rebuilt and file.is_file() and _restore_steps(backend.backend_tokenizer, file):
+        if rebuilt and file.is_file() and _restore_steps(backend.backend_tokenizer, file) and not quiet:
             logger.warning(
                 "%s: text is split as tokenizer.json says; AutoTokenizer differs, since %s replaces that file's steps",
                 model,
