@@ -43,7 +43,7 @@ def test_an_engine_that_refuses_is_warned_of_and_not_recommended(tiny, quantized
 
 def test_our_server_is_not_recommended_for_a_type_that_it_refuses(census, tiny, quantized):
     table = (ROOT / "docs/architectures.md").read_text()
-    assert [*NOT_SERVED] == re.findall(r"(?m)^\| `(\S+)` \| yes.* \| refused \|", table)
+    assert [*NOT_SERVED] == re.findall(r"(?m)^\| `(\S+)` \| yes[^|]*\|[^|]*\| refused \|", table)
     body = card_of(quantized(census("openai-gpt")))[1]
     assert "fp8kit serve" not in body and "cannot run this architecture" in body
     assert "fp8kit serve FOLDER_OR_HUB_ID" in card_of(quantized(tiny()))[1]

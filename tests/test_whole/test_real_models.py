@@ -135,7 +135,7 @@ def test_smolvlm_still_describes_a_picture_in_transformers(quantized):
 def test_it_chats_through_transformers_forward(quantized, model):
     llm = LLM(quantized(download(model)))
     (answer,) = llm.chat(QUESTION, SamplingParams(temperature=0, max_tokens=60))
-    assert llm._engine.description.endswith("packed")
+    assert llm._engine.spec.packed
     assert "Paris" in answer.outputs[0].text and answer.outputs[0].finish_reason == "stop", answer
 
 
