@@ -130,6 +130,7 @@ def test_a_fold_that_would_change_the_function_is_not_made(census, tmp_path, mon
     assert torch.equal(tensors_of(out)[norm], tensors_of(source)[norm])
 
 
+@pytest.mark.slow
 def test_a_model_whose_layers_pass_keys_along_resumes_to_the_same_bytes(census, tmp_path, monkeypatch, caplog):
     whole, write = tensors_of(calibrated(census("gemma4"), tmp_path / "whole", "static")), Shards.write
 

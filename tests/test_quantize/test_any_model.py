@@ -17,6 +17,7 @@ from models import FP8, config_of, distance, rewrite, tensors_of
 from quantize import quantize
 
 
+@pytest.mark.slow
 def test_a_dry_run_gives_each_reason(census):
     result = run("quantize", "--model", census("qwen3_5_moe"), "--dry-run")
     reasons = {line.split(": ")[-1]: line for line in result.stdout.splitlines() if line.startswith("16 bits")}

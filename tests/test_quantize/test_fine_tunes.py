@@ -322,6 +322,7 @@ def test_a_loaded_model_keeps_its_licence_and_is_known_by_its_weights(tiny, tmp_
         quantize(model, out, tokenizer=tokenizer)
 
 
+@pytest.mark.slow
 def test_a_model_loaded_from_the_hub_keeps_its_licence(tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(download(SMOLLM2))
     model = AutoModelForCausalLM.from_pretrained(SMOLLM2, revision=REVISIONS[SMOLLM2])

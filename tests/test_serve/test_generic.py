@@ -162,10 +162,9 @@ def test_on_the_triton_backend(census, quantized, kind, recipe, mode):
         assert assert_served(quantized(census(kind), recipe), backend="triton", enforce_eager=True) == mode
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="there is a real GPU")
-@pytest.mark.parametrize(
-    ("kind", "recipe", "mode"), [THREE[0], *(pytest.param(*each, marks=pytest.mark.slow) for each in THREE[1:])]
-)
+@pytest.mark.parametrize(("kind", "recipe", "mode"), THREE)
 def test_on_the_simulated_device(census, quantized, kind, recipe, mode, caplog):
     out, limits = (
         quantized(census(kind), recipe),
@@ -189,15 +188,10 @@ def test_16_bit_activations_pass_the_proof_in_the_same_mode(census, quantized, k
     assert 1e-3 < distance(stepped_logits(rounded), stepped_logits(exact)) < 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "recipe"),
-    [
-        ("deepseek_v3", "block"),
-        *(
-            pytest.param(kind, "dynamic", marks=pytest.mark.slow)
-            for kind in ("gemma3", "olmo2", "glm4_moe", "qwen3_5_moe")
-        ),
-    ],
+    [("deepseek_v3", "block"), *((kind, "dynamic") for kind in ("gemma3", "olmo2", "glm4_moe", "qwen3_5_moe"))],
 )
 def test_two_ranks_match_transformers(census, quantized, kind, recipe):
     assert assert_served(quantized(census(kind), recipe), tensor_parallel_size=2, backend="cpu") == "packed"

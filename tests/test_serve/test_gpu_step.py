@@ -75,6 +75,7 @@ def test_a_step_that_mixes_prefill_and_decode_replays_a_graph(tiny, quantized):
         assert {counts(gpu, engine) for _ in range(5)} == {(3, (1, 2, 1, 1))}  # the one launch is the penalty
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:All-NaN slice")  # rows of padding
 def test_sampling_on_the_device_draws_the_cpus_tokens(tiny, quantized):
     out, params = quantized(tiny(num_hidden_layers=1)), replace(EVERYTHING, max_tokens=4, prompt_logprobs=1)
@@ -115,6 +116,7 @@ def test_what_other_ranks_are_sent_does_not_grow_with_the_context(tiny):
     assert sizes[0] == sizes[1] == [8 * 24] + [8 * 16] * 15  # a new block each, then only tokens and rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sequences", [64, 256])  # logprobs need the most memory, or drawing does
 def test_the_heaviest_step_stays_within_its_share_and_the_cache_takes_the_rest(tiny, monkeypatch, sequences):
     for estimate in ("_GRAPH_BYTES", "_SLACK_BYTES"):  # for a driver and an allocator, which are not simulated

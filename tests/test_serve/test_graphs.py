@@ -51,8 +51,7 @@ def steps(served, runs):
     ("load", "family"),
     [
         *(("cpu", family) for family in ("llama", "mixtral", "gpt2")),
-        ("triton", "llama"),
-        *(pytest.param("triton", family, marks=pytest.mark.slow) for family in ("mixtral", "gpt2")),
+        *(pytest.param("triton", family, marks=pytest.mark.slow) for family in ("llama", "mixtral", "gpt2")),
     ],
     indirect=["load"],
 )

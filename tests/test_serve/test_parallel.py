@@ -40,7 +40,6 @@ from serve.runtime.sequence import Chunk
 # Blocks straddle the ranks: 96 or 48 attention columns each, and an MLP that does not divide.
 SHAPE = {"hidden_size": 192, "intermediate_size": 173, "vocab_size": 515}
 KINDS = ["tensor", "channel", "block", "autofp8"]
-QUICK = [("mixtral", "tensor", 2)]
 CASES = [(family, kind, size) for family in ("llama", "mixtral", "gpt_bigcode") for kind in KINDS for size in (2, 4)]
 CASES += [("gpt2", "channel", 2), ("phi3", "block", 2), ("granitemoe", "channel", 4)]
 
@@ -60,10 +59,8 @@ def shaped(tiny, family):
     )
 
 
-@pytest.mark.parametrize(
-    ("family", "kind", "size"),
-    [pytest.param(*case, marks=[] if case in QUICK else [pytest.mark.slow]) for case in CASES],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "kind", "size"), CASES)
 def test_a_split_model_matches_the_whole(tiny, quantized, family, kind, size, tmp_path):
     source = shaped(tiny, family)
     recipes = {"tensor": "static", "channel": "dynamic", "block": "block"}
@@ -164,6 +161,7 @@ def test_a_size_that_cannot_work_is_refused_with_those_that_can(tiny):
     )
 
 
+@pytest.mark.slow
 def test_a_fault_in_a_workers_slice_is_named(tiny, tmp_path):
     tensors = tensors_of(tiny())
     tensors["model.layers.1.mlp.up_proj.weight"][-1, 0] = torch.nan

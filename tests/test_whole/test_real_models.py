@@ -139,6 +139,7 @@ def test_it_chats_through_transformers_forward(quantized, model):
     assert "Paris" in answer.outputs[0].text and answer.outputs[0].finish_reason == "stop", answer
 
 
+@pytest.mark.slow
 def test_both_implementations_give_smollm2_the_same_logits(smollm2):
     options = {"weight_only": True, "max_model_len": 128}
     native, generic = (
