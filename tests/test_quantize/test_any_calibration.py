@@ -1,6 +1,7 @@
 """Calibration of models that no family row describes, against transformers' own forward on the same samples."""
 
 import json
+import math
 from collections import defaultdict
 
 import pytest
@@ -70,7 +71,10 @@ def test_static_scales_are_the_whole_models_maxima(census, kind, tmp_path):
     written, inventory = tensors_of(out), open_checkpoint(out).inventory
     for gemm in inventory.gemms:
         scales = {448 * float(written[f"{matrix.name}.input_scale"]) for matrix in gemm.matrices}
-        assert [*scales] == [pytest.approx(inputs.largest[gemm.in_memory[0].name], rel=1e-3)], gemm.unit
+        largest = inputs.largest[gemm.in_memory[0].name]
+        if gemm.unit.endswith(".kv_b_proj"):  # the format rounds its scale up to a power of two
+            largest = 448 * 2 ** math.ceil(math.log2(largest / 448))
+        assert [*scales] == [pytest.approx(largest, rel=1e-3)], gemm.unit
     kv = {int(name.split("layers.")[1].split(".")[0]): name for name in written if name.endswith(".k_scale")}
     assert bool(kv) == (kind != "deepseek_v3")
     for layer, name in kv.items():

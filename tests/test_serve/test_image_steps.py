@@ -85,10 +85,21 @@ def test_a_towers_functions_give_torchs_values_on_our_ops(isa):
     mask = torch.rand(37, 37) < 0.8
 
     def results():
+        normed = F.layer_norm(x + 3, [45], weight[0], weight[1], 1e-3)
         masked = F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
         causal = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         whole = F.scaled_dot_product_attention(q, k, v, attn_mask=None, dropout_p=0.0, scale=0.7, is_causal=False)
-        return [F.linear(x, weight, bias), F.gelu(x), F.gelu(x, approximate="tanh"), masked, causal, whole]
+        return [
+            F.linear(x, weight, bias),
+            F.gelu(x),
+            F.gelu(x, approximate="tanh"),
+            normed,
+            x + x.flip(0),
+            x + 2,
+            masked,
+            causal,
+            whole,
+        ]
 
     expected = results()
     with HostOps(isa, exact=True):
