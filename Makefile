@@ -118,8 +118,8 @@ $(VLLM): | $(READY)
 vllm-check: $(READY) $(VLLM) ## Load tiny checkpoints in vLLM's own code, on a CPU [ARGS="--types llama"]
 	OMP_NUM_THREADS=1 PYTHONPATH="tests/support$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m vllm_proof $(value ARGS)
 
-bench: $(READY) ## CPU speed beside transformers and llama.cpp [MODEL=...] [ARGS=...]
-	$(PYTHON) -m benchmarks.cpu_speed --model "$${FP8KIT_MODEL:-$(DEMO_MODEL)}" $(value ARGS)
+bench: $(READY) ## CPU speed of six models beside llama.cpp, which it builds [MODEL=...] [ARGS=...]
+	$(PYTHON) -m benchmarks.cpu_speed $(if $(FP8KIT_MODEL),--model "$$FP8KIT_MODEL") $(value ARGS)
 
 gpu-check: ## Test and time the Triton kernels on this GPU, with the Python that is found [ARGS="--only PART"]
 	PYTHONPATH="$(CURDIR):$(CURDIR)/kernels$${PYTHONPATH:+:$$PYTHONPATH}" \

@@ -11,7 +11,7 @@ CORE = Path("kernels/fp8_kernels/cpu")
 FLAGS = ["-O2", "-g0", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = ["-DISA_AVX512", *AVX2, *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl"))]
-BF16 = ["-DISA_BF16", "-mavx512vbmi", "-mavx512bf16"]
+BF16 = ["-DISA_BF16", "-mavx512vbmi", "-mavx512vnni", "-mavx512bf16"]
 ISAS: dict[str, list[str]] = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     ISAS |= {"avx2": ["-DISA_AVX2", *AVX2], "avx512bw": AVX512, "avx512": AVX512 + BF16}

@@ -8,7 +8,8 @@ import subprocess
 import sys
 import tarfile
 import threading
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -53,6 +54,12 @@ def copy_of(commit: str, scratch: Path) -> Path:
     with tarfile.open(archive) as files:
         files.extractall(tree, filter="data")
     return tree
+
+
+def seconds(action: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    action()
+    return time.perf_counter() - started
 
 
 def machine() -> str:

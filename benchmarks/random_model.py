@@ -58,9 +58,9 @@ def save_random_model(folder: Path, config: dict[str, Any]) -> Path:
             shards.write(name, values)
     write_json(folder / "config.json", config)
     write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
-    tokenizer = Tokenizer(
-        models.BPE({piece: index for index, piece in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
-    )
+    pieces = sorted(pre_tokenizers.ByteLevel.alphabet())
+    pieces += [f"w{index}" for index in range(len(pieces), len(embedding))]  # so that every token has a text
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder

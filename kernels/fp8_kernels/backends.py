@@ -15,8 +15,10 @@ BACKENDS = ("auto", "triton", "cpu", "reference")
 logger = logging.getLogger(__name__)
 
 
-def create_backend(name: str, device: torch.device, dtype: torch.dtype = torch.float32) -> Backend:
-    """Raises ValueError, with the remedy, for a backend that cannot run here."""
+def create_backend(
+    name: str, device: torch.device, dtype: torch.dtype = torch.float32, narrow: bool = False
+) -> Backend:
+    """Raises ValueError, with the remedy, for a backend that cannot run here. `narrow` is the cpu backend's."""
     if name not in BACKENDS:
         raise ValueError(f"unknown backend {name!r}: choose from {', '.join(BACKENDS)}")
     has_triton = importlib.util.find_spec("triton") is not None
@@ -32,7 +34,7 @@ def create_backend(name: str, device: torch.device, dtype: torch.dtype = torch.f
     if name == "cpu":
         if device.type != "cpu":
             raise ValueError(f"the cpu backend cannot use tensors on {device}")
-        return CpuBackend()
+        return CpuBackend(narrow=narrow)
     if not has_triton:
         raise ValueError("Triton is not installed (it exists for Linux only): choose the cpu backend")
     from .gpu.backend import TritonBackend

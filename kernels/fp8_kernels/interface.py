@@ -11,6 +11,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from .costs import CPU_COSTS, GPU_COSTS, StepCosts
+from .drawing import draw_with_torch
 from .operands import (
     FP8,
     PAGE,
@@ -51,6 +52,11 @@ class Backend(ABC):
         return CPU_COSTS if self.device.type == "cpu" else GPU_COSTS
 
     @property
+    def cache_dtype(self) -> torch.dtype:
+        """That suits its KV cache, unless that is to be FP8."""
+        return self.dtype
+
+    @property
     def fp8_gain(self) -> float:
         """e4m3fnuz reads each e4m3fn code as half its value, so its scales are doubled."""
         return 1.0 if self.fp8 == FP8 else 2.0
@@ -81,6 +87,17 @@ class Backend(ABC):
         if bias is not None:
             bias = bias.to(self.device, torch.float32, copy=True).expand(experts, rows).contiguous()
         return Weight(data, scale.contiguous(), bias, experts, rows, columns, group)
+
+    def screened(self, head: Weight, leading: Tensor, ceiling: float) -> Weight:
+        """A head of floats with a `Screen`, if that makes it faster here. Its scales must be positive.
+
+        A product with it gives the `leading` logits and any that tie with them as ever. Any other may be -inf.
+        """
+        return head
+
+    def screen_bytes(self, head: Weight) -> int:
+        """The memory that `screened` would add."""
+        return 0
 
     def reserve(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Memory for a cache. It may hold anything."""
@@ -228,6 +245,10 @@ class Backend(ABC):
 
         The values 0, 1 and 0 keep everything. The width is a multiple of SAMPLING_BLOCK.
         """
+
+    def draw(self, logits: Tensor, draws: Tensor, filters: Tensor | None) -> Tensor:
+        """[M] int64: a token of each row. `draws` [M, 3] has a temperature and two uniform numbers below 1."""
+        return draw_with_torch(logits, draws, filters, self.cutoff)
 
 
 def _page_bytes(shape: tuple[int, ...], dtype: torch.dtype) -> int:

@@ -12,6 +12,7 @@ FP8_MAX = 448.0
 MIN_AMAX = 1e-20  # keeps the scale of an all-zero row positive and normal
 PAGE = 16  # tokens in one block of the KV cache
 SAMPLING_BLOCK = 64  # tokens of the vocabulary that a draw sums together
+MOST_LEADING = 128  # logits of a row that a screened head can be asked for
 # Plain torch holds a score for each query and key at once. So it takes at most PIECE queries at a time, and
 # beyond a context of WIDEST_CONTEXT fewer, so that there are never more scores than there.
 PIECE, WIDEST_CONTEXT = 512, 4096
@@ -52,6 +53,15 @@ class Activations(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Screen:
+    """A coarse copy of an output head, which shows the logits that cannot be among a row's highest."""
+
+    leading: Tensor  # [1] int32, read at each product: so many of each row's highest logits are wanted, or with 0 all
+    ceiling: float  # logits that are further from 0 may be made equal by a later op
+    copy: dict[str, Tensor]  # laid out by the backend
+
+
+@dataclass(frozen=True)
 class Weight:
     """A stack of [rows, columns] matrices, laid out by the backend that packed it."""
 
@@ -64,6 +74,7 @@ class Weight:
     group: int  # columns per scale; 0 is the whole row
     scale_rows: int = 1
     counters: Tensor | None = None  # int32 zeros that a GPU's GEMMs borrow, so no two may run at once
+    screen: Screen | None = None
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,8 @@ class Generation(Sequence):
         # How its tokens are drawn.
         self.sampling = SamplingState(params, index, stop_tokens, vocabulary)
         self.constraint = constraint
+        if constraint is None and params.logprobs is None and params.prompt_logprobs is None:
+            self.leading = self.sampling.leading
         self.fetch_pending: Callable[[], int] | None = None  # waits for the token that the device has drawn last
 
         # What has come of it.

@@ -8,11 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fp8_kernels.interface import Backend
-from fp8_kernels.operands import SAMPLING_BLOCK
 
 from ..runtime.transfers import upload
 from .generation import Generation
@@ -67,7 +65,7 @@ class Sampler:
         highest, tokens = _best(logits)
         if warm:
             logits = logits if len(warm) == len(generations) else logits[warm_rows]
-            tokens[warm_rows] = self._draw_warm(logits, draws, filters if filtered else None)
+            tokens[warm_rows] = self._ops.draw(logits, draws, filters if filtered else None)
         return Drawn(rows, tokens, highest, penalised)
 
     def count(self, drawn: Drawn) -> None:
@@ -83,23 +81,6 @@ class Sampler:
         index, sent = upload(self._ops.device, np.array(rows, np.int32), words)
         banned = sent.view(torch.uint8)[:, : self._vocabulary] == 0
         return logits.index_put((index,), logits[index].masked_fill_(banned, -torch.inf))
-
-    def _draw_warm(self, logits: Tensor, draws: Tensor, filters: Tensor | None) -> Tensor:
-        """By inverse transform in two levels, blocks and then one block, so that only sums pass over the vocabulary."""
-        temperature, outer, inner = draws.split(1, dim=1)
-        weights = (logits / temperature).softmax(dim=1)
-        if missing := -self._vocabulary % SAMPLING_BLOCK:
-            weights = F.pad(weights, (0, missing))
-        if filters is not None:
-            floor = self._ops.cutoff(weights, filters)
-            if weights.is_cuda:
-                weights *= weights >= floor
-            else:  # a comparison's mask is slower there
-                weights *= (weights - floor).sign_().add_(1).clamp_(max=1)
-        blocks = weights.view(len(weights), -1, SAMPLING_BLOCK)
-        block = _pick(blocks.sum(dim=2), outer)
-        chosen = blocks.gather(1, block[..., None].expand(-1, 1, SAMPLING_BLOCK))[:, 0]
-        return (block * SAMPLING_BLOCK + _pick(chosen, inner)).clamp_(max=self._vocabulary - 1)[:, 0]
 
 
 def _matrix(triples: list[Any]) -> np.ndarray:
@@ -121,8 +102,3 @@ def _best(logits: Tensor) -> tuple[Tensor, Tensor]:
     values = logits.numpy()  # NumPy's argmax is vectorised and torch's is not
     tokens = values.argmax(axis=1)
     return torch.from_numpy(values[np.arange(len(values)), tokens]), torch.from_numpy(tokens)
-
-
-def _pick(weights: Tensor, uniforms: Tensor) -> Tensor:
-    cumulative = weights.cumsum(dim=1)
-    return torch.searchsorted(cumulative, uniforms * cumulative[:, -1:], right=True).clamp_(max=weights.shape[1] - 1)

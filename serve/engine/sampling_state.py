@@ -5,11 +5,14 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from fp8_kernels.operands import MOST_LEADING
+
 from ..params import SamplingParams
 
 NO_PENALTIES = (1.0, 0.0, 0.0)  # repetition, presence, frequency
 NO_FILTERS = (0, 1.0, 0.0)  # top-k, top-p, min-p
 _GREEDY_BELOW = 1e-5
+_TIES_ABOVE = 100  # such a temperature gives close logits the same weight
 _BELOW_ONE = 1 - 2**-23  # in float32 too
 
 Bias = tuple[np.ndarray, np.ndarray]  # tokens, and what is added to their logits
@@ -37,6 +40,16 @@ class SamplingState:
         seed = None if params.seed is None else f"{params.seed} {index}"
         self._random = random.Random(seed).random
         self.roll()
+
+    @property
+    def leading(self) -> int:
+        """How many of the highest logits decide its draws, or 0 if any can."""
+        if self.biased or self.penalties != NO_PENALTIES:
+            return 0
+        if not self.temperature:
+            return 1
+        top_k = self.filters[0]
+        return top_k if top_k <= MOST_LEADING and self.temperature <= _TIES_ABOVE else 0
 
     def bias(self, generated: int) -> Bias:
         """For the draw that follows so many tokens."""

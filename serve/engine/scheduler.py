@@ -78,7 +78,8 @@ class Scheduler(Generic[S]):
                 tokens = sequence.tokens[start:] or [PENDING]
                 logits = 1
             place = sequence.long_context, sequence.row, sequence.sent, sequence.rewound
-            step.append((sequence, Chunk(tokens, start, sequence.blocks, logits, *place, sequence.images)))
+            chunk = Chunk(tokens, start, sequence.blocks, logits, *place, sequence.images, sequence.leading)
+            step.append((sequence, chunk))
         return step
 
     def _grow_running(self) -> None:

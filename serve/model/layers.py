@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fp8_format.discovery.mixing import StateCall
+from fp8_kernels.interface import Backend
 from fp8_kernels.operands import Attention, Quantizer, Weight
 
 from .split import Split, fits
@@ -39,6 +40,11 @@ class Linear:
         self.weight, self.quantizer = self.read(self.own_rows, self.own_columns)
         if self.own_rows is not None:
             self.own_rows = self.own_rows.to(self.weight.data.device)
+
+    def screen(self, ops: Backend, leading: Tensor, ceiling: float) -> None:
+        assert self.weight is not None
+        self.weight = ops.screened(self.weight, leading, ceiling)
+        self._multiples.clear()
 
     def times(self, factor: float) -> Weight:
         """The weight with other scales and the same data. The plain forward still needs the scales as they were."""

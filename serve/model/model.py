@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -168,6 +169,10 @@ class Model:
                     partial(prove_images, plan.module, calls, forward, encoder, self.with_images), split
                 )
         self._forward = forward
+        self.leading = np.zeros(1, np.int32)  # how many of each row's highest logits are wanted, if not all
+        if isinstance(forward, Compiled) and forward.screenable:
+            head, ceiling = forward.screenable
+            head.screen(ops, torch.from_numpy(self.leading), ceiling)
         self.states = forward.states  # what each running sequence keeps outside our caches
         self.encoder = None if no_images or split.rank else encoder  # the other ranks are sent its rows
         spec = describe(plan, forward, proof, ops, split)

@@ -47,7 +47,7 @@ class SequenceTable:
         tokens, rows, wanted, cells, values = (list[int]() for _ in range(5))
         stride = self._table.stride(0)
         has_images = False
-        for run, start, blocks, logits, long_context, row, sent, rewound, images in chunks:
+        for run, start, blocks, logits, long_context, row, sent, rewound, images, _ in chunks:
             row = len(rows) if row is None else row
             tokens += run
             rows.append(row)

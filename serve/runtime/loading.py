@@ -86,7 +86,7 @@ def choose_backend(checkpoint: Checkpoint, settings: Settings, sharers: int = 1)
     if not on_gpu and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(min(torch.get_num_threads(), max(usable_cpus() // sharers, 1)))
     try:
-        ops = create_backend(settings.backend, device, dtype)
+        ops = create_backend(settings.backend, device, dtype, narrow=settings.dtype != "float32")
     except ValueError as error:
         raise Fp8KitError(first_line(error)) from None
     if ops.dtype != dtype:
@@ -117,10 +117,11 @@ def cache_dtype(checkpoint: Checkpoint, settings: Settings, ops: Backend, paged_
     fp8 = settings.kv_cache_dtype == "fp8" or (asked and settings.kv_cache_dtype == "auto")
     if fp8 and not paged_caches:
         logger.warning("the KV cache is not FP8, since this model does not use our paged attention")
+    if not paged_caches:
         return ops.dtype
     if fp8 and len(checkpoint.kv_scales) < paged_caches:
         logger.warning(
             "the FP8 KV cache has no calibrated scales, so it uses 1.0 and clips values beyond 448: "
             "quantize with --kv-cache"
         )
-    return ops.fp8 if fp8 else ops.dtype
+    return ops.fp8 if fp8 else ops.cache_dtype

@@ -103,6 +103,8 @@ class ModelRunner:
 
     def run(self, chunks: list[Chunk]) -> Tensor:
         """[rows, vocabulary]: the logits that the chunks ask for, in order. They last until the next call."""
+        leading = [chunk.leading for chunk in chunks if chunk.logits]
+        self.model.leading[0] = max(leading, default=0) if all(leading) else 0
         return self.compute(self.table.describe(chunks))
 
     def compute(self, step: StepInput) -> Tensor:

@@ -19,6 +19,7 @@ class Sequence:
     scope: bytes = b""  # what is cached is shared only between sequences of one scope
     cached_tokens: int | None = None  # that a shared prefix supplied when it was first admitted
     images: "tuple[PlacedImage, ...]" = ()  # of the prompt, in order
+    leading: int = 0  # only so many of its highest logits can matter to a draw; with 0, all can
     # While it runs:
     row: int = 0  # of the device's tables
     computed: int = 0  # tokens whose keys and values are in the cache, or on their way there
@@ -52,3 +53,4 @@ class Chunk(NamedTuple):
     sent: int = 0  # blocks that the row holds already; with 0, the row is set up afresh
     rewound: bool = False  # the row's position must be set back to `start`
     images: "tuple[PlacedImage, ...]" = ()  # all of its sequence's
+    leading: int = 0  # as its sequence's

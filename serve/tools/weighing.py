@@ -60,6 +60,8 @@ class WeighedRank:
             self.spec = describe(plan, _run_once(plan, proof, calls.ops), proof, layout, split)
         self._projections = [linear for linear in plan.linears if not linear.derived]
         self.weight_bytes = stand_ins.nbytes(plan)
+        if plan.compiled and plan.compiled.screenable:
+            self.weight_bytes += layout.screen_bytes(plan.compiled.screenable.head.times(1))
 
     def tower_bytes(self) -> int:
         """The weights that the first rank holds for images."""

@@ -36,6 +36,4 @@ def call(self, op, **arguments):
 
 backend.CpuBackend._call = call
 backend.CpuBackend.graphs = False
-backend.Arena.store = lambda _, tensor: tensor.clone(
-    memory_format=torch.contiguous_format
-)  # or all of it would be sent
+backend.Arena.empty = lambda _, shape, dtype: torch.empty(shape, dtype=dtype)  # or all of it would be sent

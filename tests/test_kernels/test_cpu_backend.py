@@ -43,6 +43,7 @@ def test_logits_are_bit_identical_alone_batched_chunked_and_on_any_thread_count(
         runner_for(
             quantized(tiny(family, **RAGGED), recipe, **options),
             backend="cpu",
+            dtype="auto",
             max_num_seqs=80,
             kv_cache_memory_bytes=4 << 20,
         ),
@@ -118,7 +119,8 @@ def test_ragged_shapes_under_address_sanitizer(tmp_path):
     }
     env["PYTHONPATH"] = os.pathsep.join(str(ROOT / each) for each in ("tests/support", "kernels"))
     native = " or ".join(usable_isas())
-    files = [Path(__file__).with_name(f"test_{name}.py") for name in ("ops", "scaled_mm", "elementwise", "recurrent")]
+    names = ("ops", "scaled_mm", "elementwise", "recurrent", "screen", "sampling_ops")
+    files = [Path(__file__).with_name(f"test_{name}.py") for name in names]
     result = run("pytest", "-q", "-s", "-p", "sanitized", *files, "-k", native, env=env)
     assert result.returncode == 0 and " passed" in result.stdout, result.stdout[-2000:] + result.stderr[-2000:]
 
@@ -146,6 +148,7 @@ def test_the_arm_build_uses_neon_and_gives_the_right_values_under_qemu(tmp_path)
     env = os.environ | {"EMULATED_CORE": f"{emulator} -L /usr/aarch64-linux-gnu {program}"}
     env["PYTHONPATH"] = os.pathsep.join(str(ROOT / each) for each in ("tests/support", "kernels"))
     names = ("ops", "scaled_mm", "attention_features", "cpu_backend", "elementwise", "recurrent")
+    names += ("screen", "sampling_ops")
     files = [Path(__file__).with_name(f"test_{name}.py") for name in names]
     chosen = "portable and not (bit_identical and not llama) and not beyond_32_bits"
     result = run("pytest", "-q", "-p", "emulated", *files, "-k", chosen, env=env)

@@ -170,8 +170,7 @@ static float exponentiate(float *scores, i64 count, int32_t first, int32_t last,
         store(scores + i, visible);
         best = vmax(best, visible);
     }
-    float top = best[0];
-    UNROLL for (int i = 1; i < LANES; i++) top = MAX(top, best[i]);
+    const float top = highest_lane(best);
     for (i64 i = 0; i < count; i += LANES) {
         vf weight = vexp(load(scores + i) - top);
         store(scores + i, weight);
@@ -247,13 +246,15 @@ static void (*const attenders[][QUERIES])(const Attend *, i64, i64, i64) = {EACH
 
 void attention(const Attend *a, Team team) {
     const Layer *l = &a->layer;
+    /* A lone token's heads are shared out, even if the threads then read the same pages. */
+    const i64 rows = (a->starts[a->sequences] - a->starts[0]) * l->heads, most = MIN(QUERIES, CEIL_DIV(rows, team.size));
     i64 task = 0, mine = team.rank;
     for (i64 sequence = 0; sequence < a->sequences; sequence++) {
         const i64 count = (a->starts[sequence + 1] - a->starts[sequence]) * (l->heads / l->kv_heads);
         for (i64 kv_head = 0; kv_head < l->kv_heads; kv_head++)
-            for (i64 row = 0; row < count; row += QUERIES) {
+            for (i64 row = 0; row < count; row += most) {
                 if (task++ != mine) continue;
-                attenders[l->type][MIN(count - row, QUERIES) - 1](a, sequence, kv_head, row);
+                attenders[l->type][MIN(count - row, most) - 1](a, sequence, kv_head, row);
                 mine = claim_task(team);
             }
     }

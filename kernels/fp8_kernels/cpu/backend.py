@@ -5,7 +5,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +26,7 @@ from ..operands import (
     Recurrence,
     Router,
     Routing,
+    Screen,
     Weight,
     round_up,
 )
@@ -39,6 +40,8 @@ from .recording import Recording
 _TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, FP8: 3}
 # The unit that one lane of a panel holds: two columns of FP8 or bfloat16, one of the others.
 _LANE_TYPES = {torch.float32: torch.int32, torch.bfloat16: torch.int32, torch.float16: torch.int16, FP8: torch.int16}
+_FREE_ROWS = {"portable": 2.0, "avx2": 3.0, "avx512bw": 5.0, "avx512": 9.0, "amx": 9.0}
+_SAMPLED_ROWS = 1024  # of a head, which give its columns' centres and spreads
 _HEAP_BYTES = 32 << 10  # well below the size at which malloc maps or trims
 
 
@@ -46,8 +49,10 @@ class CpuBackend(Reference):
     name = "cpu"
     graphs = True
 
-    def __init__(self, isa: str | None = None) -> None:
+    def __init__(self, isa: str | None = None, narrow: bool = False) -> None:
+        """If `narrow`, it takes 16 bits where that is faster: for the cache, and for rows that meet FP8 unquantized."""
         super().__init__(torch.device("cpu"))
+        self._narrow = self._narrow_rows = narrow
         self.library = Library(isa)
         self._arena = Arena()
         self._eager_pool, self._recorded_pool = Pool(_HEAP_BYTES), Pool()
@@ -55,11 +60,24 @@ class CpuBackend(Reference):
 
     @property
     def costs(self) -> StepCosts:
-        return dataclasses.replace(super().costs, exact=True)
+        return dataclasses.replace(super().costs, exact=True, free_rows=_FREE_ROWS[self.library.isa])
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return torch.float16 if self._narrow else self.dtype
 
     @property
     def torch_kernels(self) -> Mapping[OpOverload, Callable[..., Tensor]]:
         return Elementwise(self._empty, self._call).kernels()
+
+    @contextlib.contextmanager
+    def as_reference(self) -> Iterator[None]:
+        """torch cannot read its weights, but its products can keep to float32."""
+        before, self._narrow_rows = self._narrow_rows, False
+        try:
+            yield
+        finally:
+            self._narrow_rows = before
 
     def packing_briefly(self) -> contextlib.AbstractContextManager[None]:
         return self._arena.lending()
@@ -77,6 +95,21 @@ class CpuBackend(Reference):
         scale = self._arena.store(F.pad(scale.float().transpose(1, 2), (0, missing)))
         bias = None if bias is None else self._arena.store(F.pad(bias.float().expand(experts, rows), (0, missing)))
         return Weight(packed, scale, bias, experts, rows, columns, group)
+
+    def screened(self, head: Weight, leading: Tensor, ceiling: float) -> Weight:
+        sample = self.embed(torch.linspace(0, head.rows - 1, min(head.rows, _SAMPLED_ROWS)).int(), head)
+        spread, centre = torch.std_mean(F.pad(sample, (0, head.columns % 2)), dim=0, correction=0)
+        spread.clamp_(min=max(float(spread.mean()) / 100, 1e-10))
+        rows = round_up(head.rows, self.library.panel)
+        codes, factors = self._arena.empty((rows, len(centre)), torch.int8), self._arena.empty((rows, 3), torch.float32)
+        copy = dict(centre=centre, spread=spread, codes=codes, factors=factors)
+        matrix = dict(weight=head.data, type=_TYPES[head.data.dtype], width=head.rows, columns=head.columns)
+        self._call("pack_screen", **matrix, **copy)
+        return dataclasses.replace(head, screen=Screen(leading, ceiling, copy))
+
+    def screen_bytes(self, head: Weight) -> int:
+        rows, columns = round_up(head.rows, self.library.panel), round_up(head.columns, 2)
+        return rows * (columns + 3 * 4) + columns * 2 * 4
 
     def reserve(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return lazy_zeros(shape, dtype)
@@ -117,8 +150,7 @@ class CpuBackend(Reference):
         rows = x.values.shape[0]
         pairs = rows if routing is None else routing.order.shape[0]
         out = self._empty((pairs, weight.rows)) if out is None else out
-        self._call(
-            "scaled_mm",
+        gemm = dict(
             x=x.values,
             x_stride=x.values.stride(0) * x.values.itemsize,
             x_scale=x.scale,
@@ -137,7 +169,14 @@ class CpuBackend(Reference):
             starts=None if routing is None else routing.starts,
             experts=weight.experts,
             pairs_per_row=pairs // max(rows, 1),
+            narrow=self._narrow_rows,
         )
+        if screen := weight.screen:
+            bounds = self._empty((rows, weight.data.shape[1]))
+            for op in ("bound_logits", "settle_logits"):
+                self._call(op, **gemm, **screen.copy, leading=screen.leading, ceiling=screen.ceiling, bounds=bounds)
+        else:
+            self._call("scaled_mm", **gemm)
         return out if dtype in (None, torch.float32) else out.to(dtype)
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm, quantizer: Quantizer | None) -> Activations:
@@ -250,6 +289,17 @@ class CpuBackend(Reference):
         self._call("combine", pairs=pairs, weights=routing.weights, out=out, rows=rows, top_k=top_k, width=width)
         return out
 
+    def penalise(self, logits: Tensor, counts: Tensor, count_rows: Tensor, penalties: Tensor) -> Tensor:
+        out = self._empty(logits.shape)
+        settings = dict(counts=counts, count_rows=count_rows, penalties=penalties)
+        self._call("penalise", **_logits(logits), **settings, out=out)
+        return out
+
+    def draw(self, logits: Tensor, draws: Tensor, filters: Tensor | None) -> Tensor:
+        tokens = self._empty((len(logits),), torch.int32)
+        self._call("draw", **_logits(logits), draws=draws, filters=filters, tokens=tokens)
+        return tokens.long()
+
     def _row_op(self, op: str, rows: int, width: int, quantizer: Quantizer | None, **arguments: object) -> Activations:
         if quantizer is None:
             quantizer, out = Quantizer(), Activations(self._empty((rows, width)))
@@ -288,6 +338,10 @@ def _layer(qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch) -> Argume
         v_scale=float(spec.v_scale) if fp8 else 1.0,
         positions=batch.positions,
     )
+
+
+def _logits(logits: Tensor) -> Arguments:
+    return dict(logits=logits.contiguous(), rows=logits.shape[0], width=logits.shape[1])
 
 
 def _runs(state: Tensor, batch: Batch) -> Arguments:

@@ -6,10 +6,7 @@
 
 INLINE i64 element_bytes(int type) { return type == F32 ? 4 : type == FP8 ? 1 : 2; }
 
-/* Rounds to nearest even, into the low half of each lane. */
-INLINE vu encode_bf16(vf x) { return (((vu)x + 0x7FFF + ((vu)x >> 16 & 1)) >> 16 | (vu)(x != x)) & 0xFFFF; }
-
-/* Likewise, and clamps: one infinity would spoil every later token. */
+/* As encode_bf16, and clamps: one infinity would spoil every later token. */
 INLINE vu encode_f16(vf x) {
     vf size = (vf)((vu)x & 0x7FFFFFFF);
     size = choose(size > F16_MAX, splat(F16_MAX), size);

@@ -19,8 +19,30 @@ typedef struct {
     i64 pairs, width, columns, group;
     const int32_t *order, *starts; /* NULL when dense: one expert takes every row in turn */
     i64 experts, pairs_per_row;
+    i64 narrow; /* float32 rows may be rounded to bfloat16 for an FP8 weight */
 } Gemm;
 void scaled_mm(const Gemm *, Team);
+
+typedef struct {
+    const char *weight; /* a head of floats, in panels */
+    i64 type, width, columns;
+    const float *centre, *spread; /* [columns, up to an even number] */
+    char *codes;                  /* [panels, panel] */
+    float *factors;               /* [panels, 3, PANEL] */
+} PackScreen;
+void pack_screen(const PackScreen *, Team);
+
+typedef struct {
+    Gemm gemm; /* the head's */
+    const float *centre, *spread;
+    const char *codes;
+    const float *factors;
+    const int32_t *leading;
+    double ceiling;
+    float *bounds; /* [rows, panels] */
+} Screen;
+void bound_logits(const Screen *, Team);
+void settle_logits(const Screen *, Team);
 
 typedef struct {
     const int32_t *ids;
@@ -153,3 +175,20 @@ typedef struct {
     i64 sizes[6], out_strides[6], a_strides[6], b_strides[6]; /* in elements, the innermost axis first */
 } Elementwise;
 void elementwise(const Elementwise *, Team);
+
+typedef struct {
+    const float *logits;
+    i64 rows, width;
+    const int32_t *counts, *count_rows;
+    const float *penalties; /* [rows, 3] */
+    float *out;
+} Penalise;
+void penalise(const Penalise *, Team);
+
+typedef struct {
+    const float *logits;
+    i64 rows, width;
+    const float *draws, *filters; /* [rows, 3]; without filters, NULL */
+    int32_t *tokens;
+} Draw;
+void draw(const Draw *, Team);

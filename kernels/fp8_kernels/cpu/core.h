@@ -115,6 +115,12 @@ INLINE float sum_lanes(vf v) {
     return sum;
 }
 
+INLINE float highest_lane(vf v) {
+    float top = v[0];
+    UNROLL for (int i = 1; i < LANES; i++) top = MAX(top, v[i]);
+    return top;
+}
+
 INLINE vi lane_index(void) {
     vi index = {0};
     UNROLL for (int i = 0; i < LANES; i++) index[i] = i;
@@ -164,6 +170,9 @@ INLINE vu8 encode_fp8(vf x) {
     vu code = (vu)choose(size < 0x1p-6f, (vf)subnormal, (vf)normal) | (vu)(size != size);
     return narrow((code & 0x7F) | ((vu)x >> 24 & 0x80));
 }
+
+/* Rounds to nearest even, into the low half of each lane. */
+INLINE vu encode_bf16(vf x) { return (((vu)x + 0x7FFF + ((vu)x >> 16 & 1)) >> 16 | (vu)(x != x)) & 0xFFFF; }
 
 INLINE vf load_fp8(const uint8_t *p, i64 n) {
     vu8 codes = {0};

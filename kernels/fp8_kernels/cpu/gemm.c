@@ -27,7 +27,7 @@ INLINE void stage_piece(int dot, int fp8, const char *x, i64 left, char *piece) 
     const int whole = dot ? 32 : 16;
     UNROLL for (int k = 0; k < whole; k += LANES) {
         vf v = fp8 ? load_fp8((const uint8_t *)x + k, MAX(left - k, 0)) : load_n((const float *)x + k, MAX(left - k, 0));
-        vu16 halves = __builtin_convertvector((vu)v >> 16, vu16);
+        vu16 halves = __builtin_convertvector(fp8 ? (vu)v >> 16 : encode_bf16(v), vu16);
         if (dot) memcpy(piece + 2 * k, &halves, sizeof halves);
         else store(piece + 4 * k, v);
     }
@@ -42,7 +42,8 @@ INLINE void stage_pieces(int dot, int fp8, const char *x, i64 left, char *line, 
 /* Its pieces lie `pitch` apart. */
 static void stage_row(const Gemm *g, int kind, i64 row, char *line, i64 pitch) {
     const char *x = g->x + row * g->x_stride;
-    if (is_dot(kind)) stage_pieces(1, 1, x, g->columns, line, pitch);
+    if (is_dot(kind) && g->x_scale) stage_pieces(1, 1, x, g->columns, line, pitch);
+    else if (is_dot(kind)) stage_pieces(1, 0, x, g->columns, line, pitch);
     else if (g->x_scale) stage_pieces(0, 1, x, g->columns, line, pitch);
     else stage_pieces(0, 0, x, g->columns, line, pitch);
 }
@@ -201,7 +202,7 @@ static i64 run_stretch(const Gemm *g, int kind, i64 block_rows, i64 from, i64 to
 void scaled_mm(const Gemm *g, Team team) {
     int kind = g->type;
 #if defined(ISA_BF16)
-    if (kind == FP8 && g->x_scale) kind = DOT_FP8;
+    if (kind == FP8 && (g->x_scale || g->narrow)) kind = DOT_FP8;
 #endif
     const i64 block_rows = MIN(MAX(BLOCK_BYTES / tile_bytes(g, kind), 8) * TILE_ROWS, BLOCK_ROWS);
     i64 staged = -1;

@@ -40,15 +40,17 @@ class Arena:
         finally:
             self._free = free
 
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Aligned to a cache line."""
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(self._free):
+            self._free = lazy_zeros((max(size, _CHUNK_BYTES),), torch.uint8, huge_pages=True)
+        taken, self._free = self._free[:size], self._free[size + -size % 64 :]
+        return taken.view(dtype).view(shape)
+
     def store(self, tensor: Tensor) -> Tensor:
-        """A contiguous copy, aligned to a cache line."""
-        if tensor.is_meta:
-            return tensor.contiguous()
-        if tensor.nbytes > len(self._free):
-            self._free = lazy_zeros((max(tensor.nbytes, _CHUNK_BYTES),), torch.uint8, huge_pages=True)
-        copy = self._free[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-        self._free = self._free[tensor.nbytes + -tensor.nbytes % 64 :]
-        return copy.copy_(tensor)
+        """A contiguous copy."""
+        return tensor.contiguous() if tensor.is_meta else self.empty(tensor.shape, tensor.dtype).copy_(tensor)
 
 
 class Pool:

@@ -76,7 +76,7 @@ int best_isa(void) {
     unsigned a, b, c, d;
     if (!(HAS("avx2") && HAS("fma") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C))) return 0;
     if (!(HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"))) return 1;
-    if (!(HAS("avx512vbmi") && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1))) return 2;
+    if (!(HAS("avx512vbmi") && HAS("avx512vnni") && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1))) return 2;
 #if defined(__linux__) /* where a process must ask for the matrix unit's registers */
     const int request_permission = 0x1023, tile_data = 18;
     if (__get_cpuid_count(7, 0, &a, &b, &c, &d) && (d >> 22 & 1) && !syscall(SYS_arch_prctl, request_permission, tile_data)) return 4;

@@ -59,6 +59,7 @@ class Compiled:
         fusion.fuse_residuals(graph)
         fusion.fuse_quantizing(graph)
         fusion.write_logits_in_place(graph)
+        self.screenable = fusion.screenable(graph) if calls.split.size == 1 else None
         fusion.use_backend_kernels(graph, calls)
 
         left: list[Any] = [node.target for node in graph.nodes if is_torch(node) and not is_view(node)]

@@ -1,7 +1,8 @@
 """Joins neighbouring calls into one kernel, and hands the backend the torch ops that it has kernels for."""
 
+import math
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from ..calls import Calls
 from ..layers import Linear
 from .graph import RESHAPE, add_after, aten, calls_to, inputs_of, is_torch, reshaped, result_of, tidy
 from .regions import SMALL_PRODUCTS, may_overwrite
+
+_TANH_RISES_UP_TO = 4.0  # in float32, with every step of a thousandth
 
 
 def fold_factors(graph: Graph) -> None:
@@ -32,7 +35,7 @@ def place_in_deltas(graph: Graph) -> None:
     """Images' rows are added to a layer's last term, not to its sum, which can then be fused with the next norm."""
     for place in calls_to(graph, Calls.place):
         calls, rows, level, batch = place.args
-        total = rows.args[0] if rows.target is RESHAPE else rows
+        total = _unshaped(rows)
         if not level or total.target is not aten.add.Tensor or total.kwargs or len(total.users) + len(rows.users) > 2:
             continue
         if all(_same(term, total) for term in total.args):
@@ -47,7 +50,7 @@ def fuse_residuals(graph: Graph) -> None:
     """A sum with the norm that follows it."""
     for norm in calls_to(graph, Calls.norm):
         calls, rows, constants = norm.args
-        total = rows.args[0] if rows.target is RESHAPE else rows
+        total = _unshaped(rows)
         if total.target is not aten.add.Tensor or total.kwargs or not all(_same(term, total) for term in total.args):
             continue
         for residual, delta in (total.args, total.args[::-1]):
@@ -93,6 +96,28 @@ def write_logits_in_place(graph: Graph) -> None:
     head = result_of(graph)
     if head.target is Calls.linear and head.args[2].precise:
         head.update_kwarg("out", inputs_of(graph).out)
+
+
+class Screenable(NamedTuple):
+    head: Linear
+    ceiling: float  # the size up to which its results keep their order on the way to the logits
+
+
+def screenable(graph: Graph) -> Screenable | None:
+    """If the logits are the head's results, or their soft cap, then its highest results are the highest logits."""
+    node, ceiling = _unshaped(result_of(graph)), math.inf
+    if node.target is aten.mul.Tensor and isinstance(node.args[1], int | float) and node.args[1] > 0:
+        capped = _unshaped(node.args[0])
+        if capped.target is aten.tanh.default:
+            node, ceiling = capped.args[0], _TANH_RISES_UP_TO
+    node = _unshaped(node)
+    if node.target is Calls.linear and node.args[2].precise and len(node.users) == 1:
+        return Screenable(node.args[2], ceiling)
+    return None
+
+
+def _unshaped(node: Any) -> Any:
+    return node.args[0] if node.target is RESHAPE else node
 
 
 def use_backend_kernels(graph: Graph, calls: Calls) -> None:
