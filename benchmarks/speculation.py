@@ -45,9 +45,9 @@ CASES = {  # the prompts, their params, and the least speed-up
     "editing code": (
         [f"Rename the function to report, and give the whole code.\n\n```python\n{_CODE}\n```"],
         _GREEDY,
-        1.8,
+        2.5,
     ),
-    "extracting from a document": ([f"{_DOCUMENT}\n\nCopy the text of Section 2, word for word."], _GREEDY, 1.8),
+    "extracting from a document": ([f"{_DOCUMENT}\n\nCopy the text of Section 2, word for word."], _GREEDY, 2.5),
     "free text, sampled": (_STORIES[:1], _SAMPLED, 0.97),
     "free text, greedy": (["Explain how vaccines work."], replace(_GREEDY, max_tokens=128), 0.97),
     "16 streams of free text": (_STORIES, replace(_SAMPLED, max_tokens=48), 0.97),
@@ -67,6 +67,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--only", nargs="+", choices=CASES, default=[*CASES], metavar="CASE", help=f"of {[*CASES]}")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         llm = LLM(quantize(args.model, f"{scratch}/out", verify=False), speculative_config={"method": "ngram"})
@@ -74,7 +75,8 @@ def main() -> int:
     assert speculator, "this model cannot speculate"
 
     rows, missed = [], False
-    for name, (prompts, params, least) in CASES.items():
+    for name in args.only:
+        prompts, params, least = CASES[name]
         rates, speculator.guessed, speculator.accepted = [], 0, 0
         for seed in range(args.rounds + 1):
             runs = {}

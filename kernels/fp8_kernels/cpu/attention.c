@@ -8,6 +8,7 @@
 #define QUERIES 6 /* (token, head) rows that share one pass over the cache */
 #define VECTORS 4 /* sums per row, at most */
 #define SPAN (VECTORS * LANES)
+#define AHEAD (6 * PAGE) /* positions between the one that is read and the one that is prefetched */
 
 /* As many as fit in the registers. */
 INLINE int vectors_for(int rows) { return rows * VECTORS <= REGISTERS * 3 / 4 ? VECTORS : VECTORS / 2; }
@@ -91,7 +92,7 @@ INLINE void score(int type, int R, const Layer *l, const Rows *rows) {
         i64 at[VECTORS], next[VECTORS];
         vf acc[QUERIES][VECTORS];
         UNROLL for (int v = 0; v < V; v++) {
-            at[v] = key_at(l, rows, from + v * LANES), next[v] = key_at(l, rows, from + (V + v) * LANES);
+            at[v] = key_at(l, rows, from + v * LANES), next[v] = key_at(l, rows, from + AHEAD + v * LANES);
             UNROLL for (int r = 0; r < R; r++) acc[r][v] = splat(0);
         }
         for (i64 d = 0; d < l->dim; d++) {
@@ -186,7 +187,7 @@ INLINE void mix(int type, int R, int V, const Layer *l, const Rows *rows, i64 d)
         UNROLL for (int v = 0; v < V; v++) acc[r][v] = splat(0);
     for (i64 position = rows->first; position <= rows->last;) {
         i64 at = value_at(l, rows, position) + d;
-        const i64 next = value_page(l, rows->table[MIN(position + PAGE, rows->last) / PAGE], rows->kv_head);
+        const i64 next = value_page(l, rows->table[MIN(position + AHEAD, rows->last) / PAGE], rows->kv_head);
         const i64 ahead = next - value_page(l, rows->table[position / PAGE], rows->kv_head);
         for (const i64 end = MIN(position | (PAGE - 1), rows->last); position <= end; position++, at += l->padded_value_dim) {
             UNROLL for (int v = 0; v < V; v += 16 / LANES) prefetch_cache(type, l->values, at + ahead + v * LANES);

@@ -72,18 +72,37 @@ INLINE void store(void *p, vf v) { memcpy(p, &v, sizeof v); }
 INLINE vf choose(vi mask, vf a, vf b) { return (vf)((mask & (vi)a) | (~mask & (vi)b)); }
 INLINE vf vmax(vf a, vf b) { return choose(a > b, a, b); }
 
+INLINE vi lane_index(void) {
+    vi index = {0};
+    UNROLL for (int i = 0; i < LANES; i++) index[i] = i;
+    return index;
+}
+
 /* The first min(n, LANES) lanes; the others load as zero. */
 INLINE vf load_n(const float *p, i64 n) {
     if (n >= LANES) return load(p);
+#if defined(ISA_AVX512)
+    return _mm512_maskz_loadu_ps((1u << n) - 1, p);
+#elif defined(ISA_AVX2)
+    return _mm256_maskload_ps(p, (__m256i)(lane_index() < (int32_t)n));
+#else
     float lanes[LANES] = {0};
     memcpy(lanes, p, 4 * n);
     return load(lanes);
+#endif
 }
 
 INLINE void store_n(float *p, vf v, i64 n) {
+    if (n >= LANES) return store(p, v);
+#if defined(ISA_AVX512)
+    _mm512_mask_storeu_ps(p, (1u << n) - 1, v);
+#elif defined(ISA_AVX2)
+    _mm256_maskstore_ps(p, (__m256i)(lane_index() < (int32_t)n), v);
+#else
     float lanes[LANES];
-    store(n >= LANES ? p : lanes, v);
-    if (n < LANES) memcpy(p, lanes, 4 * n);
+    store(lanes, v);
+    memcpy(p, lanes, 4 * n);
+#endif
 }
 
 INLINE vf fmadd(vf a, vf b, vf c) {
@@ -119,12 +138,6 @@ INLINE float highest_lane(vf v) {
     float top = v[0];
     UNROLL for (int i = 1; i < LANES; i++) top = MAX(top, v[i]);
     return top;
-}
-
-INLINE vi lane_index(void) {
-    vi index = {0};
-    UNROLL for (int i = 0; i < LANES; i++) index[i] = i;
-    return index;
 }
 
 /* e^x to about one ulp: 2^n times a Taylor series on the remainder. Zero below -87. */

@@ -7,10 +7,7 @@
 
 INLINE vf gather(const float *x, i64 stride, i64 n) {
     if (stride == 0) return splat(*x);
-    if (stride == 1 && n >= LANES) return load(x);
-#if defined(ISA_AVX512)
-    if (stride == 1) return _mm512_maskz_loadu_ps((1u << n) - 1, x);
-#endif
+    if (stride == 1) return load_n(x, n);
     vf lanes = splat(0);
     UNROLL for (int i = 0; i < LANES; i++)
         if (i < n) lanes[i] = x[i * stride];
@@ -18,10 +15,7 @@ INLINE vf gather(const float *x, i64 stride, i64 n) {
 }
 
 INLINE void scatter(float *out, i64 stride, vf lanes, i64 n) {
-    if (stride == 1 && n >= LANES) return store(out, lanes);
-#if defined(ISA_AVX512)
-    if (stride == 1) return _mm512_mask_storeu_ps(out, (1u << n) - 1, lanes);
-#endif
+    if (stride == 1) return store_n(out, lanes, n);
     for (i64 i = 0; i < MIN(n, LANES); i++) out[i * stride] = lanes[i];
 }
 
