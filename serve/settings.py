@@ -68,7 +68,11 @@ class Settings:
     ] = "auto"
     weight_only: Annotated[bool, Flag("leave activations unquantized")] = False
     dtype: Annotated[
-        str, Flag("of activations; auto is the model's on a GPU, and float32 on a CPU", choices=("auto", *_FLOATS))
+        str,
+        Flag(
+            "of activations; auto is the model's on a GPU, and on a CPU float32 with 16 bits where those are faster",
+            choices=("auto", *_FLOATS),
+        ),
     ] = "auto"
     quantization: Annotated[
         str | None,
@@ -83,7 +87,7 @@ class Settings:
     kv_cache_dtype: Annotated[
         str,
         Flag(
-            "auto is FP8 if the checkpoint asks for it, and otherwise as the activations",
+            "auto is FP8 if the checkpoint asks for it, float16 on a CPU, or as the activations",
             choices=("auto", "fp8", *_FLOATS),
         ),
     ] = "auto"

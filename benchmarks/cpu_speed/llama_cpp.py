@@ -55,7 +55,9 @@ def build(cache: Path, isa: str) -> Path:
         subprocess.run(["cmake", "-S", _source(cache), "-B", folder, *flags], check=True)
         subprocess.run(["cmake", "--build", folder, "-j", str(torch.get_num_threads()), *targets], check=True)
 
-    return made_once(cache / ("llama.cpp-avx2" if isa == "avx2" else "llama.cpp-native"), compile_in) / "bin/llama-bench"
+    return (
+        made_once(cache / ("llama.cpp-avx2" if isa == "avx2" else "llama.cpp-native"), compile_in) / "bin/llama-bench"
+    )
 
 
 def convert(cache: Path, original: Path, gguf: Path) -> None:

@@ -154,3 +154,16 @@ def _unknown(raw: Mapping[str, Any], model_type: str) -> str:
         remedy = f"use a version of the model for transformers' own classes, or try {upgrade}"
         return f"{unknown}, and needs remote code, which fp8kit never runs: {remedy}"
     return f"{unknown}: if it is newer than that, run {upgrade}"
+
+
+@contextlib.contextmanager
+def lending(method: str, stand_ins: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """For a while, each of these modules has its stand-in for the method."""
+    with contextlib.ExitStack() as undoing:
+        for module, stand_in in stand_ins.items():
+            if method in vars(module):
+                undoing.callback(setattr, module, method, getattr(module, method))
+            else:
+                undoing.callback(delattr, module, method)
+            setattr(module, method, stand_in)
+        yield

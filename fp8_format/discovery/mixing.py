@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 
 from ..errors import first_line
-from .blank import cache_argument, use_attention
+from .blank import cache_argument, lending, use_attention
 from .products import base
 from .recurrent import recurring
 from .watch import Weightless, layer_lists
@@ -92,14 +92,9 @@ def attending(model: Any, function: Callable[..., Any], implementation: str = _U
         _attend.reset(token)
 
 
-@contextlib.contextmanager
-def unexpanded(modules: Iterable[Any]) -> Iterator[None]:
+def unexpanded(modules: Iterable[Any]) -> contextlib.AbstractContextManager[None]:
     """For a while, these latent modules attend to the rotated part as their keys, and the latent as their values."""
-    with contextlib.ExitStack() as undoing:
-        for module in modules:
-            module.expand_kv = lambda latent, rotated: (rotated, latent)
-            undoing.callback(delattr, module, "expand_kv")
-        yield
+    return lending("expand_kv", dict.fromkeys(modules, lambda latent, rotated: (rotated, latent)))
 
 
 def watch_mixing(model: Any) -> Mixing:

@@ -62,6 +62,13 @@ class Parameters:
             filler = torch.full((), value if dtype.is_floating_point else 0, dtype=dtype, device=device)
             self.put(parameter, filler.expand(shape))
 
+    def hollow_all(self, device: torch.device, value: float = 0) -> None:
+        """Every parameter. The buffers, which have their values, move to the device."""
+        self.hollow([name for name, _ in self._model.named_parameters(remove_duplicate=False)], device, value)
+        for module in self._model.modules():
+            for name, buffer in [*module.named_buffers(recurse=False)]:
+                setattr(module, name, buffer.to(device))
+
     def _twins(self, parameter: str) -> list[str]:
         """As in transformers, one that is stored for itself is not tied."""
         twins = (twin for twin in self._conversions.twins(parameter) if twin not in self._conversions.by_target)

@@ -25,6 +25,11 @@ from .sampler import Sampler
 
 logger = logging.getLogger(__name__)
 
+# The figures are those of docs/benchmarks.md.
+_WEIGHT_ONLY_ADVICE = (
+    "activations are rounded to FP8, and --weight-only is about as fast on a CPU and closer to the original "
+    "(a KL of 0.0040 against 0.0128, for SmolLM2 with the accurate recipe)"
+)
 # After these the device is in no state to go on.
 _FATAL = (torch.AcceleratorError, RankError)
 
@@ -66,9 +71,12 @@ class Engine:
 
     @property
     def description(self) -> str:
+        description = self.spec.description
         if self.speculator:
-            return f"{self.spec.description} and n-gram speculation"
-        return self.spec.description
+            description += " and n-gram speculation"
+        if self.spec.rounds_activations and self.runner.ops.name == "cpu":
+            description += f"; {_WEIGHT_ONLY_ADVICE}"
+        return description
 
     @property
     def busy(self) -> bool:

@@ -78,12 +78,9 @@ class Loader:
         self.model.config._experts_implementation = EXPERTS
 
     def _load_all_but_projections(self) -> None:
-        model, inventory, device = self.model, self._inventory, self._ops.device
+        inventory, device = self._inventory, self._ops.device
         # Whatever is not loaded below must never be read, and would show if it were.
-        self._parameters.hollow([name for name, _ in model.named_parameters(remove_duplicate=False)], device, torch.nan)
-        for module in model.modules():
-            for name, buffer in [*module.named_buffers(recurse=False)]:
-                setattr(module, name, buffer.to(device))
+        self._parameters.hollow_all(device, torch.nan)
         projections = {f"{matrix.name}.weight" for matrix in inventory.projections}
         tables = []
         for maker in self._parameters.makers:

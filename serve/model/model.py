@@ -27,7 +27,7 @@ from .forwards.by_sequence import BySequence
 from .forwards.packed import Packed
 from .images.batch import ImageBatch
 from .images.encoded import ImageInput, ImageLayout
-from .images.encoder import ImageEncoder
+from .images.encoder import NO_TOWER, ImageEncoder
 from .images.proof import prove_images, proved_length
 from .loader import Loader, TensorReader
 from .modules import Intercepted
@@ -51,9 +51,10 @@ class ModelSpec:
     traced: bool  # its parts are swapped, and its step is a list of calls
     replayable: bool
     exact: bool  # on a backend whose own ops do so, a token's logits are the same bits in any step
+    rounds_activations: bool  # to FP8, before some of its GEMMs
     faults: list[str]  # why each faster way was passed over
     images: ImageLayout | None = None
-    no_images: str = "it has no tower for them"  # why it refuses them, if it does
+    no_images: str = NO_TOWER  # why it refuses them, if it does
 
     @property
     def stateful(self) -> bool:
@@ -255,6 +256,7 @@ def describe(plan: ModelPlan, forward: Forward, proof: Proof, ops: Backend, spli
         traced=compiled is not None,
         replayable=recordable and not forward.states,
         exact=compiled is not None and compiled.exact and split.size == 1,
+        rounds_activations=any(linear.quantizer for linear in plan.linears),
         faults=list(dict.fromkeys(plan.faults)),
     )
 

@@ -14,8 +14,8 @@ import setup
 from conftest import ROOT, run
 from fp8_kernels.cpu.backend import CpuBackend
 from fp8_kernels.cpu.library import usable_isas
-from fp8_kernels.operands import FP8, Quantizer, Router
-from models import TOKENS, runner_for, weights_of
+from fp8_kernels.operands import FP8, Activations, Quantizer, Router
+from models import TOKENS, assert_tight, runner_for, weights_of
 from serve.runtime.sequence import Chunk
 
 RAGGED = {"hidden_size": 160, "intermediate_size": 173}
@@ -156,3 +156,14 @@ def test_the_arm_build_uses_neon_and_gives_the_right_values_under_qemu(tmp_path)
     assert run(
         "pytest", "-qx", "-p", "emulated", files[0], "-k", chosen, env=env | {"EMULATED_CORE": "true"}
     ).returncode
+
+
+@pytest.mark.parametrize(("rows", "group"), [(1, 0), (13, 0), (50, 32)])
+def test_narrow_rows_are_rounded_to_the_nearest_bfloat16_where_the_processor_multiplies_that(isa, rows, group):
+    narrow, exact = CpuBackend(narrow=True), CpuBackend()
+    codes, scale = torch.randn(1, 70, 77).to(FP8), torch.rand(1, 70, 3 if group else 1)
+    weight, x = narrow.pack(codes, scale, group=group), torch.randn(rows, 77)
+    rounded = x.bfloat16().float() if isa in ("avx512", "amx") else x
+    assert_tight(narrow.scaled_mm(Activations(x), weight), exact.scaled_mm(Activations(rounded), weight))
+    head = narrow.pack(codes.bfloat16(), scale, group=group)
+    assert torch.equal(narrow.scaled_mm(Activations(x), head), exact.scaled_mm(Activations(x), head))

@@ -66,7 +66,9 @@ def test_draw(ops, ties, filtered):
     given = torch.tensor(filters, device=ops.device) if filtered else None
     tokens = ops.draw(logits.to(ops.device), draws.to(ops.device), given)
     rows = zip(logits, draws.tolist(), filters, strict=True)
-    assert tokens.tolist() == [drawn_by_sorting(row, *draw, each if filtered else FILTERS[0]) for row, draw, each in rows]
+    assert tokens.tolist() == [
+        drawn_by_sorting(row, *draw, each if filtered else FILTERS[0]) for row, draw, each in rows
+    ]
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])

@@ -62,7 +62,7 @@ class Packed:
         with contextlib.ExitStack() as changes:
             changes.enter_context(attending(model, step.attend))
             changes.enter_context(recurring(model, self._mixing.mixers, step))
-            changes.enter_context(unexpanded(dict.fromkeys(self._latent)))
+            changes.enter_context(unexpanded(self._latent))
             changes.enter_context(selecting(model, wanted))
             for module in map(model.get_submodule, self._mixing.counters):
                 changes.enter_context(module.register_forward_pre_hook(partial(_count, positions[0]), with_kwargs=True))

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from fp8_format.checkpoint.validation import Checkpoint
+from fp8_format.discovery.blank import lending
 from fp8_format.discovery.mixing import Unpackable
 from fp8_format.discovery.structure import structure_of
 from fp8_format.errors import Fp8KitError, some
@@ -18,6 +19,7 @@ from .encoded import EncodedImage
 from .tower import Tower
 
 _FEATURES = "get_image_features"  # transformers' name for the step from pixels to rows
+NO_TOWER = "it has no tower for them"
 Method = tuple[str, str]  # a module's path, and a name
 
 
@@ -28,7 +30,7 @@ class ImageEncoder:
         """Raises Unpackable with the reason why this model can take no images."""
         towers = structure_of(checkpoint.inventory.config).towers
         if not towers:
-            raise Unpackable("it has no tower for them")
+            raise Unpackable(NO_TOWER)
         self._features: dict[Method, Any] = {}  # of the trial, by the outermost calls that made them
         try:
             self.processor = Processor(checkpoint.source)
@@ -75,8 +77,7 @@ class ImageEncoder:
 def _with_methods(model: Any, stand_ins: Mapping[Method, Callable[..., Any]]) -> Iterator[None]:
     with contextlib.ExitStack() as undoing:
         for (path, name), stand_in in stand_ins.items():
-            setattr(model.get_submodule(path), name, stand_in)
-            undoing.callback(delattr, model.get_submodule(path), name)
+            undoing.enter_context(lending(name, {model.get_submodule(path): stand_in}))
         yield
 
 

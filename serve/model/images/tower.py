@@ -5,7 +5,7 @@ It has a second copy of transformers' model, whose decoder has no weights, so it
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from fp8_format.discovery.blank import blank_model
+from fp8_format.discovery.blank import blank_model, lending
 from fp8_format.discovery.mixing import Unpackable
 from fp8_format.discovery.parameters import Parameters
 from fp8_format.discovery.structure import structure_of
@@ -74,7 +74,7 @@ class Tower:
 
     def skimming(self) -> contextlib.AbstractContextManager[None]:
         """For a while those layers are skipped, and with them nearly all of a look's cost."""
-        return _with_forwards(dict.fromkeys(self._blocks, _hidden))
+        return lending("forward", dict.fromkeys(self._blocks, _hidden))
 
     def _speeded(self) -> contextlib.AbstractContextManager[Any]:
         if isinstance(self._ops, CpuBackend):
@@ -85,13 +85,9 @@ class Tower:
         """All but the language model and any tower for sound. Returns what it could not find."""
         model, inventory, device = self.model, reader.checkpoint.inventory, self._ops.device
         parameters = Parameters(model, inventory, reader.distinct_names(), self._ops.dtype)
-        parameters.hollow([name for name, _ in model.named_parameters(remove_duplicate=False)], device)
-        for module in model.modules():
-            for name, buffer in [*module.named_buffers(recurse=False)]:
-                setattr(module, name, buffer.to(device))
-        unused = {model.get_submodule(self._decoder), model.get_output_embeddings(), model.get_encoder("audio")} - {
-            model
-        }
+        parameters.hollow_all(device)
+        unused = {model.get_submodule(self._decoder), model.get_output_embeddings(), model.get_encoder("audio")}
+        unused.discard(model)  # which stands for an encoder that it lacks
         prefixes = tuple(f"{path}." for path, module in model.named_modules() if module in unused)
         blanks = {name: blank for name, blank in model.named_parameters() if not name.startswith(prefixes)}
         for maker in parameters.makers:
@@ -113,7 +109,7 @@ class Tower:
             for table in decoder.modules():
                 if isinstance(table, nn.Embedding):
                     forwards[table] = partial(_filled_rows, embedding, table.embedding_dim, self._ops.dtype)
-            undoing.enter_context(_with_forwards(forwards))
+            undoing.enter_context(lending("forward", forwards))
             yield
 
 
@@ -209,15 +205,6 @@ def on_device(value: Any, ops: Backend) -> Any:
     if not isinstance(value, Tensor):
         return value
     return value.to(ops.device, ops.dtype if value.is_floating_point() else None)
-
-
-@contextlib.contextmanager
-def _with_forwards(forwards: Mapping[nn.Module, Callable[..., Tensor]]) -> Iterator[None]:
-    with contextlib.ExitStack() as undoing:
-        for module, forward in forwards.items():
-            module.forward = forward
-            undoing.callback(delattr, module, "forward")
-        yield
 
 
 def _hidden(*args: Any, **kwargs: Any) -> Tensor:

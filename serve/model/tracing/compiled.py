@@ -1,13 +1,12 @@
 """The fastest way to run a model: its packed forward as a program, with our ops wherever they compute the same."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph
 
+from fp8_format.discovery.blank import lending
 from fp8_kernels.operands import Batch
 
 from ..caches import Caches
@@ -79,22 +78,7 @@ def _trace(model: Any, calls: Calls, packed: Packed, rotaries: Rotaries) -> Grap
         batch = trial_batch(runs, [0, 0], len(packed.caches.groups), calls.ops.device)
         forwards = norms.forwards | rotaries.forwards(calls, batch) | expert_forwards(model, calls, len(batch.tokens))
         recorder = Recorder([batch.tokens, batch.positions, batch, caches])
-        with torch.no_grad(), _replaced(forwards), calls.switched(tracer=recorder), recorder:
+        with torch.no_grad(), lending("forward", forwards), calls.switched(tracer=recorder), recorder:
             logits = packed(batch, caches, None)
         recordings.append(Trace(recorder.records, recorder.ref(logits), len(batch.tokens)))
     return merge(*recordings)
-
-
-@contextlib.contextmanager
-def _replaced(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
-    """Gives modules another forward for a while."""
-    own = {module: vars(module).get("forward") for module in forwards}
-    for module, forward in forwards.items():
-        module.forward = forward
-    try:
-        yield
-    finally:
-        for module, before in own.items():
-            del module.forward
-            if before:
-                module.forward = before
