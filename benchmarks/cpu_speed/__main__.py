@@ -5,7 +5,7 @@ import multiprocessing
 import statistics
 import sys
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import partial
 from pathlib import Path
 from urllib.parse import quote
@@ -33,6 +33,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--llama-bench", type=Path, help="your own build, with llama-batched-bench beside it")
     parser.add_argument("--gguf", type=Path, help="your own Q8_0 of the one model")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--long-rounds", type=int, default=1, help="of the cases that first read 2,048 tokens")
     every = [*CASES, MEMORY]
     parser.add_argument("--only", nargs="+", choices=every, default=every, metavar="CASE", help=f"of {every}")
     parser.add_argument(
@@ -41,20 +42,21 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if args.gguf and len(args.model) > 1:
         parser.error("--gguf is of one model: name it with --model")
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    if min(args.rounds, args.long_rounds) < 1:
+        parser.error("there must be at least one round")
     return args
 
 
 def speed_rows(name: str, fp8: Path, bench: Path, gguf: Path, host: Machine, args: argparse.Namespace) -> Rows:
-    """Each round times llama.cpp, then the machine's limits, then fp8kit, on one shape after another."""
+    """Each round times llama.cpp, then the machine's limits, then fp8kit."""
     cases = {label: CASES[label] for label in args.only if label in CASES}
     loaded = {weight_only: ours.load(fp8, weight_only) for weight_only in {case.weight_only for case in cases.values()}}
     for case in cases.values():  # records its steps
         ours.rate(loaded[case.weight_only], case._replace(prompt=1, new_tokens=3))
     inventory = open_checkpoint(fp8).inventory
     rounds: dict[str, list[tuple[float, float, float]]] = defaultdict(list)
-    for shape in [*dict.fromkeys(case.shape for case in cases.values())] * args.rounds:
+    turns = Counter({case.shape: args.long_rounds if case.long else args.rounds for case in cases.values()})
+    for shape in turns.elements():
         theirs = llama_cpp.rate(bench, gguf, shape)
         peaks = host.bytes_a_second(), host.products_a_second()
         for label, case in cases.items():
@@ -106,7 +108,7 @@ def main() -> int:
             if MEMORY in args.only:
                 memories.append(memory_row(name, fp8))
         peaks = f"reads {host.bytes_a_second() / 1e9:.0f} GB/s and peaks at {host.products_a_second() / 5e8:.0f} GFLOPS"
-    print(f"\n{machine()}. It {peaks}. Medians of {args.rounds} rounds.\n")
+    print(f"\n{machine()}. It {peaks}. Medians of {args.rounds} and {args.long_rounds} rounds.\n")
     print_table(["Tokens a second", "", "fp8kit", "llama.cpp", "ratio", "of the limit", ""], speeds)
     print_table(["MB", "checkpoint", "loaded", "the head's copy", "the rest, to the checkpoint", ""], memories)
     return int(any(row[-1] == MISSED for row in speeds + memories))

@@ -17,6 +17,10 @@ class Case(NamedTuple):
         return Case(self.streams, self.prompt, self.new_tokens)
 
     @property
+    def long(self) -> bool:
+        return self.streams * self.prompt >= 2048
+
+    @property
     def bound_by_memory(self) -> bool:
         return self.streams == 1 and self.new_tokens > 1
 

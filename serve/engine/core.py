@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 # The figures are those of docs/benchmarks.md.
 _WEIGHT_ONLY_ADVICE = (
     "activations are rounded to FP8, and --weight-only is about as fast on a CPU and closer to the original "
-    "(a KL of 0.0040 against 0.0128, for SmolLM2 with the accurate recipe)"
+    "(a KL of 0.0042 against 0.0128, for SmolLM2 with the accurate recipe)"
 )
 # After these the device is in no state to go on.
 _FATAL = (torch.AcceleratorError, RankError)

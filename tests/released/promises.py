@@ -89,10 +89,11 @@ def name_of(promise):
     return promise.partition(" | ")[0]
 
 
-def values(folder, weight_only):
+def values(folder, weight_only, dtype="float32"):
+    """The first releases computed in float32 throughout."""
     from fp8kit import LLM, SamplingParams
 
-    llm = LLM(folder, weight_only=weight_only, backend="cpu", max_num_seqs=16)
+    llm = LLM(folder, weight_only=weight_only, backend="cpu", dtype=dtype, max_num_seqs=16)
     results = llm.generate([*PROMPTS, LONG_PROMPT], SamplingParams(max_tokens=0, prompt_logprobs=0))
     llm.close()
     *short, long = [[round(entry.logprob, 6) for entry in result.prompt_logprobs[1:]] for result in results]

@@ -66,6 +66,15 @@ def test_a_released_checkpoint_gives_its_values(checkpoint, mode, caplog):
     assert [text for text in warnings if not re.search("weight-only, as asked|AutoTokenizer differs", text)] == []
 
 
+@pytest.mark.parametrize("checkpoint", ["180779b/dynamic", "6f51aff/hybrid"])
+def test_the_16_bit_defaults_move_its_values_far_less_than_fp8_does(checkpoint):
+    released = {name: torch.tensor(frozen(checkpoint)[name]) for name in ("weight-only", "fp8")}
+    served = torch.tensor(promises.values(HERE / checkpoint, True, "auto")["weight-only"])
+    # By the median, since one token of the random hybrid magnifies any noise, in float32 too.
+    from_16_bits, from_fp8 = ((other - released["weight-only"]).abs().median() for other in (served, released["fp8"]))
+    assert 0 < from_16_bits < from_fp8 / 8
+
+
 @pytest.mark.parametrize("checkpoint", CHECKPOINTS)
 def test_a_released_recipe_means_the_same(checkpoint):
     assert frozen(checkpoint)["recipe"].items() <= recipe_values(HERE / checkpoint / "fp8kit-recipe.yaml").items()

@@ -1,6 +1,7 @@
 """Tiny random models, saved by transformers, and the tools that the tests use to judge them."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -10,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from fp8_format.checkpoint.validation import open_checkpoint
 from fp8_kernels.gpu.target import Target
+from serve import SamplingParams
 from serve.model.calls import Calls
 from serve.model.layers import Linear
 from serve.runtime.runner import start_runner
@@ -152,6 +154,9 @@ def transformers_logits(folder, tokens=TOKENS, kind=AutoModelForCausalLM):
     return model.eval()(torch.tensor([tokens])).logits[0].float()
 
 
+CHUNKED = {"backend": "cpu", "max_num_batched_tokens": 32, "enable_prefix_caching": False, "max_model_len": 64}
+
+
 def runner_for(folder, **settings):
     options = {"max_num_seqs": 8, "dtype": "float32", "kv_cache_memory_bytes": 16 << 20} | settings
     return start_runner(open_checkpoint(folder), Settings(model=str(folder), **options))
@@ -167,6 +172,17 @@ def weights_of(runner):
 
 def served_logits(folder, tokens=TOKENS, **settings):
     return window_logits(runner_for(folder, **settings), tokens)
+
+
+def assert_same_bits_in_any_batch(llm):
+    """Alone, then in other chunks beside other answers: the same logprobs. With the head screened, the same tokens."""
+    params = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=3)
+    others = [TOKENS[start:] for start in (25, 31, 39)]
+    (alone,) = llm.generate([TOKENS], params, use_tqdm=False)
+    *_, beside = llm.generate([*others, TOKENS], params, use_tqdm=False)
+    *_, screened = llm.generate([*others, TOKENS], replace(params, logprobs=None), use_tqdm=False)
+    assert llm._engine.spec.exact and beside.outputs[0].logprobs == alone.outputs[0].logprobs
+    assert screened.outputs[0].token_ids == alone.outputs[0].token_ids
 
 
 def quantizes_activations(backend="auto"):

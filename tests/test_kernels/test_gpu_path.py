@@ -103,7 +103,9 @@ def test_an_interpreter_that_cannot_be_mended_is_refused(monkeypatch):
 def test_tiny_models_generate_through_the_kernels(tiny, quantized, family):
     params = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=0)
     outputs = [
-        LLM(quantized(tiny(family)), backend=name, weight_only=True).generate([TOKENS[:18], [5]], params)
+        LLM(quantized(tiny(family)), backend=name, weight_only=True, dtype="float32").generate(
+            [TOKENS[:18], [5]], params
+        )
         for name in ("triton", "cpu")
     ]
     assert_tight(
@@ -130,7 +132,7 @@ def test_fnuz_conversion_on_all_256_codes():
 
 def served_as(monkeypatch, target):
     monkeypatch.setattr(
-        loading, "create_backend", lambda _, device, dtype: TritonBackend(device, dtype, Target(target))
+        loading, "create_backend", lambda _, device, dtype, narrow: TritonBackend(device, dtype, Target(target))
     )
 
 

@@ -91,5 +91,5 @@ def test_a_row_that_cannot_be_bounded_is_computed_whole(ops, value):
 
 def test_its_memory_is_as_stated(ops):
     head = ops.pack(torch.randn(1, 1001, 77).bfloat16(), torch.ones(1, 1001, 1))
-    copy = ops.screened(head, torch.ones(1, dtype=torch.int32), math.inf).screen.copy
-    assert sum(part.nbytes for part in copy.values()) == ops.screen_bytes(head)
+    screen = ops.screened(head, torch.ones(1, dtype=torch.int32), math.inf).screen
+    assert sum(part.nbytes for part in (screen.leading, *screen.copy.values())) == ops.screen_bytes(head)

@@ -147,7 +147,7 @@ def test_only_the_culprit_of_a_hybrids_failed_step_fails(census):
 
 def test_on_a_cpu_users_who_take_turns_keep_their_prefixes(tiny, monkeypatch):
     """The default cache holds few contexts, as a real model's does."""
-    monkeypatch.setattr("serve.runtime.cache_size._CPU_DEFAULT_BYTES", 1 << 20)
+    monkeypatch.setattr("serve.runtime.cache_size._CPU_DEFAULT_BYTES", 1 << 19)
     llm = LLM(tiny(), backend="cpu")
     for length in (200, 220):
         for user in range(3):

@@ -9,7 +9,7 @@ from transformers import LlamaForCausalLM
 
 from conftest import ROOT
 from fp8_kernels.cpu.library import usable_isas
-from models import TOKENS, distance, runner_for, served_logits, weights_of
+from models import CHUNKED, TOKENS, assert_same_bits_in_any_batch, distance, runner_for, served_logits, weights_of
 from serve import LLM, SamplingParams
 from serve.runtime.sequence import Chunk
 
@@ -104,6 +104,13 @@ def test_the_defaults_round_the_cache_and_unquantized_rows_to_16_bits(tiny, quan
     from_fp8 = distance(served_logits(out, backend="cpu"), exact)
     assert 0 < from_cache < from_fp8 / 64  # float16 has 7 more bits, and bfloat16 4
     assert from_fp8 / 32 < from_rows < from_fp8 / 8 if isa in ("avx512", "amx") else from_rows == 0
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "gemma3_text"])
+@pytest.mark.parametrize("isa", [isa for isa in usable_isas() if isa in ("avx2", usable_isas()[-1])])
+def test_a_hybrid_and_a_windowed_model_give_the_same_bits_in_any_batch(census, quantized, kind, isa, monkeypatch):
+    monkeypatch.setenv("FP8KIT_CPU_ISA", isa)
+    assert_same_bits_in_any_batch(LLM(quantized(census(kind)), **CHUNKED))
 
 
 def test_the_start_up_line_offers_weight_only_with_the_figures_of_the_docs(llm, tiny, quantized):

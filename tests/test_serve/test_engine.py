@@ -231,5 +231,5 @@ def test_a_containers_limits_size_the_cache_and_the_threads(tiny, tmp_path, monk
     monkeypatch.setattr(resources, "MEMBERSHIP", tmp_path / "membership")
     assert (resources.available_memory(), resources.usable_cpus()) == (200_000, 1)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    assert LLM(tiny(), backend="cpu")._engine.runner.blocks == 100_000 // BLOCK_BYTES
+    assert LLM(tiny(), backend="cpu", dtype="float32")._engine.runner.blocks == 100_000 // BLOCK_BYTES
     assert torch.get_num_threads() == 1

@@ -23,7 +23,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def llm(folder):
-    return LLM(folder)
+    return LLM(folder, dtype="float32")
 
 
 def best(result):

@@ -50,7 +50,7 @@ def test_it_reads_words_through_each_client(folder):
 @torch.no_grad()
 def test_weight_only_its_logprobs_are_transformers_on_the_dequantized_weights(folder, tmp_path):
     messages = [user({"type": "image", "image": drawn("Purple Tiger")}, text(QUESTION))]
-    llm = LLM(folder, weight_only=True, max_model_len=1024)
+    llm = LLM(folder, weight_only=True, dtype="float32", max_model_len=1024)
     (result,) = llm.chat(messages, SamplingParams(temperature=0, max_tokens=8, logprobs=5))
     (answer,) = result.outputs
 

@@ -15,11 +15,13 @@ from fp8_format.files.source import open_source
 from fp8_format.models.tokenizer import Tokenizer
 from fp8_kernels.backends import create_backend
 from models import (
+    CHUNKED,
     FP8,
     GRANITE,
     OLMO2,
     SMOLLM2,
     SMOLVLM,
+    assert_same_bits_in_any_batch,
     assert_tight,
     runner_for,
     served_logits,
@@ -137,6 +139,12 @@ def test_it_chats_through_transformers_forward(quantized, model):
     (answer,) = llm.chat(QUESTION, SamplingParams(temperature=0, max_tokens=60))
     assert llm._engine.spec.packed
     assert "Paris" in answer.outputs[0].text and answer.outputs[0].finish_reason == "stop", answer
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [SMOLLM2, "ibm-granite/granite-4.0-350m", OLMO2, GRANITE])
+def test_real_models_give_the_same_bits_in_any_batch(quantized, model):
+    assert_same_bits_in_any_batch(LLM(quantized(download(model)), **CHUNKED))
 
 
 @pytest.mark.slow

@@ -33,14 +33,14 @@ from ..operands import (
 from ..reference import Reference
 from .calls import Arguments
 from .elementwise import Elementwise
-from .library import Library
+from .library import BFLOAT16_ISAS, Library
 from .memory import Arena, Pool, lazy_zeros
 from .recording import Recording
 
 _TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, FP8: 3}
 # The unit that one lane of a panel holds: two columns of FP8 or bfloat16, one of the others.
 _LANE_TYPES = {torch.float32: torch.int32, torch.bfloat16: torch.int32, torch.float16: torch.int16, FP8: torch.int16}
-_FREE_ROWS = {"portable": 2.0, "avx2": 3.0, "avx512bw": 5.0, "avx512": 9.0, "amx": 9.0}
+_BFLOAT16_FREE_ROWS = 5.0  # fitted to SmolLM2's steps of 1, 8 and 16 tokens; larger models have more
 _SAMPLED_ROWS = 1024  # of a head, which give its columns' centres and spreads
 _HEAP_BYTES = 32 << 10  # well below the size at which malloc maps or trims
 
@@ -60,7 +60,8 @@ class CpuBackend(Reference):
 
     @property
     def costs(self) -> StepCosts:
-        return dataclasses.replace(super().costs, exact=True, free_rows=_FREE_ROWS[self.library.isa])
+        costs = dataclasses.replace(super().costs, exact=True)
+        return dataclasses.replace(costs, free_rows=_BFLOAT16_FREE_ROWS) if self.library.isa in BFLOAT16_ISAS else costs
 
     @property
     def cache_dtype(self) -> torch.dtype:
@@ -109,7 +110,7 @@ class CpuBackend(Reference):
 
     def screen_bytes(self, head: Weight) -> int:
         rows, columns = round_up(head.rows, self.library.panel), round_up(head.columns, 2)
-        return rows * (columns + 3 * 4) + columns * 2 * 4
+        return rows * (columns + 3 * 4) + columns * 2 * 4 + 4  # codes, factors, centres, spreads and the count
 
     def reserve(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return lazy_zeros(shape, dtype)

@@ -79,6 +79,12 @@ INLINE void prefetch_scales(const Gemm *g, Patch at, i64 index) {
         for (int line = 0; line < PANEL; line += 16) PREFETCH(group_scales(g, at, index) + (at.panel + p * at.spacing) * PANEL + line);
 }
 
+/* A tile's results lie a whole row apart, and storing them would otherwise wait for each line in turn. */
+INLINE void prefetch_results(const Gemm *g, Patch at) {
+    for (int r = 0; r < at.rows; r++)
+        for (int line = 0; line < PANEL; line += 16) PREFETCH(g->out + pair_at(g, at.first + r) * g->width + at.panel * PANEL + line);
+}
+
 /* Scales one group's sums and adds them to the totals. Those of the last group are stored. */
 INLINE void add_group(const Gemm *given, Patch at, i64 index, float gain, vf (*sums)[2], vf (*totals)[2]) {
     const Gemm copy = *given, *g = &copy; /* which no store can change */
@@ -101,6 +107,7 @@ INLINE void add_group(const Gemm *given, Patch at, i64 index, float gain, vf (*s
 static void run_tile(const Gemm *g, int kind, float gain, Tile t, Patch at) {
     const i64 columns = even_columns(g), group = group_columns(g);
     vf sums[TILE_ROWS][2], totals[TILE_ROWS][2];
+    if (at.panels == 1) prefetch_results(g, at);
     for (i64 index = 0; index * group < columns; index++) {
         t.first = index * group, t.last = MIN(t.first + group, columns);
         prefetch_scales(g, at, index);
@@ -144,7 +151,7 @@ static void run_block(const Gemm *g, int kind, const Block *b, i64 first_panel, 
 #endif
     const i64 columns = even_columns(g), panel_bytes = columns * PANEL * element_bytes(kind);
     const i64 tile_size = tile_bytes(g, kind);
-    const int widen = b->count > WIDEN_FROM && g->type != F32;
+    const int widen = b->count > WIDEN_FROM && g->type != F32 && !(kind == FP8 && reads_halves_freely());
     const int reuse = STORES_HALVES && kind == FP8 && b->tiles > 1 && !widen; /* the first tile's halves serve the others */
     char *staged = scratch(b->tiles * tile_size + (widen || reuse ? columns * PANEL * 4 : 0));
     if (!staged) return;

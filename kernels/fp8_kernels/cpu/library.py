@@ -9,7 +9,8 @@ import torch  # also loads the OpenMP runtime that the core shares
 
 from .calls import CALL_BYTES, Encoder, read_ops
 
-ISAS = ("portable", "avx2", "avx512bw", "avx512", "amx")  # only the last two need bfloat16 instructions
+BFLOAT16_ISAS = ("avx512", "amx")
+ISAS = ("portable", "avx2", "avx512bw", *BFLOAT16_ISAS)
 FOLDER = Path(__file__).parent
 HEADER = Path(__file__).with_name("calls.h")
 

@@ -115,6 +115,9 @@ typedef struct {
 #if defined(ISA_AVX2)
 #define STORES_HALVES 1
 
+/* Zen converts them on other ports than it multiplies on, so a panel of halves beats one of floats at any height. */
+INLINE int reads_halves_freely(void) { return __builtin_cpu_is("amd"); }
+
 /* Bytes from..to of P panels. Returns the end of what it wrote. */
 INLINE vs16 *store_halves(int P, const Tile *t, uint64_t from, uint64_t to, vs16 *out) {
     static const volatile int16_t constants[] = {HALF_BITS, 128}; /* read each time, to keep no register from the sums */
@@ -130,6 +133,7 @@ INLINE vs16 *store_halves(int P, const Tile *t, uint64_t from, uint64_t to, vs16
 }
 #else
 #define STORES_HALVES 0
+INLINE int reads_halves_freely(void) { return 0; }
 #endif
 
 /* A pair of columns: rows `x` against the panel at `pair`, into every P-th of `acc`. */

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fp8_kernels.cpu.backend import CpuBackend
+from fp8_kernels.cpu.library import BFLOAT16_ISAS
 from fp8_kernels.cpu.memory import Pool
 from fp8_kernels.operands import PAGE, Attention, Batch, Norm, ceil_div
 
-_BFLOAT16_ISAS = ("avx512", "amx")
 _PIECE_ROWS = 1024  # converted at a time, so that the copies stay in the cache
 
 
@@ -25,7 +25,7 @@ class HostOps(TorchFunctionMode):
         super().__init__()
         self._ops = CpuBackend(isa)  # its own: the engine's may be recording a step, and would keep the memory
         self._pool = Pool()
-        self._rounds = not exact and isa in _BFLOAT16_ISAS
+        self._rounds = not exact and isa in BFLOAT16_ISAS
         self._stand_ins: dict[Callable[..., Any], Callable[..., Tensor | None]] = {
             F.linear: self._linear,
             F.gelu: self._gelu,

@@ -31,6 +31,7 @@ class Problem(NamedTuple):
     latent: bool
     query_bytes: int
     cache_bytes: int
+    converted: bool  # the cache has another type than the queries
 
     @property
     def key(self) -> str:
@@ -44,7 +45,8 @@ class Problem(NamedTuple):
 
 def problem(qkv: Tensor, spec: Attention, cache: KVCache, batch: Batch, absorbed: Tensor | None = None) -> Problem:
     sizes = spec.heads, spec.kv_heads, spec.head_dim, spec.value_width, spec.window, bool(spec.softcap)
-    return Problem(batch.longest_run == 1, *sizes, absorbed is not None, qkv.itemsize, cache.keys.itemsize)
+    types = qkv.itemsize, cache.keys.itemsize, qkv.dtype != cache.keys.dtype
+    return Problem(batch.longest_run == 1, *sizes, absorbed is not None, *types)
 
 
 def default(problem: Problem, target: Target) -> AttentionTile:
@@ -55,7 +57,8 @@ def default(problem: Problem, target: Target) -> AttentionTile:
         if width > 256:
             return AttentionTile(16, 16, 8 if target.capability else 4, 1)
         fp8 = problem.cache_bytes == 1
-        return AttentionTile(16, 16 if fp8 or width > 64 else 32, 8, 1 if fp8 else stages)
+        pipelined = not fp8 and not (wide and problem.converted)
+        return AttentionTile(16, 16 if fp8 or width > 64 else 32, 8, stages if pipelined else 1)
     few_rows = problem.decode and problem.heads <= 16 * problem.kv_heads
     if width > 256 or problem.latent:  # wgmma needs 64 rows, which spill at this width
         if problem.cache_bytes == 4:
@@ -70,7 +73,8 @@ def default(problem: Problem, target: Target) -> AttentionTile:
         n //= 2
     if few_rows:
         return AttentionTile(16, n, 4, stages)
-    return AttentionTile(32 if wide and target.operands_in_registers else 64, n, 8 if wide else 4, stages)
+    crowded = target.operands_in_registers or (problem.converted and problem.cache_bytes == 2)
+    return AttentionTile(32 if wide and crowded else 64, n, 8 if wide else 4, stages)
 
 
 def candidates(problem: Problem, target: Target) -> list[AttentionTile]:
