@@ -12,7 +12,6 @@ from ..params import SamplingParams
 NO_PENALTIES = (1.0, 0.0, 0.0)  # repetition, presence, frequency
 NO_FILTERS = (0, 1.0, 0.0)  # top-k, top-p, min-p
 _GREEDY_BELOW = 1e-5
-_TIES_ABOVE = 100  # such a temperature gives close logits the same weight
 _BELOW_ONE = 1 - 2**-23  # in float32 too
 
 Bias = tuple[np.ndarray, np.ndarray]  # tokens, and what is added to their logits
@@ -49,7 +48,7 @@ class SamplingState:
         if not self.temperature:
             return 1
         top_k = self.filters[0]
-        return top_k if top_k <= MOST_LEADING and self.temperature <= _TIES_ABOVE else 0
+        return top_k if top_k <= MOST_LEADING else 0
 
     def bias(self, generated: int) -> Bias:
         """For the draw that follows so many tokens."""

@@ -52,6 +52,7 @@ class ModelSpec:
     replayable: bool
     exact: bool  # on a backend whose own ops do so, a token's logits are the same bits in any step
     rounds_activations: bool  # to FP8, before some of its GEMMs
+    fits_float16: bool  # its keys and values, by those of the proof
     faults: list[str]  # why each faster way was passed over
     images: ImageLayout | None = None
     no_images: str = NO_TOWER  # why it refuses them, if it does
@@ -257,6 +258,7 @@ def describe(plan: ModelPlan, forward: Forward, proof: Proof, ops: Backend, spli
         replayable=recordable and not forward.states,
         exact=compiled is not None and compiled.exact and split.size == 1,
         rounds_activations=any(linear.quantizer for linear in plan.linears),
+        fits_float16=bool(split.least(proof.fits_float16)),
         faults=list(dict.fromkeys(plan.faults)),
     )
 

@@ -32,6 +32,8 @@ _TOKENS = [
 _SOME_WANTED = (0, 3)  # these steps ask for all logits but the first
 PROVED_LENGTH = max(map(len, _TOKENS))
 _TOLERANCE = 1e-3  # float32's own noise is a hundred times less
+# A cache's largest value that leaves float16 room both ways: for longer texts, and above its subnormals.
+_FLOAT16_PEAKS = 2.0**-8, 2.0**12
 
 
 class Expected:
@@ -62,6 +64,7 @@ class Proof:
     def __init__(self, model: Any, calls: Calls) -> None:
         self._calls = calls
         self.state_bytes = self.token_bytes = 0  # what a sequence keeps outside our caches: at once, and per token
+        self.fits_float16 = True  # what it caches
 
         def plain() -> Tensor:
             prompts = (torch.tensor([tokens], device=calls.ops.device) for tokens in _TOKENS)
@@ -100,7 +103,19 @@ class Proof:
                 forward.states.stepwise = True
                 return self.check(forward)
             raise Unpackable(fault)
+        if ops.cache_dtype != ops.dtype:
+            self.fits_float16 = _fits_float16(forward.caches, caches, batch)
         return forward
+
+
+def _fits_float16(spec: CacheSpec, caches: Caches, batch: Batch) -> bool:
+    """Of caches that began as zeros."""
+    least, most = _FLOAT16_PEAKS
+    for layer, cache in zip(spec.attentions, caches.paged, strict=True):
+        blocks = batch.tables[layer.group].flatten()
+        if not all(least < half[blocks].abs().max() < most for half in cache):
+            return False
+    return True
 
 
 def trial_caches(spec: CacheSpec, ops: Backend) -> Caches:

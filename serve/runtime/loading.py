@@ -106,7 +106,9 @@ def activation_dtype(checkpoint: Checkpoint, settings: Settings, on_gpu: bool) -
     return getattr(torch, stated) if stated in ("float16", "float32") else torch.bfloat16
 
 
-def cache_dtype(checkpoint: Checkpoint, settings: Settings, ops: Backend, paged_caches: int) -> torch.dtype:
+def cache_dtype(
+    checkpoint: Checkpoint, settings: Settings, ops: Backend, paged_caches: int, fits_float16: bool = True
+) -> torch.dtype:
     if settings.kv_cache_dtype not in ("auto", "fp8"):
         named: torch.dtype = getattr(torch, settings.kv_cache_dtype)
         if named != ops.dtype and not paged_caches:
@@ -124,4 +126,9 @@ def cache_dtype(checkpoint: Checkpoint, settings: Settings, ops: Backend, paged_
             "the FP8 KV cache has no calibrated scales, so it uses 1.0 and clips values beyond 448: "
             "quantize with --kv-cache"
         )
-    return ops.fp8 if fp8 else ops.cache_dtype
+    if fp8:
+        return ops.fp8
+    if not fits_float16:
+        logger.warning("the KV cache is float32, since this model's keys or values are too large or small for float16")
+        return ops.dtype
+    return ops.cache_dtype

@@ -49,7 +49,8 @@ class ModelRunner:
             self.costs = self.ops.costs
             self.model = load_model(checkpoint, settings, length, self.ops, ranks)
             spec, device = self.model.spec, self.ops.device
-            self.cache_dtype = cache_dtype(checkpoint, settings, self.ops, len(spec.caches.attentions))
+            paged = len(spec.caches.attentions)
+            self.cache_dtype = cache_dtype(checkpoint, settings, self.ops, paged, spec.fits_float16)
 
             # The limits of a step, and the kernels that it can launch.
             length = min(length, spec.longest)

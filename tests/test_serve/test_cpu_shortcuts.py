@@ -1,6 +1,7 @@
 """The screened head changes no token, and the CPU's 16-bit defaults move the logits only by their rounding."""
 
 import functools
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -9,7 +10,16 @@ from transformers import LlamaForCausalLM
 
 from conftest import ROOT
 from fp8_kernels.cpu.library import usable_isas
-from models import CHUNKED, TOKENS, assert_same_bits_in_any_batch, distance, runner_for, served_logits, weights_of
+from models import (
+    CHUNKED,
+    TOKENS,
+    assert_same_bits_in_any_batch,
+    assert_tight,
+    distance,
+    runner_for,
+    served_logits,
+    weights_of,
+)
 from serve import LLM, SamplingParams
 from serve.runtime.sequence import Chunk
 
@@ -104,6 +114,21 @@ def test_the_defaults_round_the_cache_and_unquantized_rows_to_16_bits(tiny, quan
     from_fp8 = distance(served_logits(out, backend="cpu"), exact)
     assert 0 < from_cache < from_fp8 / 64  # float16 has 7 more bits, and bfloat16 4
     assert from_fp8 / 32 < from_rows < from_fp8 / 8 if isa in ("avx512", "amx") else from_rows == 0
+
+
+@pytest.mark.parametrize("factor", [2.0**18, 2.0**-24])
+def test_values_that_float16_would_clip_or_lose_are_cached_in_float32(tiny, tmp_path, factor, caplog):
+    model = LlamaForCausalLM.from_pretrained(tiny())
+    attention = model.model.layers[-1].self_attn
+    for parameter in attention.v_proj.parameters():
+        parameter.data *= factor
+    attention.o_proj.weight.data /= factor
+    shutil.copytree(tiny(), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors*"))
+    model.save_pretrained(tmp_path / "model")
+    expected = served_logits(tiny(), backend="cpu")
+    assert_tight(served_logits(tmp_path / "model", backend="cpu", dtype="auto"), expected)
+    assert "too large or small for float16" in caplog.text
+    assert distance(served_logits(tmp_path / "model", backend="cpu", kv_cache_dtype="float16"), expected) > 0.01
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5_text", "gemma3_text"])

@@ -28,6 +28,7 @@ from ..operands import (
     Routing,
     Screen,
     Weight,
+    ceil_div,
     round_up,
 )
 from ..reference import Reference
@@ -98,7 +99,7 @@ class CpuBackend(Reference):
         return Weight(packed, scale, bias, experts, rows, columns, group)
 
     def screened(self, head: Weight, leading: Tensor, ceiling: float) -> Weight:
-        sample = self.embed(torch.linspace(0, head.rows - 1, min(head.rows, _SAMPLED_ROWS)).int(), head)
+        sample = self.embed(torch.arange(0, head.rows, ceil_div(head.rows, _SAMPLED_ROWS), dtype=torch.int32), head)
         spread, centre = torch.std_mean(F.pad(sample, (0, head.columns % 2)), dim=0, correction=0)
         spread.clamp_(min=max(float(spread.mean()) / 100, 1e-10))
         rows = round_up(head.rows, self.library.panel)
