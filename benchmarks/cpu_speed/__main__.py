@@ -93,6 +93,9 @@ def memory_row(name: str, fp8: Path) -> list[str]:
 def main() -> int:
     args = parse_arguments()
     isa = Library().isa
+    bench = None
+    if set(args.only) & set(CASES):
+        bench = args.llama_bench or llama_cpp.build(CACHE, isa)
     speeds: Rows = []
     memories: Rows = []
     with tempfile.TemporaryDirectory() as scratch:
@@ -101,8 +104,7 @@ def main() -> int:
             folder = (CACHE if name in MODELS else Path(scratch)) / quote(name, safe="")  # any other may change
             source = original(name, folder)
             fp8 = made_once(folder / "fp8", partial(quantize, source, verify=False))
-            if set(args.only) & set(CASES):
-                bench = args.llama_bench or llama_cpp.build(CACHE, isa)
+            if bench:
                 gguf = args.gguf or made_once(folder / "Q8_0.gguf", partial(llama_cpp.convert, CACHE, source))
                 speeds += speed_rows(name, fp8, bench, gguf, host, args)
             if MEMORY in args.only:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -49,6 +50,8 @@ def build(cache: Path, isa: str) -> Path:
     """Returns llama-bench: for AVX2 beside our AVX2 kernels, and otherwise for all that the processor has."""
 
     def compile_in(folder: Path) -> None:
+        if not (shutil.which("cmake") and shutil.which("c++")):
+            raise SystemExit("install CMake and a C++ compiler to build llama.cpp, or give --llama-bench")
         flags = ["-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=OFF", *(f"-D{part}=OFF" for part in _LEFT_OUT)]
         flags += _AVX2 if isa == "avx2" else ["-DGGML_NATIVE=ON"]
         targets = ["--target", "llama-bench", "llama-batched-bench"]

@@ -29,6 +29,9 @@ from .resources import available_memory
 from .sequence import PENDING, Chunk
 from .working_memory import cpu_attention_bytes, image_bytes, plain_attention_bytes, working_bytes
 
+# In rows of the head's copy. Each row of a step reads about two panels of the head itself for each logit that it wants.
+_COST_OF_A_LEADER = 128
+
 
 class ModelRunner:
     def __init__(self, checkpoint: Checkpoint, settings: Settings, ranks: Ranks | None) -> None:
@@ -104,8 +107,7 @@ class ModelRunner:
 
     def run(self, chunks: list[Chunk]) -> Tensor:
         """[rows, vocabulary]: the logits that the chunks ask for, in order. They last until the next call."""
-        leading = [chunk.leading for chunk in chunks if chunk.logits]
-        self.model.leading[0] = max(leading, default=0) if all(leading) else 0
+        self.model.leading[0] = _leading_logits(chunks, self.model.spec.vocabulary)
         return self.compute(self.table.describe(chunks))
 
     def compute(self, step: StepInput) -> Tensor:
@@ -199,6 +201,15 @@ class ModelRunner:
         if self._on_card:
             graphs.record_all()
         return graphs
+
+
+def _leading_logits(chunks: list[Chunk], vocabulary: int) -> int:
+    """How many of each row's highest logits a screened head is to find, or 0 if it had better compute them all."""
+    counts = [chunk.leading for chunk in chunks if chunk.logits]
+    if not counts or not all(counts):
+        return 0
+    most, rows = max(counts), sum(chunk.logits for chunk in chunks)
+    return most if most == 1 or rows * most * _COST_OF_A_LEADER <= vocabulary else 0
 
 
 def _with_working_memory(footprint: Footprint, per_token: int) -> Footprint:

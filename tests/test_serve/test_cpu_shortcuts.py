@@ -30,7 +30,12 @@ TOP_K = replace(GREEDY, temperature=1.5, top_k=8, top_p=0.9, seed=3)
 
 @pytest.fixture(scope="module")
 def llm(tiny, quantized):
-    return LLM(quantized(tiny(**WIDE)), backend="cpu", kv_cache_memory_bytes=4 << 20)
+    return LLM(
+        quantized(tiny(**WIDE)),
+        backend="cpu",
+        kv_cache_memory_bytes=4 << 20,
+        speculative_config={"method": "ngram", "num_speculative_tokens": 1},
+    )
 
 
 def answers(llm, params, monkeypatch):
@@ -75,6 +80,15 @@ def test_one_request_that_any_logit_can_change_gets_them_all(llm, change, monkey
     (beside, _), left_out = answers(llm, [GREEDY, replace(GREEDY, **change)], monkeypatch)
     assert left_out[0] == 0
     assert beside == answers(llm, GREEDY, monkeypatch)[0][0]
+
+
+def test_many_rows_with_top_k_read_the_whole_head_once(tiny):
+    runner = runner_for(tiny(**WIDE), backend="cpu")
+
+    def screened(rows, leading):
+        return runner.run([Chunk(TOKENS[:rows], 0, [0, 1, 2], rows, leading=leading)]).isinf().any()
+
+    assert screened(2, 20) and not screened(3, 20) and screened(40, 1)
 
 
 @pytest.mark.parametrize("kind", ["granite", "gemma2", "cohere", "phi"])  # a divisor, a soft cap, a factor and a bias
