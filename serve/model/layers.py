@@ -44,7 +44,8 @@ class Linear:
     def screen(self, ops: Backend, leading: Tensor, ceiling: float) -> None:
         assert self.weight is not None
         self.weight = ops.screened(self.weight, leading, ceiling)
-        self._multiples.clear()
+        for factor, multiple in self._multiples.items():
+            self._multiples[factor] = replace(multiple, screen=self.weight.screen)
 
     def times(self, factor: float) -> Weight:
         """The weight with other scales and the same data. The plain forward still needs the scales as they were."""
