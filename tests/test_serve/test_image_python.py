@@ -79,7 +79,7 @@ def test_many_images_are_answered_in_batches_with_no_cache_at_all(llm, folder, m
     expected = llm.chat(chats, PARAMS)
     monkeypatch.setattr(reader, "MAX_HELD_ROW_BYTES", 1)
     monkeypatch.setattr(reader, "_PIXEL_BYTES", 0)
-    small, sizes = LLM(folder, mm_processor_cache_gb=0), []
+    small, sizes = LLM(folder, dtype="float32", mm_processor_cache_gb=0), []
     generate = small._generate
     monkeypatch.setattr(small, "_generate", lambda answers, show: sizes.append(len(answers)) or generate(answers, show))
     assert list(map(best, small.chat(chats, PARAMS))) == [pytest.approx(best(result), abs=1e-5) for result in expected]
